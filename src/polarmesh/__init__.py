@@ -1,0 +1,59 @@
+"""Muon training for PyTorch, from a laptop to a cluster.
+
+The exports are lazy: importing this package loads neither torch, Triton, MPI nor a native library.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from polarmesh.errors import (
+    BackendUnavailableError,
+    CommunicationError,
+    CommunicationTimeoutError,
+    PolarmeshError,
+)
+
+if TYPE_CHECKING:
+    from polarmesh.comm import Communicator, init
+    from polarmesh.ddp import GradientAverager, average_gradients
+    from polarmesh.optim import Muon
+    from polarmesh.ortho import Schedule, orthogonalize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "CommunicationError",
+    "CommunicationTimeoutError",
+    "Communicator",
+    "GradientAverager",
+    "Muon",
+    "PolarmeshError",
+    "Schedule",
+    "average_gradients",
+    "init",
+    "orthogonalize",
+]
+
+_HOMES = {
+    "Communicator": "comm",
+    "init": "comm",
+    "GradientAverager": "ddp",
+    "average_gradients": "ddp",
+    "Muon": "optim",
+    "Schedule": "ortho",
+    "orthogonalize": "ortho",
+}
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'polarmesh' has no attribute {name!r}")
+        export = getattr(import_module(f"polarmesh.{_HOMES[name]}"), name)
+        globals()[name] = export
+        return export
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

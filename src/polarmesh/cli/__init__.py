@@ -1,0 +1,36 @@
+"""The `polarmesh` command: parsing and printing only.
+
+Commands import torch inside their bodies, so that `--help` is quick and `doctor` survives a
+broken install.
+"""
+
+import sys
+
+import typer
+
+from polarmesh.cli import bench_comm, bench_muon, doctor, train
+from polarmesh.errors import PolarmeshError
+
+bench = typer.Typer(help="Time polarmesh beside its peers.", no_args_is_help=True)
+bench.command("ortho")(bench_muon.ortho)
+bench.command("step")(bench_muon.step)
+bench.command("comm")(bench_comm.comm)
+
+app = typer.Typer(
+    help="Muon training for PyTorch, from a laptop to a cluster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("train")(train.train)
+app.command("doctor")(doctor.doctor)
+app.add_typer(bench, name="bench")
+
+
+def main() -> None:
+    """Run the command line; bad input ends in one message and status 1."""
+    try:
+        app(prog_name="polarmesh")
+    except (PolarmeshError, ValueError, OSError) as error:
+        print(f"polarmesh: error: {error}", file=sys.stderr)
+        sys.exit(1)

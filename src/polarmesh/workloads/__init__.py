@@ -1,0 +1,1 @@
+"""What the command line runs: the GPT, its training loop, and the benchmarks."""
