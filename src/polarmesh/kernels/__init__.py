@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. `probe` alone can be imported without Triton."""
