@@ -1,0 +1,255 @@
+"""Run a Python script or module on several real processes.
+
+    job = multirank.run([script, "--flag"], ranks=2, backend="gloo")
+    job = multirank.run(["-m", "polarmesh", "train"], ranks=2, launcher="mpiexec")
+    job.check()         # fails the test, with every rank's output, unless all ended well
+    job.stdout          # all ranks' standard output
+
+The script opens its communicator with `pm.init(multirank.backend())`.
+
+Launchers: "env" starts each rank directly with torchrun's variables, which is quickest and lets no
+launcher end the survivors of a fault; "srun" does the same with Slurm's variables; "torchrun" and
+"mpiexec" are the real programs; "alone" is one plain process.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_TESTS = Path(__file__).resolve().parent
+_BACKEND_VARIABLE = "POLARMESH_TEST_BACKEND"
+_LAUNCHER_PREFIXES = ("SLURM_", "PMI_", "OMPI_COMM_", "TORCHELASTIC_", "MASTER_")
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def backend() -> str:
+    """Inside a rank: the back end that the job was started for."""
+    return os.environ.get(_BACKEND_VARIABLE, "auto")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a job left. The lists have one entry a rank, or one in all under a real launcher."""
+
+    command: list[str]
+    returncodes: list[int]
+    stdouts: list[str]
+    stderrs: list[str]
+    timed_out: bool
+
+    @property
+    def returncode(self) -> int:
+        return next((code for code in self.returncodes if code), 0)
+
+    @property
+    def stdout(self) -> str:
+        return "".join(self.stdouts)
+
+    @property
+    def stderr(self) -> str:
+        return "".join(self.stderrs)
+
+    def check(self) -> "Result":
+        if self.timed_out or self.returncode:
+            raise AssertionError(str(self))
+        return self
+
+    def __str__(self) -> str:
+        lines = [" ".join(self.command), *(["TIMED OUT"] if self.timed_out else [])]
+        for index, code in enumerate(self.returncodes):
+            lines += [f"--- process {index}: status {code}; stdout", self.stdouts[index][-6000:]]
+            lines += [f"--- process {index}: stderr", self.stderrs[index][-12000:]]
+        return "\n".join(lines)
+
+
+class Job:
+    """A running job. Leaving the `with` block kills whatever is left of it."""
+
+    def __init__(
+        self,
+        args: Sequence[str | Path],
+        ranks: int,
+        *,
+        backend: str = "auto",
+        launcher: str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | Path | None = None,
+    ) -> None:
+        launcher = launcher or ("mpiexec" if backend == "mpi" else "env")
+        self._folder = tempfile.TemporaryDirectory(prefix="ranks-", ignore_cleanup_errors=True)
+        self._descendants: set[psutil.Process] = set()
+        self._port = socket.socket()
+        # Bound but not listening: no other job is given the port, yet rank 0 can still bind it.
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port.bind(("127.0.0.1", 0))
+        self.port = self._port.getsockname()[1]
+        if sys.platform != "linux":
+            self._port.close()
+
+        shared = _environment(backend) | dict(env or {})
+        share_gpu = backend == "nccl" and ranks > 1
+        self._command = _command([str(arg) for arg in args], ranks, launcher, self.port, share_gpu)
+        self.processes: list[subprocess.Popen[bytes]] = []
+        for index in range(ranks if launcher in ("env", "srun") else 1):
+            with self._log(index, "out").open("wb") as out, self._log(index, "err").open("wb") as e:
+                process = subprocess.Popen(
+                    self._command,
+                    env=_rank_variables(launcher, index, ranks, self.port) | shared,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=e,
+                    start_new_session=True,
+                )
+            self.processes.append(process)
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._kill()
+        self._port.close()
+        self._folder.cleanup()
+
+    def wait_for_output(self, text: str, count: int = 1, timeout: float = 120.0) -> None:
+        """Block until `text` has appeared `count` times on the ranks' standard output."""
+        deadline = time.monotonic() + timeout
+        while True:
+            over = time.monotonic() > deadline or not self._running(None)
+            if "".join(self._read("out")).count(text) >= count:
+                return
+            if over:
+                raise AssertionError(f"{text!r} did not appear {count} times\n{self.wait(0)}")
+            time.sleep(0.05)
+
+    def interrupt(self) -> None:
+        """Press Ctrl-C: signal the process groups that a terminal would."""
+        self._note_descendants()
+        for process in self.processes:
+            os.killpg(process.pid, signal.SIGINT)
+
+    def wait(self, timeout: float = 120.0, *, only: Sequence[int] | None = None) -> Result:
+        """Wait for every process, or for those in `only`, then kill the rest."""
+        deadline = time.monotonic() + timeout
+        while self._running(only) and time.monotonic() < deadline:
+            self._note_descendants()
+            time.sleep(0.1)
+        timed_out = self._running(only)
+        self._kill()
+        codes = [process.returncode for process in self.processes]
+        return Result(self._command, codes, self._read("out"), self._read("err"), timed_out)
+
+    def _running(self, only: Sequence[int] | None) -> bool:
+        indices = range(len(self.processes)) if only is None else only
+        return any(self.processes[index].poll() is None for index in indices)
+
+    def _note_descendants(self) -> None:
+        # Launchers put their ranks in sessions of their own, out of reach of a group signal.
+        for process in self.processes:
+            if process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    self._descendants.update(psutil.Process(process.pid).children(recursive=True))
+
+    def _kill(self) -> None:
+        self._note_descendants()
+        for process in self.processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        for descendant in self._descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+
+    def _log(self, index: int, stream: str) -> Path:
+        return Path(self._folder.name, f"{index}.{stream}")
+
+    def _read(self, stream: str) -> list[str]:
+        indices = range(len(self.processes))
+        return [self._log(index, stream).read_text(errors="replace") for index in indices]
+
+
+def run(
+    args: Sequence[str | Path],
+    ranks: int,
+    *,
+    backend: str = "auto",
+    launcher: str | None = None,
+    timeout: float = 180.0,
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+) -> Result:
+    """Run `python *args` on `ranks` processes: under mpiexec for "mpi", else started directly."""
+    with Job(args, ranks, backend=backend, launcher=launcher, env=env, cwd=cwd) as job:
+        return job.wait(timeout)
+
+
+@functools.cache
+def mpiexec() -> list[str] | None:
+    """The mpiexec beside this Python, else on PATH, with the flags that it needs; or None."""
+    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    program = os.environ.get("POLARMESH_TEST_MPIEXEC") or shutil.which("mpiexec", path=search)
+    if program is None:
+        return None
+    version = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60)
+    if "HYDRA" in version.stdout:
+        return [program]
+    return [program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+
+
+def _environment(backend: str) -> dict[str, str]:
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _LAUNCHER_VARIABLES and not name.startswith(_LAUNCHER_PREFIXES)
+    }
+    inherited = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
+    env["PYTHONPATH"] = os.pathsep.join([str(_TESTS), *map(os.path.abspath, inherited)])
+    env |= {_BACKEND_VARIABLE: backend, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    env |= {"PYTHONFAULTHANDLER": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return env
+
+
+def _command(args: list[str], ranks: int, launcher: str, port: int, share_gpu: bool) -> list[str]:
+    python = [sys.executable]
+    if share_gpu:
+        # NCCL accepts several ranks on one GPU only if it believes them to be on different hosts.
+        name_host = "NCCL_HOSTID=rank-${RANK:-${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$SLURM_PROCID}}}"
+        python = ["sh", "-c", f'{name_host} exec "$0" "$@"', sys.executable]
+    if launcher in ("env", "srun", "alone"):
+        return [*python, *args]
+    if launcher == "torchrun":
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        return [*torchrun, *address, "--no-python", *python, *args]
+    if launcher == "mpiexec":
+        program = mpiexec()
+        if program is None:
+            import pytest
+
+            pytest.skip("needs mpiexec")
+        return [*program, "-n", str(ranks), *python, *args]
+    raise ValueError(f"unknown launcher {launcher!r}")
+
+
+def _rank_variables(launcher: str, rank: int, ranks: int, port: int) -> dict[str, str]:
+    values: dict[str, object] = {}
+    if launcher == "env":
+        values = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        values |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    if launcher == "srun":
+        values = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_NTASKS": ranks}
+        values |= {"SLURM_JOB_ID": port, "SLURM_STEP_ID": 0, "SLURM_NODEID": 0}
+        values |= {"SLURM_STEP_TASKS_PER_NODE": ranks, "MASTER_PORT": port}
+    return {name: str(value) for name, value in values.items()}
