@@ -1,11 +1,14 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint
+# Real NVIDIA wheels for the loader's tests. They clash, so each set has a folder of its own.
+WHEEL_SETS := $(patsubst tests/native/wheels/%.txt,build/wheels/%/installed,$(wildcard tests/native/wheels/*.txt))
+
+.PHONY: demo test lint wheels
 
 demo: .venv-demo/installed
 	.venv-demo/bin/polarmesh train
 
-test: .venv/installed
+test: .venv/installed wheels
 	.venv/bin/pytest $(PYTEST_ARGS)
 
 lint: .venv/installed
@@ -13,6 +16,14 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict src
 	.venv/bin/lint-imports
+
+wheels: $(WHEEL_SETS)
+
+build/wheels/%/installed: tests/native/wheels/%.txt | .venv/installed
+	rm -rf $(@D)
+	mkdir -p $(@D)
+	.venv/bin/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
+	touch $@
 
 .venv-demo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-demo

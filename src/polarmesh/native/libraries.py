@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+Version = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class LibrarySpec:
@@ -9,11 +11,18 @@ class LibrarySpec:
 
     name: str
     soname: str
-    variable: str
+    variable: str  # names a file to load instead of searching
     pathfinder_name: str
-    wheel_folders: tuple[str, ...]
-    oldest: tuple[int, ...]
+    package: str  # the wheel's name, less its -cu12 or -cu13
+    recommended: str  # the version specifier that a fix installs, unless torch pins one
+    oldest: Version
     symbols: tuple[str, ...]
+    version_function: str | None = None  # int f(int*), giving major * 10000 + minor * 100 + patch
+    banner: bytes | None = None  # a pattern in the file: major, minor, patch and CUDA major
+    header: str | None = None  # in the include folder next to the library's
+    version_macro: str | None = None  # in that header, less MAJOR, MINOR and PATCH
+    links_cuda_statically: bool = False
+    needs_nccl: bool = False
 
 
 NCCL = LibrarySpec(
@@ -21,17 +30,78 @@ NCCL = LibrarySpec(
     soname="libnccl.so.2",
     variable="POLARMESH_NCCL_LIBRARY",
     pathfinder_name="nccl",
-    wheel_folders=("nvidia/nccl/lib",),
-    oldest=(2, 18),
-    symbols=("ncclGetVersion",),
+    package="nvidia-nccl",
+    recommended=">=2.18",
+    oldest=(2, 18),  # the first with ncclCommSplit
+    symbols=(
+        "ncclGetVersion",
+        "ncclGetUniqueId",
+        "ncclGetErrorString",
+        "ncclGetLastError",
+        "ncclCommInitRankConfig",
+        "ncclCommSplit",
+        "ncclCommGetAsyncError",
+        "ncclCommFinalize",
+        "ncclCommDestroy",
+        "ncclCommAbort",
+        "ncclGroupStart",
+        "ncclGroupEnd",
+        "ncclAllReduce",
+        "ncclReduce",
+        "ncclBroadcast",
+        "ncclAllGather",
+        "ncclReduceScatter",
+        "ncclSend",
+        "ncclRecv",
+    ),
+    version_function="ncclGetVersion",
+    banner=rb"NCCL version (\d+)\.(\d+)\.(\d+)[\w.-]*\+cuda(\d+)",
+    links_cuda_statically=True,
 )
 
+# cusolverMpGetVersion needs a handle, and so a GPU: the version is read from the files instead.
 CUSOLVERMP = LibrarySpec(
     name="cuSolverMp",
     soname="libcusolverMp.so.0",
     variable="POLARMESH_CUSOLVERMP_LIBRARY",
     pathfinder_name="cusolverMp",
-    wheel_folders=("nvidia/cu13/lib", "nvidia/cu12/lib"),
-    oldest=(0, 8),
-    symbols=("cusolverMpNewtonSchulz",),
+    package="nvidia-cusolvermp",
+    # Later releases need NCCL 2.29.2, and pip would replace an older one under torch's feet.
+    recommended="==0.8.*",
+    oldest=(0, 8),  # the first with Newton-Schulz
+    symbols=(
+        "cusolverMpCreate",
+        "cusolverMpDestroy",
+        "cusolverMpGetVersion",
+        "cusolverMpCreateDeviceGrid",
+        "cusolverMpDestroyGrid",
+        "cusolverMpCreateMatrixDesc",
+        "cusolverMpDestroyMatrixDesc",
+        "cusolverMpNewtonSchulzDescriptorCreate",
+        "cusolverMpNewtonSchulzDescriptorSetAttribute",
+        "cusolverMpNewtonSchulzDescriptorDestroy",
+        "cusolverMpNewtonSchulz_bufferSize",
+        "cusolverMpNewtonSchulz",
+    ),
+    header="cusolverMp.h",
+    version_macro="CUSOLVERMP_VER_",
+    needs_nccl=True,
 )
+
+# An NCCL release that has each function which some cuSolverMp or cuBLASMp imports.
+NCCL_RELEASE_WITH: dict[str, Version] = {
+    "ncclCommWindowRegister": (2, 27, 3),
+    "ncclCommWindowDeregister": (2, 27, 3),
+    "ncclDevCommCreate": (2, 28, 9),
+    "ncclDevCommDestroy": (2, 28, 9),
+    "ncclCommQueryProperties": (2, 29, 2),
+    "ncclGetLsaDevicePointer": (2, 29, 2),
+    "ncclGetLsaMultimemDevicePointer": (2, 29, 2),
+    "ncclPutSignal": (2, 29, 2),
+    "ncclSignal": (2, 29, 2),
+    "ncclWaitSignal": (2, 29, 2),
+}
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))

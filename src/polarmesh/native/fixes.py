@@ -1,0 +1,68 @@
+"""Commands that mend an install, quoted for a POSIX shell and aimed at this very Python."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import site
+import sys
+from pathlib import Path
+
+from polarmesh.native import wheels
+from polarmesh.native.libraries import LibrarySpec
+
+_NEWEST_CUDA_MAJOR = 13
+
+
+def install(*arguments: str) -> str:
+    return _pip("install", *arguments)
+
+
+def reinstall(*requirements: str) -> str:
+    return install("--force-reinstall", "--no-deps", *requirements)
+
+
+def uninstall(*packages: str) -> str:
+    return _pip("uninstall", *([] if _uses_uv() else ["-y"]), *packages)
+
+
+def requirement(spec: LibrarySpec, cuda_major: int | None) -> str:
+    """The wheel to install for `spec`: the very one that torch was built with, if there is one."""
+    package = f"{spec.package}-cu{cuda_major or _NEWEST_CUDA_MAJOR}"
+    return package + (wheels.torch_pin(package) or spec.recommended)
+
+
+def replace(spec: LibrarySpec, path: Path | None, cuda_major: int | None) -> str:
+    """How to get a good copy of `spec` in place of the file at `path`."""
+    wanted = requirement(spec, cuda_major)
+    root = wheels.root_of(path) if path else None
+    if root is None:  # a wheel is found before any other copy
+        return install(wanted)
+    if not pip_manages(root):
+        return rebuild(root, wanted)
+    # The second command brings whatever dependency the first one's release adds.
+    return f"{reinstall(wanted)} && {install(wanted)}" if spec.needs_nccl else reinstall(wanted)
+
+
+def pip_manages(root: Path) -> bool:
+    """False for a folder made by `pip install --target`, where pip can uninstall nothing."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return str(root) in map(os.path.realpath, folders)
+
+
+def rebuild(root: Path, wanted: str) -> str:
+    return (
+        f"take {shlex.quote(str(root))} off the Python path, or make that folder anew with "
+        f"{shlex.quote(wanted)}"
+    )
+
+
+def _pip(command: str, *arguments: str) -> str:
+    if _uses_uv():
+        return shlex.join(["uv", "pip", command, "--python", sys.executable, *arguments])
+    return shlex.join([sys.executable, "-m", "pip", command, *arguments])
+
+
+def _uses_uv() -> bool:
+    """uv's environments have no pip."""
+    return importlib.util.find_spec("pip") is None and shutil.which("uv") is not None
