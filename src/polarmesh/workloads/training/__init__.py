@@ -1,0 +1,1 @@
+"""The GPT that `polarmesh train` runs. This file and `settings` load without torch."""

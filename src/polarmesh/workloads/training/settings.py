@@ -1,0 +1,123 @@
+"""What a training run is: size presets, the user's request, and the settings they resolve to."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+OPTIMIZERS = ("muon", "adamw")
+DEVICES = ("auto", "cpu", "cuda", "mps")
+
+
+@dataclass(frozen=True)
+class Preset:
+    layers: int
+    heads: int
+    width: int
+    context: int
+    batch_size: int
+    steps: int
+    warmup_steps: int
+    muon_lr: float
+    adamw_lr: float
+
+
+PRESETS = {
+    "tiny": Preset(3, 4, 128, 64, 32, steps=600, warmup_steps=30, muon_lr=1e-2, adamw_lr=5e-3),
+    "small": Preset(6, 6, 384, 256, 32, steps=1000, warmup_steps=60, muon_lr=4e-3, adamw_lr=2e-3),
+    "medium": Preset(8, 8, 512, 512, 32, steps=1000, warmup_steps=80, muon_lr=3e-3, adamw_lr=1e-3),
+    "gpt2": Preset(
+        12, 12, 768, 1024, 16, steps=1000, warmup_steps=100, muon_lr=2e-3, adamw_lr=6e-4
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything but the text that decides a run's course.
+
+    A checkpoint stores these and not just the preset's name, so it outlives a retuned preset.
+    """
+
+    preset: str
+    layers: int
+    heads: int
+    width: int
+    context: int
+    batch_size: int
+    optimizer: str
+    lr: float
+    warmup_steps: int
+    weight_decay: float
+    seed: int
+
+    def lr_at(self, step: int) -> float:
+        """Linear warm-up, then inverse square root decay; `step` counts from 1.
+
+        The run's length plays no part, so an extended run equals one that was longer all along.
+        """
+        return self.lr * min(step / self.warmup_steps, math.sqrt(self.warmup_steps / step))
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's options. None means the default or, on resuming, the checkpoint's value."""
+
+    text: Path | None = None
+    steps: int | None = None
+    optimizer: str | None = None
+    preset: str | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    seed: int | None = None
+    out: Path | None = None
+    resume: bool = False
+    save_every: float = 300.0
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        _check_choice("--optimizer", self.optimizer, OPTIMIZERS)
+        _check_choice("--preset", self.preset, tuple(PRESETS))
+        _check_choice("--device", self.device, DEVICES)
+        for flag, count in (("--steps", self.steps), ("--batch-size", self.batch_size)):
+            if count is not None and not 1 <= count < 2**31:
+                raise ValueError(f"{flag} is {count}; give a whole number from 1 to {2**31 - 1}")
+        if self.seed is not None and not 0 <= self.seed < 2**32:
+            raise ValueError(f"--seed is {self.seed}; give a whole number from 0 to {2**32 - 1}")
+        if self.lr is not None and not 0 < self.lr <= 1e6:
+            raise ValueError(f"--lr is {self.lr}; give a small positive number, such as 0.003")
+        if not self.save_every >= 0:
+            raise ValueError(f"--save-every is {self.save_every}; give 0 or more seconds")
+
+    def new_settings(self) -> Settings:
+        name = self.preset or "tiny"
+        preset = PRESETS[name]
+        optimizer = self.optimizer or "muon"
+        return Settings(
+            preset=name,
+            layers=preset.layers,
+            heads=preset.heads,
+            width=preset.width,
+            context=preset.context,
+            batch_size=self.batch_size or preset.batch_size,
+            optimizer=optimizer,
+            lr=self.lr or (preset.muon_lr if optimizer == "muon" else preset.adamw_lr),
+            warmup_steps=preset.warmup_steps,
+            weight_decay=0.1,
+            seed=self.seed or 0,
+        )
+
+    def check_matches(self, saved: Settings, checkpoint: Path) -> None:
+        """Refuse to resume with an option that would make it another run."""
+        for name in ("preset", "optimizer", "batch_size", "lr", "seed"):
+            given, stored = getattr(self, name), getattr(saved, name)
+            if given is not None and given != stored:
+                flag = "--" + name.replace("_", "-")
+                raise ValueError(
+                    f"{flag} is {given}, but {checkpoint} was trained with {stored}; "
+                    f"leave {flag} out, or start a new run without --resume"
+                )
+
+
+def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise ValueError(f"{flag} is {value!r}; choose one of {', '.join(choices)}")
