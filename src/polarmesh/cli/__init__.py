@@ -8,13 +8,14 @@ import sys
 
 import typer
 
-from polarmesh.cli import bench_comm, bench_muon, doctor, train
+from polarmesh.cli import bench_comm, bench_ddp, bench_muon, doctor, train
 from polarmesh.errors import PolarmeshError
 
 bench = typer.Typer(help="Time polarmesh beside its peers.", no_args_is_help=True)
 bench.command("ortho")(bench_muon.ortho)
 bench.command("step")(bench_muon.step)
 bench.command("comm")(bench_comm.comm)
+bench.command("ddp")(bench_ddp.ddp)
 
 app = typer.Typer(
     help="Muon training for PyTorch, from a laptop to a cluster.",

@@ -1,0 +1,273 @@
+"""Gradient averaging that overlaps with backward."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from polarmesh.comm import Communicator
+from polarmesh.ddp import packing
+from polarmesh.ddp.agreement import check_same, describe, gather_json
+from polarmesh.ddp.average import average
+from polarmesh.ddp.checks import check_communicator, check_tensor
+from polarmesh.ddp.guard import Unaveraged
+from polarmesh.ddp.schedule import BucketSchedule
+from polarmesh.errors import PolarmeshError
+
+
+class GradientAverager:
+    """Keeps the ranks' copies of a model equal, averaging gradients while backward still runs.
+
+    Making one is collective: it checks that the ranks' models match and gives them all rank 0's
+    parameters and buffers. The model is not wrapped. Each step is::
+
+        loss.backward()
+        averager.finish()
+        optimizer.step()
+
+    Args:
+        model: This rank's copy, already on its device and in its dtypes.
+        comm: The ranks to average over. It stays free for other collectives at any time.
+        bucket_mib: How many MiB of gradients share one all-reduce.
+        overlap: Whether buckets start during backward, or all in `finish`.
+        broadcast_buffers: Whether `finish` also copies rank 0's persistent buffers, such as batch
+            norm statistics, to the other ranks.
+
+    Raises:
+        CommunicationError: on every rank, if the ranks' models or options differ.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        comm: Communicator,
+        *,
+        bucket_mib: float = 25.0,
+        overlap: bool = True,
+        broadcast_buffers: bool = True,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module, not {type(model).__name__}. "
+                "For bare parameters, use polarmesh.average_gradients."
+            )
+        check_communicator(comm)
+        if not isinstance(bucket_mib, int | float):
+            raise TypeError(f"bucket_mib must be a number, not {bucket_mib!r}.")
+        if not bucket_mib > 0:
+            raise ValueError(f"bucket_mib must be above 0, not {bucket_mib}.")
+        self._model, self._comm = model, comm
+        self._bucket_bytes = float(bucket_mib) * packing.MEBIBYTE
+        self._overlap, self._broadcast_buffers = bool(overlap), bool(broadcast_buffers)
+        self._options = f"{bucket_mib=:g}, overlap={self._overlap}, "
+        self._options += f"broadcast_buffers={self._broadcast_buffers}"
+        self._unaveraged = Unaveraged()
+        self._syncing = True
+        self._trainable: dict[int, Tensor] = {}
+        self._dense: list[Tensor] = []
+        self._sparse: list[Tensor] = []
+        self._buffer_kinds: list[tuple[torch.Size, torch.dtype]] = []
+        self._schedule: BucketSchedule | None = None
+        self._order_is_a_guess = True
+
+        self._check_model()
+        self._hooks = _Hooks(self)
+        self._detach = weakref.finalize(self, self._hooks.remove)
+        self._detach.atexit = False
+        if comm.size > 1:
+            packing.broadcast([*model.parameters(), *model.buffers()], comm)
+            # How many buckets have started when backward ends may differ between ranks, so a
+            # collective of the user's on the same communicator could be matched with a bucket.
+            self._comm = comm.split(0)
+        self._track(self._new_parameters())
+        self._hooks.warn_on_removal = comm.size > 1
+
+    @property
+    def overlap(self) -> bool:
+        """Whether buckets start during backward. A loop that rules that out turns it off."""
+        return self._overlap
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside only accumulate. The next `finish` outside averages their sum."""
+        previous, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = previous
+
+    def finish(self) -> None:
+        """Leave every gradient as its mean over the ranks, the same bits on each.
+
+        Every rank calls it once a step, even one that ran no backward pass. A missing gradient
+        counts as zero, and one missing on every rank stays None. Inside `no_sync` it does nothing.
+        """
+        if not self._detach.alive:
+            raise PolarmeshError("This GradientAverager is closed. Make a new one.")
+        if not self._syncing:
+            return
+        self._hooks.warn_on_removal = False
+        if self._comm.size > 1:
+            self._average()
+        self._unaveraged.clear()
+
+    def close(self) -> None:
+        """Detach from the model and free the buckets. Collective; a second call does nothing."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self._detach.alive:
+            return
+        self._hooks.warn_on_removal = False
+        self._detach()
+        self._schedule = None
+        if self._comm.size > 1:  # after an exception, this does not wait for started buckets
+            self._comm.__exit__(kind, error, traceback)
+
+    def _average(self) -> None:
+        if self._schedule is not None:
+            self._schedule.complete()
+            self._overlap = self._schedule.overlap
+        if self._sparse:
+            average(self._sparse, self._comm)
+        if self._order_is_a_guess:
+            self._adopt_observed_order()
+
+        new = self._new_parameters()
+        buffers = self._persistent_buffers()
+        if new or _kinds(buffers) != self._buffer_kinds:  # a layer was unfrozen, added or replaced
+            self._check_model()
+            packing.broadcast(new, self._comm)
+            average(new, self._comm)
+            self._track(new)
+        packing.broadcast(buffers, self._comm)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self._unaveraged.add(parameter)
+        if self._syncing and self._schedule is not None:
+            self._schedule.gradient_is_ready(parameter)
+
+    def _check_model(self) -> None:
+        tensors: dict[str, Tensor] = {
+            **{f"parameter {name!r}": tensor for name, tensor in self._model.named_parameters()},
+            **{f"buffer {name!r}": tensor for name, tensor in self._model.named_buffers()},
+        }
+        for name, tensor in tensors.items():
+            check_tensor(name, tensor, self._comm)
+        if self._comm.size > 1:
+            sparse = _sparse_weights(self._model)
+            lines = [f"sparse gradients for {n}" for n, t in tensors.items() if id(t) in sparse]
+            lines += [f"non-persistent buffer {name!r}" for name in _transient_buffers(self._model)]
+            check_same(self._comm, [self._options, *describe(tensors), *lines])
+        self._buffer_kinds = _kinds(self._persistent_buffers())
+
+    def _new_parameters(self) -> list[Tensor]:
+        known = self._trainable
+        return [p for p in self._model.parameters() if p.requires_grad and id(p) not in known]
+
+    def _persistent_buffers(self) -> list[Tensor]:
+        if not self._broadcast_buffers:
+            return []
+        return [
+            buffer
+            for module in self._model.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+
+    def _track(self, new: list[Tensor]) -> None:
+        for parameter in new:
+            self._hooks.watch(parameter)
+        # A parameter that is frozen later stays, since it may be unfrozen again.
+        ever_trainable = {*self._trainable, *map(id, new)}
+        self._trainable = {id(p): p for p in self._model.parameters() if id(p) in ever_trainable}
+        sparse = _sparse_weights(self._model)
+        self._sparse = [p for p in self._trainable.values() if id(p) in sparse]
+        # Until a step has shown better, expect backward to undo the order of definition.
+        self._dense = [p for p in reversed(self._trainable.values()) if id(p) not in sparse]
+        self._order_is_a_guess = True
+        self._plan()
+
+    def _adopt_observed_order(self) -> None:
+        """Regroup as rank 0's backward pass went. What it left unused goes last, to delay none."""
+        position = {id(parameter): index for index, parameter in enumerate(self._dense)}
+        seen = [position[i] for i in self._unaveraged.ids_in_order_of_arrival() if i in position]
+        order = dict.fromkeys([*gather_json(self._comm, seen)[0], *position.values()])
+        self._dense = [self._dense[index] for index in order]
+        self._order_is_a_guess = False
+        self._plan()
+
+    def _plan(self) -> None:
+        self._schedule = None  # frees the old buckets before the new ones are made
+        if self._dense and self._comm.size > 1:
+            self._schedule = BucketSchedule(
+                self._dense, self._comm, self._bucket_bytes, overlap=self._overlap
+            )
+
+
+class _Hooks:
+    """Calls into an averager without keeping it alive, so that one that is dropped stops."""
+
+    def __init__(self, averager: GradientAverager) -> None:
+        self.warn_on_removal = False
+        self._averager = weakref.ref(averager)
+        self._unaveraged = averager._unaveraged
+        self._handles: list[RemovableHandle] = [register_optimizer_step_pre_hook(self._before_step)]
+
+    def watch(self, parameter: Tensor) -> None:
+        register: Callable[..., RemovableHandle] = parameter.register_post_accumulate_grad_hook
+        self._handles.append(register(self._after_gradient))
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self.warn_on_removal:
+            warnings.warn(
+                "A GradientAverager was dropped before it averaged anything. "
+                "Keep it in a variable, and call its finish() after each backward pass.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _after_gradient(self, parameter: Tensor) -> None:
+        averager = self._averager()
+        if averager is not None:
+            averager._on_gradient(parameter)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        self._unaveraged.check_step(optimizer)
+
+
+def _sparse_weights(model: nn.Module) -> set[int]:
+    return {
+        id(module.weight)
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    }
+
+
+def _transient_buffers(model: nn.Module) -> list[str]:
+    return [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name in sorted(module._non_persistent_buffers_set)
+    ]
+
+
+def _kinds(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
