@@ -1,0 +1,157 @@
+"""`check=True`: the ranks compare what they are about to do before any data moves."""
+
+import hashlib
+import json
+from typing import NamedTuple
+
+import torch
+
+from polarmesh.comm.transport import OFFER_TAG, REPLY_TAG, Transport, complete
+from polarmesh.errors import CommunicationError
+
+_MESSAGE_NOTE_BYTES = 256
+_MODULUS = 2**63
+
+
+class Disagreement(CommunicationError):
+    """The ranks differ about a call. No data moved, so the communicator is still usable."""
+
+
+class Call(NamedTuple):
+    """One operation, as the user asked for it."""
+
+    name: str
+    dtype: torch.dtype | None = None
+    shape: tuple[int, ...] = ()
+    op: str | None = None
+    root: int | None = None
+    sent: list[int] | None = None
+    """all_to_all's rows for each rank."""
+    received: list[int] | None = None
+    """all_to_all's rows from each rank; None while they are still to be found out."""
+
+    def describe(self) -> str:
+        """The part that must be the same on every rank."""
+        if self.dtype is None:
+            return f"{self.name}()"
+        lengths = [str(length) for length in self.shape]
+        if self.sent is not None:
+            lengths[0] = "*"
+        parts = [f"{self.dtype} of shape ({', '.join(lengths)}{',' * (len(lengths) == 1)})"]
+        if self.op is not None:
+            parts.append(f"op={self.op!r}")
+        if self.root is not None:
+            parts.append(f"root={self.root}")
+        if self.sent is not None and self.received is None:
+            parts.append("recv_sizes=None")
+        return f"{self.name}({', '.join(parts)})"
+
+
+def agree(transport: Transport, call: Call) -> None:
+    """Raise the same Disagreement on every rank unless all make the same call."""
+    description = call.describe()
+    # Sixteen bytes a rank settle the usual case; the details travel only to word an error.
+    rows = gather_ints(transport, [fingerprint(description), _imbalance(transport.rank, call)])
+    if any(row[0] != rows[0][0] for row in rows):
+        raise Disagreement(_who_called_what(gather_text(transport, description)))
+    if sum(row[1] for row in rows) % _MODULUS:
+        sizes = gather_ints(transport, [*(call.sent or ()), *(call.received or ())])
+        raise Disagreement(_who_expects_what(sizes))
+
+
+def agree_on_message(transport: Transport, call: Call, peer: int) -> None:
+    """Raise the same Disagreement at both ends unless a send and its recv match."""
+    description = f"{call.dtype} of shape {tuple(call.shape)}"
+    if len(description) > _MESSAGE_NOTE_BYTES:
+        description = f"{description[: _MESSAGE_NOTE_BYTES - 32]}... #{fingerprint(description)}"
+    mine = _as_tensor(description.encode(), _MESSAGE_NOTE_BYTES, transport)
+    theirs = torch.empty_like(mine)
+    if call.name == "send":
+        complete(transport.send(mine, peer, OFFER_TAG, False))
+        complete(transport.recv(theirs, peer, REPLY_TAG, False))
+    else:
+        complete(transport.recv(theirs, peer, OFFER_TAG, False))
+        complete(transport.send(mine, peer, REPLY_TAG, False))
+    other = _as_text(transport.to_host(theirs))
+    if other != description:
+        ends = [(transport.rank, description), (peer, other)]
+        (sender, sent), (receiver, expected) = ends if call.name == "send" else reversed(ends)
+        raise Disagreement(
+            f"send and recv disagree: rank {sender} sends {sent}, "
+            f"but rank {receiver} expects {expected}"
+        )
+
+
+def gather_ints(transport: Transport, values: list[int]) -> list[list[int]]:
+    """Each rank's equally long list."""
+    mine = torch.tensor(values, dtype=torch.int64, device=transport.device)
+    rows = mine.new_empty((transport.size, len(values)))
+    complete(transport.all_gather(mine, rows, False))
+    return transport.to_host(rows).tolist()
+
+
+def gather_text(transport: Transport, text: str) -> list[str]:
+    """Each rank's string. It travels as JSON, never as a pickle."""
+    encoded = json.dumps(text).encode()
+    longest = max(row[0] for row in gather_ints(transport, [len(encoded)]))
+    mine = _as_tensor(encoded, longest, transport)
+    rows = mine.new_empty((transport.size, longest))
+    complete(transport.all_gather(mine, rows, False))
+    return [json.loads(_as_text(row)) for row in transport.to_host(rows)]
+
+
+def fingerprint(text: str) -> int:
+    """63 bits that are the same in every process, unlike `hash`."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def name_ranks(ranks: list[int]) -> str:
+    """Such as "rank 1" or "ranks 0, 2-7"."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts)}"
+
+
+def by_rank(values: list[str], verb: str) -> str:
+    """Such as "ranks 0, 2 called this; rank 1 called that"."""
+    ranks_of: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        ranks_of.setdefault(value, []).append(rank)
+    return "; ".join(f"{name_ranks(ranks)} {verb} {value}" for value, ranks in ranks_of.items())
+
+
+def _who_called_what(descriptions: list[str]) -> str:
+    return f"the ranks disagree: {by_rank(descriptions, 'called')}"
+
+
+def _imbalance(rank: int, call: Call) -> int:
+    """A number whose sum over the ranks is 0 when each expects what the others send it."""
+    if call.sent is None or call.received is None:
+        return 0
+    given = sum(fingerprint(f"{rank} {peer} {rows}") for peer, rows in enumerate(call.sent))
+    taken = sum(fingerprint(f"{peer} {rank} {rows}") for peer, rows in enumerate(call.received))
+    return (given - taken) % _MODULUS
+
+
+def _who_expects_what(sizes: list[list[int]]) -> str:
+    ranks = range(len(sizes))
+    faults = [
+        f"rank {sender} sends {sent} rows to rank {receiver}, which expects {expected}"
+        for sender in ranks
+        for receiver in ranks
+        if (sent := sizes[sender][receiver]) != (expected := sizes[receiver][len(sizes) + sender])
+    ]
+    return f"the ranks disagree about all_to_all's sizes: {'; '.join(faults[:8])}"
+
+
+def _as_tensor(data: bytes, length: int, transport: Transport) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8).to(transport.device)
+
+
+def _as_text(row: torch.Tensor) -> str:
+    return bytes(row.tolist()).decode(errors="replace").rstrip()

@@ -1,0 +1,46 @@
+"""The little of CUDA that the NCCL back end needs."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_RELAXED_CAPTURE_MODE = 2
+
+
+class CudaStreams:
+    """One GPU's streams and events. The callables skip the slow Python wrappers."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # High priority, so that communication is not starved by the kernels that it overlaps.
+        self.side: Any = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        internals: Any = torch._C
+        self.current_handle: Callable[[], int] = partial(
+            internals._cuda_getCurrentRawStream, device.index
+        )
+        self.current_index: Callable[[], int] = internals._cuda_getDevice
+        self.is_capturing: Callable[[], bool] = internals._cuda_isCurrentStreamCapturing
+        self.new_event: Callable[[], Any] = torch.cuda.Event
+
+    def current(self) -> Any:
+        return torch.cuda.current_stream(self.device)
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
+    @staticmethod
+    def keep_until_done(tensor: Tensor, stream: Any) -> None:
+        """If the tensor is freed, keep its memory from reuse until `stream` has caught up."""
+        (tensor.detach() if tensor.requires_grad else tensor).record_stream(stream)
+
+    def adopt_thread(self) -> None:
+        """Make this background thread use the GPU, without upsetting another's graph capture."""
+        torch.cuda.set_device(self.device)
+        with contextlib.suppress(OSError, AttributeError):
+            mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

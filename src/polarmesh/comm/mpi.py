@@ -1,0 +1,298 @@
+"""The MPI back end, over mpi4py.
+
+MPI's blocking collectives are its fastest, but cannot be timed out or interrupted. So the ranks
+first meet at a gate, a one-byte non-blocking reduction that Python polls, and make the blocking
+call only once all are there. A rank that closes passes the gate a last time with the byte set,
+which tells any rank that still expects it.
+"""
+
+import atexit
+import ctypes
+import math
+import os
+import sys
+import time
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polarmesh.comm.agreement import gather_text
+from polarmesh.comm.runner import exiting_on_exception
+from polarmesh.comm.threads import Ticker
+from polarmesh.comm.transport import Subgroup, Transport, Work, overdue
+from polarmesh.errors import CommunicationError, CommunicationTimeoutError
+
+CUDA_AWARE_VARIABLE = "POLARMESH_MPI_CUDA_AWARE"
+
+_POLLS_PER_LOOK = range(32)
+_CLOSE_SECONDS = 0.2
+# mpiexec drops what the ranks have yet to print once one of them aborts.
+_LAST_WORDS_SECONDS = 0.5
+
+
+class MpiTransport(Transport):
+    name = "mpi"
+    # Narrower types are missing, wrong or saturating in one MPI or another.
+    reducible = frozenset((torch.float32, torch.float64, torch.int32, torch.int64))
+    collectives_block = True
+
+    def __init__(self, data: Any, gate: Any, timeout: float, is_split: bool = False) -> None:
+        from mpi4py import MPI
+
+        self._mpi: Any = MPI
+        self._data, self._gate = data, gate
+        for comm in (data, gate):
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
+        self.rank, self.size = data.Get_rank(), data.Get_size()
+        self.timeout = timeout
+        threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self.collectives_on_thread = self.messages_on_thread = threads
+        self.needs_idle_stream = self.cuda_aware = is_cuda_aware(MPI)
+        self._ops = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
+        self._types = {
+            torch.float32: MPI.FLOAT,
+            torch.float64: MPI.DOUBLE,
+            torch.int32: MPI.INT32_T,
+            torch.int64: MPI.INT64_T,
+        }
+        self._words = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T}
+        self._words[16] = MPI.C_DOUBLE_COMPLEX
+        self._memory = MPI.buffer.fromaddress
+        self._someone_left = bytearray(1)
+        self._gate_message = [self._someone_left, MPI.UINT8_T]
+        self._ended = False
+        self._is_split = is_split
+        self._exit = _Exit(MPI)
+        self._blocked: tuple[str, float] | None = None
+        self._watchdog = Ticker("MPI watchdog", self._watch, min(timeout / 4, 1.0))
+
+    @classmethod
+    def duplicate(cls, comm: Any, timeout: float) -> "MpiTransport":
+        """Work on copies of `comm`, so that our traffic can never match its owner's."""
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi is None or not isinstance(comm, mpi.Intracomm):
+            raise TypeError(f"expected an mpi4py intracommunicator, not {comm!r}")
+        if not comm or not mpi.Is_initialized() or mpi.Is_finalized():
+            raise ValueError("the mpi4py communicator is null or freed, or MPI is not running")
+        copies = []
+        for _ in range(2):
+            copy, request = comm.Idup()
+            if not _poll(request, timeout):
+                _Exit(mpi).failed = True
+                raise CommunicationTimeoutError(f"copying the MPI communicator: {overdue(timeout)}")
+            copies.append(copy)
+        return cls(copies[0], copies[1], timeout)
+
+    def gather(self, text: str) -> list[str]:
+        try:
+            return gather_text(self, text)
+        except BaseException:
+            self.abort()
+            raise
+
+    def reaches(self, tensor: Tensor) -> bool:
+        if tensor.is_cpu:
+            return True
+        return self.cuda_aware and tensor.is_cuda
+
+    def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> None:
+        values = self._values(buffer)
+        self._block("all_reduce", self._data.Allreduce, self._mpi.IN_PLACE, values, self._ops[op])
+
+    def reduce(self, buffer: Tensor, op: str, root: int, overlap: bool) -> None:
+        values = self._values(buffer)
+        source, target = (self._mpi.IN_PLACE, values) if self.rank == root else (values, None)
+        self._block("reduce", self._data.Reduce, source, target, self._ops[op], root)
+
+    def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> None:
+        # The non-blocking broadcast is as quick as the blocking one, and needs no gate.
+        self._wait(self._call(self._data.Ibcast, self._bits(buffer), root), buffer, buffer.nbytes)
+
+    def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> None:
+        self._block("all_gather", self._data.Allgather, self._bits(source), self._bits(target))
+
+    def reduce_scatter(self, source: Tensor, target: Tensor, op: str, overlap: bool) -> None:
+        messages = self._values(source), self._values(target)
+        self._block("reduce_scatter", self._data.Reduce_scatter_block, *messages, self._ops[op])
+
+    def all_to_all(
+        self, source: Tensor, target: Tensor, sent: list[int], received: list[int], overlap: bool
+    ) -> None:
+        (outgoing, word), (incoming, _) = self._bits(source), self._bits(target)
+        self._block(
+            "all_to_all",
+            self._data.Alltoallv,
+            (outgoing, sent, [0, *accumulate(sent[:-1])], word),
+            (incoming, received, [0, *accumulate(received[:-1])], word),
+        )
+
+    def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
+        return _Message(self, self._call(self._data.Isend, self._bits(buffer), peer, tag), buffer)
+
+    def recv(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
+        return _Message(self, self._call(self._data.Irecv, self._bits(buffer), peer, tag), buffer)
+
+    def barrier(self, overlap: bool) -> None:
+        self._pass_gate()
+
+    def split(self, subgroup: Subgroup | None) -> Transport | None:
+        color, key = self._mpi.UNDEFINED, 0
+        if subgroup is not None:
+            color, key = subgroup.members[0], subgroup.members.index(self.rank)
+        data, gate = (self._block("split", c.Split, color, key) for c in (self._data, self._gate))
+        return None if subgroup is None else MpiTransport(data, gate, self.timeout, is_split=True)
+
+    def close(self) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        self._watchdog.stop(patience=1.0)
+        if self._mpi.Is_finalized():
+            return
+        self._someone_left[0] = 1
+        farewell = self._gate.Iallreduce(self._mpi.IN_PLACE, self._gate_message, self._mpi.MAX)
+        if not _poll(farewell, _CLOSE_SECONDS):
+            self._exit.unfinished = (farewell, self._gate_message)  # the others have more to do
+            return
+        self._data.Free()
+        self._gate.Free()
+        if self._is_split:
+            atexit.unregister(self._exit)
+
+    def abort(self) -> None:
+        self._ended = self._exit.failed = True
+        self._watchdog.stop(patience=1.0)
+
+    def _values(self, buffer: Tensor) -> tuple[Any, Any]:
+        return self._memory(buffer.data_ptr(), buffer.nbytes), self._types[buffer.dtype]
+
+    def _bits(self, buffer: Tensor) -> tuple[Any, Any]:
+        return self._memory(buffer.data_ptr(), buffer.nbytes), self._words[buffer.itemsize]
+
+    def _block(self, name: str, function: Any, *args: Any) -> Any:
+        self._pass_gate()
+        self._blocked = (name, time.monotonic())
+        try:
+            return self._call(function, *args)
+        finally:
+            self._blocked = None
+
+    def _pass_gate(self) -> None:
+        mpi = self._mpi
+        self._wait(self._call(self._gate.Iallreduce, mpi.IN_PLACE, self._gate_message, mpi.MAX))
+        if self._someone_left[0]:
+            raise CommunicationError("another rank has raised, or closed the communicator")
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        try:
+            return function(*args)
+        except self._mpi.Exception as error:
+            raise _explain(error) from error
+        except OverflowError as error:
+            raise CommunicationError(
+                "this MPI takes fewer than 2**31 elements in one call: split the tensor"
+            ) from error
+
+    def _wait(self, request: Any, buffer: object = None, nbytes: int = 0) -> None:
+        try:
+            if not _poll(request, self.timeout, nbytes, self):
+                raise overdue(self.timeout)
+        except BaseException as error:
+            # MPI cannot cancel it, and may still write to its memory.
+            self._exit.abandoned.append((request, buffer, self._gate_message))
+            if isinstance(error, self._mpi.Exception):
+                raise _explain(error) from error
+            raise
+
+    def _watch(self) -> None:
+        blocked = self._blocked
+        if blocked is not None and time.monotonic() - blocked[1] > self.timeout:
+            # A rank stopped past the gate. No exception can reach a thread that is inside MPI.
+            where = f"{blocked[0]} failed on rank {self.rank} of {self.size} (mpi)"
+            print(
+                f"polarmesh: error: {where}: {overdue(self.timeout)}", file=sys.stderr, flush=True
+            )
+            os._exit(1)
+
+
+class _Exit:
+    """An exit handler that ends the whole job if this rank has failed.
+
+    Otherwise mpi4py would call MPI_Finalize, which waits for ever for ranks that wait for this one.
+    """
+
+    def __init__(self, mpi: Any) -> None:
+        self.failed = False
+        self.unfinished: tuple[Any, object] | None = None
+        self.abandoned: list[object] = []
+        self._mpi = mpi
+        self._process = os.getpid()
+        atexit.register(self)
+
+    def __call__(self) -> None:
+        from mpi4py.run import set_abort_status
+
+        mpi = self._mpi
+        if os.getpid() != self._process or mpi.Is_finalized() or mpi.COMM_WORLD.Get_size() == 1:
+            return
+        if self.failed or exiting_on_exception():
+            set_abort_status(1)
+            time.sleep(_LAST_WORDS_SECONDS)
+        elif self.unfinished is not None:
+            _poll(self.unfinished[0], math.inf)  # no longer than MPI_Finalize would wait
+
+
+class _Message:
+    __slots__ = ("_buffer", "_request", "_transport")
+
+    def __init__(self, transport: MpiTransport, request: Any, buffer: Tensor) -> None:
+        self._transport, self._request, self._buffer = transport, request, buffer
+
+    def wait(self) -> None:
+        self._transport._wait(self._request, self._buffer, self._buffer.nbytes)
+
+    def done(self) -> bool:
+        return bool(self._request.Get_status())
+
+
+def _poll(request: Any, timeout: float, nbytes: int = 0, owner: MpiTransport | None = None) -> bool:
+    """Whether the request ended in time. Polling is also what makes MPI move the data."""
+    test = request.Test
+    started = None
+    while True:
+        for _ in _POLLS_PER_LOOK:
+            if test():
+                return True
+        now = time.monotonic()
+        started = started or now
+        waited = now - started
+        if waited > timeout:
+            return False
+        if owner is not None and owner._ended:
+            raise CommunicationError("the communicator was closed meanwhile")
+        if waited < 0.005 + nbytes * 1e-8:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 50, 0.001))  # a peer is late: leave it the core
+
+
+def _explain(error: Exception) -> CommunicationError:
+    return CommunicationError(f"MPI reports: {' '.join(str(error).split())}")
+
+
+def is_cuda_aware(mpi: Any) -> bool:
+    """Whether the MPI library says that it takes GPU memory, unless the user says otherwise."""
+    forced = os.environ.get(CUDA_AWARE_VARIABLE, "")
+    if forced not in ("", "0", "1"):
+        raise ValueError(f"{CUDA_AWARE_VARIABLE} must be 0 or 1, not {forced!r}")
+    if forced:
+        return forced == "1"
+    try:
+        # A symbol looked up in mpi4py's module is also sought in the libraries that it links.
+        return (
+            torch.cuda.is_available() and ctypes.CDLL(mpi.__file__).MPIX_Query_cuda_support() == 1
+        )
+    except (OSError, AttributeError):
+        return False

@@ -1,0 +1,70 @@
+"""Starts MPI, and makes sure that it is the MPI of the launcher."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from polarmesh.comm.mpi import MpiTransport
+from polarmesh.errors import BackendUnavailableError
+from polarmesh.launch import Launch
+
+# Waits for its input to close; failing that, prints its message and ends its parent.
+_GUARD = """
+import os, select, signal, sys
+parent = os.getppid()
+signal.signal(signal.SIGINT, lambda *_: os.kill(parent, signal.SIGTERM))
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(parent, signal.SIGKILL)
+"""
+
+_OWN_MPIEXEC = (
+    "start the job with the mpiexec that belongs to that library (`polarmesh doctor` shows both)"
+)
+
+
+def join_world(launch: Launch, timeout: float) -> MpiTransport:
+    """Start MPI unless the user has, and return a duplicate of its world."""
+    if launch.launcher == "torchrun" and launch.size > 1:
+        raise BackendUnavailableError(
+            f"torchrun started these {launch.size} ranks, and MPI would make each rank 0 of 1.\n"
+            'Fix: start the job with mpiexec, or use backend="gloo"'
+        )
+    with _guarded(launch, timeout):
+        from mpi4py import MPI
+
+        if not MPI.Is_initialized():
+            raise BackendUnavailableError(
+                "mpi4py was told not to start MPI, and nothing else has.\n"
+                "Fix: call MPI.Init_thread() first, or leave mpi4py.rc.initialize on"
+            )
+    size = MPI.COMM_WORLD.Get_size()
+    if size != launch.size and (launch.launcher is not None or launch.size > 1):
+        fix = "pass srun the --mpi option that suits it" if launch.launcher == "slurm" else None
+        raise BackendUnavailableError(
+            f"the launcher started {launch.size} ranks, but {MPI.get_vendor()[0]}, which mpi4py "
+            f"loaded, sees {size}.\nFix: {fix or _OWN_MPIEXEC}"
+        )
+    return MpiTransport.duplicate(MPI.COMM_WORLD, timeout)
+
+
+@contextlib.contextmanager
+def _guarded(launch: Launch, timeout: float) -> Iterator[None]:
+    """End this process if MPI_Init outlasts the timeout, as it does when a rank failed earlier.
+
+    It takes another process, because the import that starts MPI holds the interpreter's lock.
+    """
+    if launch.size == 1 or "mpi4py.MPI" in sys.modules:
+        yield
+        return
+    message = (
+        f"polarmesh: error: init failed on rank {launch.rank} of {launch.size}: MPI did not start "
+        f"within {timeout:g} s. Another rank has failed or stalled before its init"
+    )
+    command = [sys.executable, "-I", "-S", "-c", _GUARD, str(timeout), message]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()  # a daemon that MPI forked may hold the pipe open

@@ -1,0 +1,341 @@
+"""The NCCL back end.
+
+A blocking call is queued on the caller's current stream. An overlapped one goes on the
+communicator's own stream, behind what the caller has queued so far.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polarmesh.comm import nccl_startup
+from polarmesh.comm.agreement import Disagreement
+from polarmesh.comm.cuda_streams import CudaStreams
+from polarmesh.comm.nccl_watchdog import Watchdog
+from polarmesh.comm.rendezvous import Meeting
+from polarmesh.comm.transport import Subgroup, Transport, Work
+from polarmesh.errors import CommunicationError
+from polarmesh.native.nccl import DataType, Nccl, ReduceOp, Result
+
+# Plain ints, which ctypes converts faster than enum members.
+_TYPES = {
+    torch.int8: int(DataType.INT8),
+    torch.uint8: int(DataType.UINT8),
+    torch.int32: int(DataType.INT32),
+    torch.int64: int(DataType.INT64),
+    torch.float16: int(DataType.FLOAT16),
+    torch.float32: int(DataType.FLOAT32),
+    torch.float64: int(DataType.FLOAT64),
+    torch.bfloat16: int(DataType.BFLOAT16),
+}
+_OPS = {op.name.lower(): int(op) for op in ReduceOp}
+_BYTE = int(DataType.UINT8)
+_LEAVE_SECONDS = 2.0
+
+# ncclSend or ncclRecv, an address, a count of bytes and a peer.
+Transfer = tuple[Any, int, int, int]
+
+
+class NcclTransport(Transport):
+    name = "nccl"
+    reducible = frozenset(_TYPES)
+    stages = False
+    averages = True
+    batches_messages = True
+
+    def __init__(
+        self, nccl: Nccl, comm: c_void_p, streams: CudaStreams, rank: int, size: int, timeout: float
+    ) -> None:
+        self.handle = comm
+        """The ncclComm_t; null once closed."""
+        self.rank, self.size, self.timeout, self.device = rank, size, timeout, streams.device
+        self._nccl, self._streams = nccl, streams
+        self._index = streams.device.index
+        self._known_streams: dict[int, Any] = {}
+        # The barrier's token, then one byte for each peer's greeting.
+        self._scratch = torch.zeros(size + 1, dtype=torch.uint8, device=self.device)
+        self._greeted: set[int] = set()
+        self._held: list[_Message] = []
+        self._next_check: Work | None = None
+        self._watchdog = Watchdog(nccl, comm, streams, timeout, f"rank {rank} of {size} (nccl)")
+
+    @classmethod
+    def connect(
+        cls, meeting: Meeting, device: torch.device, timeout: float, on_one_host: bool
+    ) -> "NcclTransport":
+        nccl, streams = Nccl(), CudaStreams(device)
+        comm = nccl_startup.start(nccl, meeting, streams, timeout, on_one_host)
+        return cls(nccl, comm, streams, meeting.rank, meeting.size, timeout)
+
+    def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> Work | None:
+        address = buffer.data_ptr()
+        args = (address, address, buffer.numel(), _TYPES[buffer.dtype], _OPS[op])
+        return self._issue("all_reduce", self._nccl.all_reduce, args, (buffer,), overlap)
+
+    def reduce(self, buffer: Tensor, op: str, root: int, overlap: bool) -> Work | None:
+        address = buffer.data_ptr()
+        args = (address, address, buffer.numel(), _TYPES[buffer.dtype], _OPS[op], root)
+        return self._issue("reduce", self._nccl.reduce, args, (buffer,), overlap)
+
+    def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> Work | None:
+        address = buffer.data_ptr()
+        args = (address, address, buffer.nbytes, _BYTE, root)
+        return self._issue("broadcast", self._nccl.broadcast, args, (buffer,), overlap)
+
+    def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work | None:
+        args = (source.data_ptr(), target.data_ptr(), source.nbytes, _BYTE)
+        return self._issue("all_gather", self._nccl.all_gather, args, (source, target), overlap)
+
+    def reduce_scatter(self, source: Tensor, target: Tensor, op: str, overlap: bool) -> Work | None:
+        count = source.numel() // self.size
+        args = (source.data_ptr(), target.data_ptr(), count, _TYPES[source.dtype], _OPS[op])
+        function = self._nccl.reduce_scatter
+        return self._issue("reduce_scatter", function, args, (source, target), overlap)
+
+    def all_to_all(
+        self, source: Tensor, target: Tensor, sent: list[int], received: list[int], overlap: bool
+    ) -> Work | None:
+        nccl, width, tensors = self._nccl, source.itemsize, (source, target)
+        outgoing, incoming = source.data_ptr(), target.data_ptr()
+        if nccl.all_to_all is not None and sent == received and sent.count(sent[0]) == self.size:
+            args = (outgoing, incoming, sent[0] * width, _BYTE)
+            return self._issue("all_to_all", nccl.all_to_all, args, tensors, overlap)
+        transfers: list[Transfer] = []
+        for peer in range(self.size):
+            if nbytes := sent[peer] * width:
+                transfers.append((nccl.send, outgoing, nbytes, peer))
+                outgoing += nbytes
+            if nbytes := received[peer] * width:
+                transfers.append((nccl.recv, incoming, nbytes, peer))
+                incoming += nbytes
+        return self._issue("all_to_all", self._grouped, (transfers,), tensors, overlap)
+
+    def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work | None:
+        return self._message("send", self._nccl.send, buffer, peer, overlap)
+
+    def recv(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work | None:
+        return self._message("recv", self._nccl.recv, buffer, peer, overlap)
+
+    def barrier(self, overlap: bool) -> Work:
+        address = self._scratch.data_ptr()
+        args = (address, address, 1, _BYTE, _OPS["max"])
+        queued = self._issue("barrier", self._nccl.all_reduce, args, (), True)
+        assert queued is not None
+        queued.holds_host = True
+        return queued
+
+    def split(self, subgroup: Subgroup | None) -> Transport | None:
+        self.flush()
+        self._hold("split", self._is_idle)  # NCCL forbids a split with work outstanding
+        place = subgroup and (subgroup.members[0], subgroup.members.index(self.rank))
+        comm = nccl_startup.split(self._nccl, self.handle, place, self._streams, self.timeout)
+        if subgroup is None or place is None:
+            return None
+        streams, size = type(self._streams)(self.device), len(subgroup.members)
+        return NcclTransport(self._nccl, comm, streams, place[1], size, self.timeout)
+
+    def start_after(self, check: Work) -> None:
+        self._next_check = check
+
+    def flush(self) -> None:
+        if not self._held:
+            return
+        # In one group, or two ranks that each send before they receive would wait for ever.
+        held, self._held = self._held, []
+        if not (messages := [message for message in held if message.passes_check()]):
+            return
+        name = " and ".join(dict.fromkeys(message.name for message in messages))
+        self._greet(name, {message.transfer[3] for message in messages})
+        transfers = [message.transfer for message in messages]
+        buffers = [message.buffer for message in messages]
+        queued = self._issue(name, self._grouped, (transfers,), buffers, True)
+        for message in messages:
+            message.queued = queued
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        self._hold("a copy to the host", self._is_idle)
+        return tensor.cpu()
+
+    def close(self) -> None:
+        if self._watchdog.failure is not None:
+            self.abort()  # already reported
+            return
+        self.flush()
+        self._hold("close", self._is_idle)
+        self._watchdog.destroy()
+
+    def leave(self) -> None:
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        with contextlib.suppress(RuntimeError):
+            self._hold("close", lambda: self._is_idle() or time.monotonic() > deadline)
+        self.abort()
+
+    def abort(self) -> None:
+        self._held.clear()
+        self._watchdog.abort()
+
+    def _issue(
+        self,
+        name: str,
+        function: Callable[..., int],
+        args: tuple[Any, ...],
+        tensors: Sequence[Tensor],
+        overlap: bool,
+    ) -> "_Queued | None":
+        """Queue `function(*args, comm, stream)` and put it under watch."""
+        streams, watchdog = self._streams, self._watchdog
+        if streams.current_index() != self._index:
+            with streams.selected():  # or "the default stream" would be another GPU's
+                return self._issue(name, function, args, tensors, overlap)
+        if self._held:
+            self.flush()
+        handle = streams.current_handle()
+        if (stream := self._known_streams.get(handle)) is None:
+            stream = self._known_streams[handle] = streams.current()
+        if overlap:
+            streams.side.wait_stream(stream)
+            stream = streams.side
+            handle = stream.cuda_stream
+        watchdog.inside = (name,)
+        try:
+            if result := function(*args, self.handle, handle):
+                self._await_queueing(result)
+            for tensor in tensors:
+                streams.keep_until_done(tensor, stream)
+            if not streams.is_capturing():  # a graph's events cannot be queried
+                spare = watchdog.spare_events
+                event = spare.pop() if spare else streams.new_event()
+                event.record(stream)
+                watchdog.pending.append((name, event))
+        finally:
+            watchdog.inside = None
+        if watchdog.failure is not None:
+            raise watchdog.failure
+        return _Queued(self, name, stream.record_event()) if overlap else None
+
+    def _await_queueing(self, result: int) -> None:
+        """A non-blocking communicator has not queued the kernel until it leaves IN_PROGRESS."""
+        if self._watchdog.failure is not None:
+            raise self._watchdog.failure
+        self._nccl.check(result)
+        while self._watchdog.state() == Result.IN_PROGRESS:
+            os.sched_yield()
+
+    def _grouped(self, transfers: list[Transfer], comm: c_void_p, stream: int) -> int:
+        nccl = self._nccl
+        if result := nccl.group_start():
+            return int(result)
+        try:
+            for function, address, nbytes, peer in transfers:
+                if function(address, nbytes, _BYTE, peer, comm, stream):
+                    break  # ncclGroupEnd gives the same error
+        finally:
+            result = nccl.group_end()
+        return int(result)
+
+    def _message(
+        self, name: str, function: Any, buffer: Tensor, peer: int, overlap: bool
+    ) -> Work | None:
+        if not (overlap or self._held):
+            if peer not in self._greeted:
+                self._greet(name, {peer})
+            args = (buffer.data_ptr(), buffer.nbytes, _BYTE, peer)
+            return self._issue(name, function, args, (buffer,), False)
+        self._streams.side.wait_stream(self._streams.current())
+        transfer = (function, buffer.data_ptr(), buffer.nbytes, peer)
+        check, self._next_check = self._next_check, None
+        self._held.append(_Message(self, name, transfer, buffer, check))
+        return self._held[-1]
+
+    def _greet(self, name: str, peers: set[int]) -> None:
+        """Connect to new peers in both directions.
+
+        NCCL connects two ranks at their first transfer, and only if both ask for the same
+        directions at once. After this, they need not group their transfers alike.
+        """
+        address = self._scratch.data_ptr()
+        transfers: list[Transfer] = []
+        for peer in sorted(peers - self._greeted):
+            transfers.append((self._nccl.send, address, 1, peer))
+            transfers.append((self._nccl.recv, address + 1 + peer, 1, peer))
+        if transfers:
+            self._issue(name, self._grouped, (transfers,), (), False)
+            self._greeted |= peers
+
+    def _is_idle(self) -> bool:
+        try:
+            return bool(self._watchdog.pending[-1][1].query())
+        except IndexError:
+            return True
+
+    def _hold(self, name: str, is_over: Callable[[], bool]) -> None:
+        """Keep the host here until `is_over()`. The watchdog keeps the time."""
+        watchdog, started = self._watchdog, time.monotonic()
+        watchdog.inside = (name,)
+        try:
+            while not is_over():
+                if (waited := time.monotonic() - started) > 0.002:
+                    watchdog.state()
+                    time.sleep(min(waited / 50, 0.001))
+        finally:
+            watchdog.inside = None
+        if watchdog.failure is not None:
+            raise watchdog.failure
+
+
+@dataclass(slots=True)
+class _Queued:
+    """Work on the communicator's own stream."""
+
+    transport: NcclTransport
+    name: str
+    event: Any
+    holds_host: bool = False
+
+    def wait(self) -> None:
+        transport = self.transport
+        if transport._watchdog.failure is not None:
+            raise transport._watchdog.failure
+        transport._streams.current().wait_event(self.event)
+        if self.holds_host:
+            transport._hold(self.name, self.event.query)
+
+    def done(self) -> bool:
+        return not self.transport._streams.is_capturing() and bool(self.event.query())
+
+
+@dataclass(slots=True)
+class _Message:
+    """A send or receive that waits to be grouped with others."""
+
+    transport: NcclTransport
+    name: str
+    transfer: Transfer
+    buffer: Tensor
+    check: Work | None
+    queued: Work | None = None
+    refusal: Disagreement | None = None
+
+    def passes_check(self) -> bool:
+        try:
+            if self.check is not None:
+                self.check.wait()
+        except Disagreement as error:
+            self.refusal = error
+        return self.refusal is None
+
+    def wait(self) -> None:
+        self.transport.flush()
+        if self.queued is None:
+            raise self.refusal or CommunicationError("the communicator ended before it started")
+        self.queued.wait()
+
+    def done(self) -> bool:
+        return self.refusal is not None or (self.queued is not None and self.queued.done())

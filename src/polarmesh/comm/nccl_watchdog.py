@@ -1,0 +1,153 @@
+"""Keeps watch over one NCCL communicator, and is the one place that ends it.
+
+An NCCL call returns once its kernel is queued, so a missing rank shows only later, as a kernel
+that never ends. The watchdog follows one CUDA event for each call. When the oldest is overdue,
+or NCCL reports an error, it aborts the communicator. That lets the kernel return with its output
+unfinished, so the user's thread must not simply carry on: if it is outside our code, typically in
+`.item()` or a synchronize, the error is raised in it asynchronously.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import Any
+
+from polarmesh.comm.cuda_streams import CudaStreams
+from polarmesh.comm.threads import Lane, Ticker
+from polarmesh.comm.transport import overdue
+from polarmesh.errors import CommunicationError
+from polarmesh.native.nccl import Nccl, Result
+
+_TICK_SECONDS = 0.1
+_ABORT_SECONDS = 30.0
+_SPARE_EVENTS = 8192
+
+
+class Watchdog:
+    """The calling thread sets `inside` around each call, then reads `failure`.
+
+    This thread sets `failure`, then reads `inside`. So one of the two always reports it.
+    """
+
+    def __init__(
+        self, nccl: Nccl, comm: ctypes.c_void_p, streams: CudaStreams, timeout: float, who: str
+    ) -> None:
+        self.failure: CommunicationError | None = None
+        self.inside: tuple[str] | None = None
+        """The call that the user's thread is in: a new tuple each time, told apart by identity."""
+        self.pending: deque[tuple[str, Any]] = deque()
+        self.spare_events: deque[Any] = deque(maxlen=_SPARE_EVENTS)
+        self._nccl, self._comm, self._streams = nccl, comm, streams
+        self._timeout, self._who = timeout, who
+        self._owner = threading.current_thread()
+        self._handle_lock = threading.Lock()
+        self._oldest: tuple[object, float] = (None, 0.0)
+        # Made now, because Python starts no threads once it has begun to exit.
+        self._undertaker = Lane("NCCL teardown", streams.adopt_thread)
+        self._ticker = Ticker("NCCL watchdog", self._tick, _TICK_SECONDS, streams.adopt_thread)
+
+    def state(self) -> int:
+        """Raise the failure or asynchronous error, if any; else give SUCCESS or IN_PROGRESS."""
+        with self._handle_lock:
+            if self.failure is not None:
+                raise self.failure
+            state = self._nccl.state(self._comm)
+        if state not in (Result.SUCCESS, Result.IN_PROGRESS):
+            raise CommunicationError(
+                f"another rank has probably died or left ({self._nccl.explain(state)})"
+            )
+        return state
+
+    def destroy(self) -> None:
+        """Free an idle communicator. NCCL waits for the host's other ranks, so this may too."""
+        self._ticker.stop(_ABORT_SECONDS)
+
+        def finalize_and_destroy(comm: ctypes.c_void_p) -> None:
+            self._nccl.comm_finalize(comm)
+            while self._nccl.state(comm) == Result.IN_PROGRESS:
+                time.sleep(0.001)
+            self._nccl.comm_destroy(comm)
+
+        self._end(finalize_and_destroy, self._timeout)
+
+    def abort(self) -> None:
+        self.failure = self.failure or CommunicationError("the communicator was aborted")
+        self._ticker.stop(_ABORT_SECONDS)
+        self._end(self._nccl.comm_abort, _ABORT_SECONDS)
+
+    def _end(self, how: Callable[[ctypes.c_void_p], object], patience: float) -> bool:
+        """Whether it ended in time. A later call finds a null handle, which NCCL refuses."""
+        with self._handle_lock:
+            comm, self._comm.value = ctypes.c_void_p(self._comm.value), None
+        if not comm:
+            return True
+        ended = bool(wait([self._undertaker.submit(lambda: how(comm))], patience).done)
+        self._undertaker.stop(1.0 if ended else 0.0)
+        return ended
+
+    def _tick(self) -> None:
+        if self.failure is not None:
+            return
+        name = "an NCCL call"
+        try:
+            self._reap()
+            inside = self.inside
+            oldest = self.pending[0] if self.pending else inside
+            if oldest is not self._oldest[0]:
+                self._oldest = (oldest, time.monotonic())
+            if oldest is None:
+                return
+            name = oldest[0]
+            if time.monotonic() - self._oldest[1] > self._timeout:
+                raise overdue(self._timeout)
+            if inside is None:
+                self.state()
+        except CommunicationError as error:
+            self._give_up(name, error)
+        except RuntimeError as error:
+            self._give_up(name, CommunicationError(f"CUDA failed: {error}"))
+
+    def _reap(self) -> None:
+        # The communicator's kernels run in order, so one query usually clears them all.
+        count = len(self.pending)
+        all_done = count > 0 and self.pending[count - 1][1].query()
+        for _ in range(count):
+            if not (all_done or self.pending[0][1].query()):
+                break
+            self.spare_events.append(self.pending.popleft()[1])
+
+    def _give_up(self, name: str, cause: CommunicationError) -> None:
+        if self.failure is not None:
+            return
+        message = f"{name} failed on {self._who}: {cause}"
+        print(f"polarmesh: error: {message}", file=sys.stderr, flush=True)
+        self.failure = type(cause)(message)
+        inside = self.inside
+        if inside is None:
+            _raise_in(self._owner, type(cause), message)
+        deadline = time.monotonic() + _ABORT_SECONDS
+        ended = self._end(self._nccl.comm_abort, _ABORT_SECONDS)
+        while inside is not None and self.inside is inside and ended:
+            ended = time.monotonic() < deadline
+            time.sleep(0.01)
+        if not ended:
+            print("polarmesh: error: NCCL did not abort; exiting", file=sys.stderr, flush=True)
+            os._exit(1)
+
+
+def _raise_in(thread: threading.Thread, kind: type[CommunicationError], message: str) -> None:
+    """Raise in `thread` as soon as it next runs Python. That takes a class, not an instance."""
+
+    def with_message(error: CommunicationError, *args: object) -> None:
+        kind.__init__(error, message)
+
+    worded = type(kind.__name__, (kind,), {"__init__": with_message, "__module__": kind.__module__})
+    target = thread if thread.is_alive() else threading.main_thread()
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(target.ident or 0), ctypes.py_object(worded)
+    )

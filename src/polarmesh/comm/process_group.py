@@ -1,0 +1,285 @@
+"""Gloo, and any process group borrowed from torch.distributed."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from polarmesh.comm.threads import within
+from polarmesh.comm.transport import CPU, Subgroup, Transport, Work, overdue
+from polarmesh.errors import CommunicationError
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
+# Waiting in slices lets Python run its signal handlers.
+_SLICE = timedelta(seconds=0.2)
+_LINGER_SECONDS = 3.0
+_UNUSED_TAG = 28780
+
+
+class GroupTransport(Transport):
+    """A process group that belongs to the user, who also closes it."""
+
+    reducible = frozenset((*_FLOATS, *_INTEGERS))
+    needs_closing = False
+
+    def __init__(
+        self, group: Any, name: str, device: torch.device, timeout: float, stages: bool = True
+    ) -> None:
+        self.group = group
+        self.name = name
+        self.rank = group.rank()
+        self.size = group.size()
+        self.device = device
+        self.timeout = timeout
+        self.stages = stages
+        self.averages = name == "nccl"
+        self.messages_on_thread = name == "gloo"
+        self._is_gloo = name == "gloo"
+        self._ops = {
+            "sum": dist.ReduceOp.SUM,
+            "avg": dist.ReduceOp.AVG,
+            "prod": dist.ReduceOp.PRODUCT,
+            "min": dist.ReduceOp.MIN,
+            "max": dist.ReduceOp.MAX,
+        }
+
+    def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> Work:
+        options = dist.AllreduceOptions()
+        options.reduceOp = self._ops[op]
+        return self._start(self.group.allreduce, [buffer.detach()], options)
+
+    def reduce(self, buffer: Tensor, op: str, root: int, overlap: bool) -> Work:
+        options = dist.ReduceOptions()
+        options.reduceOp, options.rootRank = self._ops[op], root
+        buffer = buffer.detach()
+        if self.rank != root and self.name != "nccl":
+            buffer = buffer.clone()  # Gloo keeps partial results in it
+        return self._start(self.group.reduce, [buffer], options)
+
+    def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> Work:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        return self._start(self.group.broadcast, [_bytes(buffer)], options)
+
+    def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work:
+        return self._start(self.group._allgather_base, _bytes(target), _bytes(source))
+
+    def reduce_scatter(self, source: Tensor, target: Tensor, op: str, overlap: bool) -> Work:
+        source, target = source.detach().view(-1), target.detach().view(-1)
+        if not self._is_gloo:
+            options = dist.ReduceScatterOptions()
+            options.reduceOp = self._ops[op]
+            return self._start(self.group._reduce_scatter_base, target, source, options)
+        # Gloo's own is an all-reduce underneath, and moves twice the bytes of this.
+        chunks = torch.empty_like(source)
+        work = self._exchange(_bytes(source), _bytes(chunks), [], [])
+        work.then = partial(_combine, chunks.view(self.size, -1), op, target)
+        return work
+
+    def all_to_all(
+        self, source: Tensor, target: Tensor, sent: list[int], received: list[int], overlap: bool
+    ) -> Work:
+        width = source.element_size()
+        sent, received = [n * width for n in sent], [n * width for n in received]
+        return self._exchange(_bytes(source), _bytes(target), sent, received)
+
+    def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
+        return self._start(self.group.send, [_bytes(buffer)], peer, tag, is_message=True)
+
+    def recv(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
+        return self._start(self.group.recv, [_bytes(buffer)], peer, tag, is_message=True)
+
+    def barrier(self, overlap: bool) -> Work:
+        token = torch.zeros(1, device=self.device)
+        if self._is_gloo:
+            return self._start(self.group.barrier, dist.BarrierOptions())
+        work = self._start(self.group.allreduce, [token], dist.AllreduceOptions())
+        work.then = token.cpu
+        return work
+
+    def split(self, subgroup: Subgroup | None) -> Transport | None:
+        # torch's new_group would need the ranks outside this group too, so the parts are our own.
+        if subgroup is None:
+            return None
+        store = dist.PrefixStore(subgroup.name, self._store())
+        rank, size = subgroup.members.index(self.rank), len(subgroup.members)
+        if self.name != "nccl":
+            return GlooTransport(store, rank, size, self.timeout, subgroup.on_one_host)
+        from polarmesh.comm.nccl import NcclTransport
+        from polarmesh.comm.rendezvous import StoreMeeting
+
+        # Never loopback: NCCL picks its interface once for the process, the user's groups too.
+        meeting = StoreMeeting(store, rank, size, self.timeout)
+        return NcclTransport.connect(meeting, self.device, self.timeout, on_one_host=False)
+
+    def close(self) -> None:
+        self.group = None  # or the user's destroy_process_group could not free it
+
+    def abort(self) -> None:
+        """The group is not ours to end."""
+
+    def _store(self) -> "dist.Store":
+        return dist.distributed_c10d._get_process_group_store(self.group)
+
+    def _exchange(
+        self, source: Tensor, target: Tensor, sent: list[int], received: list[int]
+    ) -> "_GroupWork":
+        options = dist.AllToAllOptions()
+        return self._start(self.group.alltoall_base, target, source, received, sent, options)
+
+    def _start(self, begin: Any, *args: Any, is_message: bool = False) -> "_GroupWork":
+        try:
+            return _GroupWork(self, begin(*args), is_message)
+        except RuntimeError as error:
+            raise self.explain(error, waited=0.0) from error
+
+    def explain(self, error: RuntimeError, waited: float) -> CommunicationError:
+        text = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])
+        # A peer whose own clock ran out a moment earlier has hung up: that is a timeout too.
+        if "timed out" in text.lower() or waited > 0.9 * self.timeout:
+            return overdue(self.timeout)
+        if re.search("closed|reset|broken pipe", text, re.IGNORECASE):
+            cause = text.partition(". This is typically")[0]
+            return CommunicationError(f"another rank has died, raised or left ({cause})")
+        return CommunicationError(text)
+
+
+class GlooTransport(GroupTransport):
+    """A Gloo group of our own, which torch.distributed's global state knows nothing of."""
+
+    collectives_on_thread = True
+    needs_closing = True
+
+    def __init__(
+        self, store: "dist.Store", rank: int, size: int, timeout: float, on_one_host: bool
+    ) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        try:
+            options = gloo._Options()
+            options._timeout = timedelta(seconds=timeout)
+            options._devices = [_network_device(gloo, on_one_host)]
+            group = within(timeout, "connecting Gloo", partial(gloo, store, rank, size, options))
+        except CommunicationError:
+            raise
+        except RuntimeError as error:
+            raise CommunicationError(
+                f"Gloo could not connect: {error}. Set GLOO_SOCKET_IFNAME to an interface that "
+                "every host can reach"
+            ) from error
+        super().__init__(group, "gloo", CPU, timeout)
+        self._own_store = store
+        self._ended = False
+
+    def close(self) -> None:
+        # Closing a socket can discard what a slower rank has yet to read, so give it a moment.
+        with contextlib.suppress(RuntimeError):
+            if not self._ended:
+                linger = timedelta(seconds=min(self.timeout, _LINGER_SECONDS))
+                self.group.barrier(dist.BarrierOptions()).wait(linger)
+                self._ended = True
+        self.abort()
+        self.group = None
+
+    def abort(self) -> None:
+        # Gloo has no abort, but a receive that times out closes every connection of its group.
+        # That fails the pending work here, and wakes the ranks that wait for this one.
+        ended, self._ended = self._ended, True
+        for peer in range(0 if ended else self.size):
+            if peer != self.rank:
+                with contextlib.suppress(RuntimeError):
+                    never = self.group.recv([torch.empty(1)], peer, _UNUSED_TAG)
+                    never.wait(timedelta(milliseconds=1))
+
+    def _store(self) -> "dist.Store":
+        return self._own_store
+
+
+class _GroupWork:
+    __slots__ = ("_is_message", "_started", "_transport", "_work", "then")
+
+    def __init__(self, transport: GroupTransport, work: Any, is_message: bool) -> None:
+        self._transport = transport
+        self._work = work
+        self._is_message = is_message
+        self._started = time.monotonic()
+        self.then: Callable[[], object] | None = None
+
+    def wait(self) -> None:
+        transport = self._transport
+        try:
+            if transport.name != "gloo":
+                self._work.wait()  # torch's own watchdog keeps the time
+            elif self._is_message:
+                self._work.wait(timedelta(seconds=transport.timeout))
+            else:
+                self._wait_in_slices()
+        except CommunicationError:
+            raise
+        except RuntimeError as error:
+            raise transport.explain(error, time.monotonic() - self._started) from error
+        if self.then is not None:
+            self.then()
+
+    def _wait_in_slices(self) -> None:
+        deadline = time.monotonic() + self._transport.timeout
+        while True:
+            try:
+                self._work.wait(_SLICE)
+                return
+            except RuntimeError:
+                if self._work.is_completed():
+                    break
+            if time.monotonic() > deadline:
+                raise overdue(self._transport.timeout)
+        self._work.wait()  # raises the work's own error, unless it ended well just now
+
+    def done(self) -> bool:
+        return bool(self._work.is_completed())
+
+
+def _network_device(gloo: Any, on_one_host: bool) -> Any:
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo.create_device(interface=interfaces.split(",")[0])
+    return gloo.create_device(hostname="127.0.0.1") if on_one_host else gloo.create_default_device()
+
+
+def _bytes(buffer: Tensor) -> Tensor:
+    # Not view(-1): a contiguous tensor of one element or none may have any stride.
+    return buffer.detach().as_strided((buffer.numel(),), (1,)).view(torch.uint8)
+
+
+def _combine(chunks: Tensor, op: str, target: Tensor) -> None:
+    pair = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}[op]
+    with torch.inference_mode():
+        if len(chunks) == 1:
+            target.copy_(chunks[0])
+            return
+        pair(chunks[0], chunks[1], out=target)  # type: ignore[operator]
+        for chunk in chunks[2:]:
+            pair(target, chunk, out=target)  # type: ignore[operator]
+
+
+def borrow(group: Any, device: torch.device | None, timeout: float) -> GroupTransport:
+    """Wrap the group's back end for `device`: by default its accelerator's, if it has one."""
+    backends = dict(entry.split(":") for entry in str(dist.get_backend_config(group)).split(","))
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    kind = (device or accelerator or CPU).type
+    if backends.get(kind, "gloo") in ("gloo", "mpi") or kind == "cpu":
+        if "cpu" not in backends:
+            raise ValueError(
+                f"this process group cannot work on {device or CPU}: it has {backends}"
+            )
+        return GroupTransport(group, backends["cpu"], CPU, timeout)
+    if device is None or device.index is None:
+        bound = getattr(group, "bound_device_id", None)
+        device = bound or torch.device(kind, torch.accelerator.current_device_index())
+    return GroupTransport(group, backends[kind], device, timeout, stages="cpu" in backends)

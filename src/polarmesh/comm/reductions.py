@@ -1,0 +1,97 @@
+"""How each dtype is reduced by a back end that knows only some of them."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+OPS = ("sum", "avg", "prod", "min", "max")
+
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+# Each dtype's stand-in where a back end lacks it. Integers wrap to the same value on the way back.
+_WIDER = {
+    **dict.fromkeys((*_FLOAT8, torch.float16, torch.bfloat16, torch.float32), torch.float32),
+    **dict.fromkeys((torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32), torch.int32),
+    **dict.fromkeys((torch.uint32, torch.uint64, torch.int64), torch.int64),
+    torch.float64: torch.float64,
+}
+_PARTS = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+_SIGN_BIT = -(2**63)
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    """The dtype and operation that the back end runs, and the way there and back."""
+
+    dtype: torch.dtype
+    op: str
+    as_is: bool
+    """The tensor's own memory will do, and the back end's result is the answer."""
+    divisor: int = 1
+    flips_sign: bool = False
+
+    def encode(self, tensor: Tensor) -> Tensor:
+        """A contiguous tensor in the back end's dtype: the same memory if possible."""
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
+        encoded = tensor.to(self.dtype)
+        return encoded ^ _SIGN_BIT if self.flips_sign else encoded
+
+    def decode(self, reduced: Tensor, target: Tensor) -> None:
+        """Finish the reduction, and write it to `target` unless it is there already."""
+        if self.divisor != 1:
+            reduced.div_(self.divisor)
+        if self.flips_sign:
+            reduced.bitwise_xor_(_SIGN_BIT)
+        if target.is_complex():
+            target = torch.view_as_real(target)
+        if reduced.data_ptr() != target.data_ptr():
+            target.copy_(reduced.view(target.shape))
+
+
+@cache
+def reductions(
+    reducible: frozenset[torch.dtype], averages: bool, size: int
+) -> dict[tuple[torch.dtype, str], Reduction]:
+    """Every pair of dtype and operation that has a meaning, and how to carry it out."""
+    table = {}
+    for dtype, wider in _WIDER.items():
+        wire = dtype if dtype in reducible else wider
+        for op in ("sum", "prod", "min", "max"):
+            # With the top bit flipped, int64 orders its values as uint64 does.
+            flips_sign = dtype == torch.uint64 and op in ("min", "max")
+            table[dtype, op] = Reduction(wire, op, wire == dtype, flips_sign=flips_sign)
+        if not dtype.is_floating_point:
+            continue
+        if size == 1:
+            table[dtype, "avg"] = table[dtype, "sum"]
+        elif averages:
+            table[dtype, "avg"] = Reduction(wire, "avg", wire == dtype)
+        else:
+            # The sum of float16 values overflows long before their mean does.
+            summed_in = wider if dtype == torch.float16 else wire
+            table[dtype, "avg"] = Reduction(summed_in, "sum", False, divisor=size)
+    for dtype, part in _PARTS.items():
+        for op in ("sum", "avg"):
+            by_part = table[part, op]
+            table[dtype, op] = Reduction(by_part.dtype, by_part.op, False, by_part.divisor)
+    flag = torch.uint8 if torch.uint8 in reducible else torch.int32
+    for op, logical in {"sum": "max", "max": "max", "prod": "min", "min": "min"}.items():
+        table[torch.bool, op] = Reduction(flag, logical, False)
+    return table
+
+
+def meaningless(dtype: torch.dtype, op: str) -> TypeError:
+    """The error for a pair that `reductions` leaves out."""
+    if dtype.is_complex:
+        fix = 'complex tensors take "sum" and "avg"'
+    elif dtype in _WIDER or dtype == torch.bool:
+        fix = 'convert the tensor to a floating-point dtype, or use "sum"'
+    else:
+        fix = "convert the tensor to an ordinary dtype first"
+    return TypeError(f"op={op!r} has no meaning for {dtype}: {fix}")

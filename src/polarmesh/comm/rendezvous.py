@@ -1,0 +1,173 @@
+"""How ranks find each other before they have a back end: through torch's store."""
+
+import atexit
+import os
+import re
+import socket
+import time
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+from polarmesh.comm.agreement import name_ranks
+from polarmesh.comm.threads import within
+from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
+from polarmesh.launch import Launch
+
+LOOPBACK = "127.0.0.1"
+
+
+class Meeting(Protocol):
+    """The ranks of a job, able to swap short strings."""
+
+    rank: int
+    size: int
+
+    def gather(self, text: str) -> list[str]: ...
+
+
+class StoreMeeting:
+    def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float) -> None:
+        self.store = store
+        self.rank = rank
+        self.size = size
+        self._timeout = timeout
+        self._round = 0
+
+    def gather(self, text: str) -> list[str]:
+        self._round += 1
+        try:
+            self.store.set(f"said/{self._round}/{self.rank}", text)
+            texts = [value.decode() for value in self.store.multi_get(self._await("said"))]
+            # Rank 0 may host the store, so it must not move on, and perhaps exit, before the rest.
+            self.store.set(f"read/{self._round}/{self.rank}", "")
+            if self.rank == 0:
+                self._await("read")
+        except dist.DistError as error:
+            raise CommunicationError(
+                f"the store is gone, so rank 0 or the launcher has ended ({_first_line(error)})"
+            ) from error
+        return texts
+
+    def _await(self, stage: str) -> list[str]:
+        # Polling, because the store's own wait is deaf to Ctrl-C and cannot say who is missing.
+        keys = [f"{stage}/{self._round}/{rank}" for rank in range(self.size)]
+        started = time.monotonic()
+        while not self.store.check(keys):
+            waited = time.monotonic() - started
+            if waited > self._timeout:
+                missing = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
+                if missing:
+                    raise CommunicationTimeoutError(
+                        f"{name_ranks(missing)} did not join within {self._timeout:g} s. Check "
+                        "that every rank is running and calls init, or pass a larger timeout"
+                    )
+            time.sleep(min(0.001 + waited / 10, 0.2))
+        return keys
+
+
+def torch_is_set_up() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def has_address() -> bool:
+    return bool(os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"))
+
+
+def meet(launch: Launch, timeout: float) -> StoreMeeting:
+    """Join the job's store, under keys that no other communicator has used."""
+    if launch.size == 1:
+        return StoreMeeting(dist.HashStore(), 0, 1, timeout)
+    if torch_is_set_up() and (dist.get_rank(), dist.get_world_size()) == (launch.rank, launch.size):
+        store = dist.distributed_c10d._get_default_store()
+    else:
+        host, port = _address(launch)
+        agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if launch.rank == 0 and not agent_hosts:
+            store = serve(host, port, launch.on_one_host, timeout)
+        else:
+            store = connect(host, port, timeout)
+    # torchrun's store outlives the workers that it restarts.
+    attempt = f"polarmesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    generation = store.add(f"{attempt}/opened/{launch.rank}", 1)
+    keys = dist.PrefixStore(f"{attempt}/{generation}", store)
+    return StoreMeeting(keys, launch.rank, launch.size, timeout)
+
+
+def meet_through(meeting: Meeting, on_one_host: bool, timeout: float) -> StoreMeeting:
+    """Open a store on a free port of rank 0, and pass its address round."""
+    host = LOOPBACK if on_one_host else socket.gethostname()
+    server = serve(host, 0, on_one_host, timeout) if meeting.rank == 0 else None
+    host, port = meeting.gather(f"{host} {server.port if server else 0}")[0].split()
+    store = server or connect(host, int(port), timeout)
+    return StoreMeeting(store, meeting.rank, meeting.size, timeout)
+
+
+def serve(host: str, port: int, on_one_host: bool, timeout: float) -> "dist.TCPStore":
+    """Host a store. As a multi-tenant one, torch.distributed can share it and its port."""
+    options: dict[str, Any] = {"multi_tenant": port != 0, "wait_for_workers": False}
+    # torch would listen on every interface, so hand it a socket that is already bound.
+    if on_one_host and (listener := _bind(host, port)) is not None:
+        port = listener.getsockname()[1]
+        options["master_listen_fd"] = listener.detach()
+    try:
+        store = dist.TCPStore(host, port, None, True, timedelta(seconds=timeout), **options)
+    except dist.DistError as error:
+        raise CommunicationError(
+            f"rank 0 cannot listen on {host}:{port} ({_first_line(error)}). "
+            "Set MASTER_PORT to a free port"
+        ) from error
+    # A quicker rank may already be in its next init, so the server stays until the process ends.
+    atexit.register(lambda: store)
+    return store
+
+
+def connect(host: str, port: int, timeout: float) -> "dist.TCPStore":
+    def job() -> "dist.TCPStore":
+        # The longer limit leaves the first word, and the clearer one, to `within`.
+        return dist.TCPStore(host, port, None, False, timedelta(seconds=timeout + 60))
+
+    try:
+        return within(timeout, f"reaching rank 0 at {host}:{port}", job)
+    except dist.DistError as error:
+        raise CommunicationError(
+            f"cannot reach rank 0 at {host}:{port} ({_first_line(error)}). "
+            "Check MASTER_ADDR and MASTER_PORT"
+        ) from error
+
+
+def _bind(host: str, port: int) -> socket.socket | None:
+    """None if that fails, as it does when a store in this process already has the port."""
+    try:
+        return socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    except OSError:
+        return None
+
+
+def _address(launch: Launch) -> tuple[str, int]:
+    env = os.environ
+    host, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+    if launch.launcher == "slurm":
+        hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or ""
+        host = host or (LOOPBACK if launch.on_one_host else first_host(hosts))
+        # Below the ephemeral range, and different for the steps and jobs that share a host.
+        job, step = int(env.get("SLURM_JOB_ID") or 0), int(env.get("SLURM_STEP_ID") or 0)
+        port = port or str(20000 + (job * 101 + step) % 12000)
+    if not (host and port):
+        raise BackendUnavailableError(
+            f"this is rank {launch.rank} of {launch.size}, but nothing says where rank 0 is. "
+            "Set MASTER_ADDR and MASTER_PORT, or start the job with torchrun"
+        )
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"MASTER_PORT must be a number from 1 to 65535, not {port!r}")
+    return host, int(port)
+
+
+def first_host(hosts: str) -> str:
+    """The first name in a Slurm host list: "gpu[03-05,09],cpu1" gives "gpu03"."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

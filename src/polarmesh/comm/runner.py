@@ -1,0 +1,299 @@
+"""Runs a communicator's operations: in order, checked, now or in the background."""
+
+import atexit
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from polarmesh.comm.agreement import Call, Disagreement, agree, agree_on_message
+from polarmesh.comm.handle import Handle
+from polarmesh.comm.threads import Lane
+from polarmesh.comm.transport import PAYLOAD_TAG, Transport, Work, complete
+from polarmesh.errors import CommunicationError, CommunicationTimeoutError
+
+T = TypeVar("T")
+Start = Callable[..., Work | None]
+Finish = Callable[[], None] | None
+
+_LANE_EXIT_SECONDS = 2.0
+
+
+class Runner:
+    """The state of one communicator: open, broken by a failure, or closed.
+
+    `control` carries the checks. It is `transport` itself, except that our NCCL communicators
+    compare notes on the host, so that a check never waits for the GPU.
+    """
+
+    def __init__(
+        self, transport: Transport, control: Transport, check: bool, device: torch.device
+    ) -> None:
+        self.transport = transport
+        self.control = control
+        self.checks = check and transport.size > 1
+        self.closed = False
+        self.stopped = False
+        self._device = device
+        self._failure: CommunicationError | None = None
+        self._transports = [transport] if control is transport else [transport, control]
+        self._uses_lane = transport.collectives_on_thread and (
+            self.checks or transport.collectives_block
+        )
+        self._collective_lane: Lane | None = None
+        self._message_lanes: dict[tuple[str, int], Lane] = {}
+        self._unfinished: deque[Handle[Any]] = deque()
+        self._process = os.getpid()
+        if transport.needs_closing:
+            atexit.register(self._close_at_exit)
+
+    def refuse_if_stopped(self, name: str) -> None:
+        if self._failure is not None:
+            raise type(self._failure)(
+                f"cannot {name}: the communicator is broken, because {self._failure}"
+            )
+        if self.closed:
+            raise CommunicationError(f"cannot {name}: the communicator is closed")
+
+    def run(
+        self,
+        call: tuple[Any, ...],
+        start: Start | None,
+        args: tuple[Any, ...],
+        finish: Finish,
+        result: T,
+        async_op: bool,
+    ) -> T | Handle[T]:
+        """Check `call`, run `start(*args)` if there is one, then `finish`.
+
+        `call` holds a Call's fields: building the real thing would slow unchecked calls.
+        """
+        if self.transport.needs_idle_stream:
+            _await_streams(args)
+        if async_op:
+            return self._launch(call, start, args, finish, result)
+        try:
+            if self._collective_lane is not None:
+                self._collective_lane.drain()
+                self.refuse_if_stopped(call[0])
+            if self.checks:
+                self.transport.flush()
+                agree(self.control, Call(*call))
+            if start is not None and (work := start(*args, False)) is not None:
+                work.wait()
+        except BaseException as error:
+            self._fail(call[0], error)
+        if finish is not None:
+            finish()
+        return result
+
+    def reject(self, call: tuple[Any, ...], error: Exception) -> NoReturn:
+        """Raise `error` about this rank's tensor, unless it differs from the other ranks'."""
+        self.run(call, None, (), None, None, False)
+        raise error
+
+    def guarded(self, name: str, step: Callable[[], T]) -> T:
+        """Run a step that talks to other ranks, and name the operation if it fails."""
+        try:
+            return step()
+        except BaseException as error:
+            self._fail(name, error)
+
+    def _launch(
+        self,
+        call: tuple[Any, ...],
+        start: Start | None,
+        args: tuple[Any, ...],
+        finish: Finish,
+        result: T,
+    ) -> Handle[T]:
+        def begin() -> Work | None:
+            if self.checks:
+                self.transport.flush()
+                agree(self.control, Call(*call))
+            return None if start is None else start(*args, True)
+
+        if self._uses_lane:
+            if self._collective_lane is None:
+                self._collective_lane = self._new_lane("collectives")
+            work = self._submit(self._collective_lane, call[0], begin)
+        else:
+            work = self._start_now(call[0], begin)
+        return self._handle(call[0], work, finish, result)
+
+    def message(
+        self, call: Call, buffer: torch.Tensor, peer: int, finish: Finish, result: T, async_op: bool
+    ) -> T | Handle[T]:
+        """Send or receive. Each peer and direction has its own order, apart from collectives."""
+        transport = self.transport
+        name = f"send to rank {peer}" if call.name == "send" else f"recv from rank {peer}"
+        move = transport.send if call.name == "send" else transport.recv
+        lane = self._message_lanes.get((call.name, peer))
+        if transport.needs_idle_stream:
+            _await_streams((buffer,))
+
+        def check() -> None:
+            if self.checks:
+                agree_on_message(self.control, call, peer)
+
+        def start(overlap: bool) -> Work | None:
+            return move(buffer, peer, PAYLOAD_TAG, overlap) if buffer.numel() else None
+
+        def start_checked(overlap: bool) -> Work | None:
+            check()
+            return start(overlap)
+
+        def transfer() -> None:
+            complete(start_checked(False))
+
+        work: Work
+        if self.checks and self.control is not transport:
+            work = self._submit(lane or self._new_message_lane(call, peer), name, check)
+            if buffer.numel():
+                transport.start_after(work)
+                work = self._start_now(name, partial(start, True))
+        elif transport.messages_on_thread and (async_op or self.checks):
+            # Blocking calls too, if checked: Gloo's own wait for a message is deaf to Ctrl-C.
+            work = self._submit(lane or self._new_message_lane(call, peer), name, transfer)
+        elif async_op:
+            work = self._start_now(name, partial(start_checked, True))
+        else:
+            if lane is not None:
+                self.guarded(name, lane.drain)
+            self.guarded(name, transfer)
+            if finish is not None:
+                finish()
+            return result
+        handle = self._handle(name, work, finish, result)
+        return handle if async_op else handle.wait()
+
+    def _new_message_lane(self, call: Call, peer: int) -> Lane:
+        lane = self._message_lanes[call.name, peer] = self._new_lane(f"{call.name} {peer}")
+        return lane
+
+    def _new_lane(self, name: str) -> Lane:
+        on_gpu = self._device.type == "cuda"
+        return Lane(name, partial(torch.cuda.set_device, self._device) if on_gpu else None)
+
+    def _submit(self, lane: Lane, name: str, begin: Callable[[], Work | None]) -> Work:
+        def job() -> Work | None:
+            self.refuse_if_stopped(name)
+            return self.guarded(name, begin)
+
+        return _Eventual(lane.submit(job))
+
+    def _start_now(self, name: str, begin: Callable[[], Work | None]) -> Work:
+        outcome: Future[Work | None] = Future()
+        try:
+            outcome.set_result(self.guarded(name, begin))
+        except Disagreement as error:
+            outcome.set_exception(error)  # raised by wait(), as on the other back ends
+        return _Eventual(outcome)
+
+    def _handle(self, name: str, work: Work, finish: Finish, result: T) -> Handle[T]:
+        handle = Handle(partial(self.guarded, name, work.wait), work.done, finish, result)
+        unfinished = self._unfinished
+        while unfinished and unfinished[0].done():
+            unfinished.popleft()
+        unfinished.append(handle)
+        return handle
+
+    def _fail(self, name: str, error: BaseException) -> NoReturn:
+        """Raise `error` with its operation, after breaking the communicator if it must be."""
+        if isinstance(error, Disagreement) or error is self._failure:
+            raise error
+        if self._failure is not None and isinstance(error, CommunicationError):
+            raise self._failure from None
+        transport = self.transport
+        where = f"{name} failed on rank {transport.rank} of {transport.size} ({transport.name})"
+        if isinstance(error, CommunicationError):
+            # NCCL's watchdog names the operation itself, which may be an earlier one.
+            message = str(error) if " failed on rank " in str(error) else f"{where}: {error}"
+            timed_out = isinstance(error, CommunicationTimeoutError)
+            self._failure = (CommunicationTimeoutError if timed_out else CommunicationError)(
+                message
+            )
+        else:
+            self._failure = CommunicationError(f"{where}: it was cut short by {error!r}")
+        # The ranks are now out of step, so anything further could pair the wrong calls.
+        self.stopped = True
+        for each in self._transports:
+            each.abort()
+        if isinstance(error, CommunicationError):
+            raise self._failure from error.__cause__
+        raise error
+
+    def close(self, after_exception: bool = False) -> None:
+        """Finish what has started, unless an exception is on its way, and let go."""
+        if self.closed:
+            return
+        atexit.unregister(self._close_at_exit)
+        try:
+            while self._unfinished and self._failure is None and not after_exception:
+                handle = self._unfinished.popleft()
+                if not handle.done():
+                    handle.wait()
+        finally:
+            self._let_go(after_exception)
+
+    def _let_go(self, after_exception: bool) -> None:
+        self.closed = self.stopped = True
+        busy = self._failure is not None or not all(each.done() for each in self._unfinished)
+        self._unfinished.clear()
+        try:
+            for transport in self._transports:
+                if busy or self._failure is not None:
+                    transport.abort()
+                elif after_exception:
+                    transport.leave()
+                else:
+                    self.guarded("close", transport.close)
+        finally:
+            for lane in (self._collective_lane, *self._message_lanes.values()):
+                if lane is not None:
+                    lane.stop(_LANE_EXIT_SECONDS)
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child shares the sockets, but is no rank
+        try:
+            self.close(after_exception=exiting_on_exception())
+        except CommunicationError as error:
+            # An exit handler cannot set the status, and this job must not look like a success.
+            print(f"polarmesh: error: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+
+def _await_streams(args: tuple[object, ...]) -> None:
+    for arg in args:
+        if isinstance(arg, torch.Tensor) and arg.is_cuda:
+            torch.cuda.current_stream(arg.device).synchronize()
+
+
+def exiting_on_exception() -> bool:
+    """In an exit handler: whether an uncaught exception is what ends the process."""
+    return getattr(sys, "last_value", None) is not None
+
+
+class _Eventual:
+    """Work that may itself be still to start."""
+
+    __slots__ = ("_started",)
+
+    def __init__(self, started: "Future[Work | None]") -> None:
+        self._started = started
+
+    def wait(self) -> None:
+        complete(self._started.result())
+
+    def done(self) -> bool:
+        if not self._started.done():
+            return False
+        work = None if self._started.exception() else self._started.result()
+        return work is None or work.done()

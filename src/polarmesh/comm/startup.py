@@ -1,0 +1,184 @@
+"""`polarmesh.init`: find the other ranks, settle on a back end, and connect."""
+
+import json
+import os
+import socket
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+
+import torch
+
+from polarmesh import launch as launchers
+from polarmesh.comm import rendezvous
+from polarmesh.comm.agreement import by_rank, name_ranks
+from polarmesh.comm.communicator import (
+    DEFAULT_TIMEOUT,
+    Communicator,
+    Device,
+    as_check,
+    as_device,
+    as_timeout,
+)
+from polarmesh.comm.probes import BACKENDS, Probe, probe
+from polarmesh.comm.process_group import GlooTransport
+from polarmesh.comm.rendezvous import Meeting, StoreMeeting
+from polarmesh.comm.transport import CPU, Transport
+from polarmesh.errors import BackendUnavailableError, CommunicationError
+from polarmesh.launch import Launch
+
+
+@dataclass(frozen=True)
+class Member:
+    """What a rank tells the others, so that all make the same choice."""
+
+    request: str
+    host: str
+    gpu: str
+    nccl_host: str
+    nccl_problem: str
+
+
+def init(
+    backend: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT,
+    *,
+    check: bool | None = None,
+    device: Device = None,
+) -> Communicator:
+    """Join the job that torchrun, mpiexec or srun started; alone, be rank 0 of 1.
+
+    Args:
+        backend: "nccl", "mpi" or "gloo" works or raises BackendUnavailableError. "auto" is NCCL
+            if every rank has a GPU of its own, else MPI under mpiexec, else Gloo.
+        timeout: seconds that starting, or any one operation, may wait for the other ranks.
+        check: compare operation, shape and dtype across the ranks before each call. By default
+            on for MPI and Gloo, and off for NCCL.
+        device: where this rank computes. By default the GPU of its local rank, which becomes
+            torch's current device, or the CPU if there is none.
+    """
+    if backend not in ("auto", *BACKENDS):
+        raise ValueError(f'backend must be "auto", "nccl", "mpi" or "gloo", not {backend!r}')
+    timeout, check, wanted = as_timeout(timeout), as_check(check), as_device(device)
+    if backend == "nccl" and wanted is not None and wanted.type != "cuda":
+        raise ValueError(f'NCCL works on CUDA devices, not on {wanted}: use backend="gloo"')
+    launch = _find_place()
+    try:
+        return _connect(launch, backend, timeout, check, _pick_device(wanted, launch))
+    except CommunicationError as error:
+        where = f"init failed on rank {launch.rank} of {launch.size}"
+        raise type(error)(f"{where}: {error}") from error.__cause__
+
+
+def _find_place() -> Launch:
+    launch = launchers.detect()
+    if launch.launcher is None and rendezvous.torch_is_set_up():
+        # Processes that the user spawned and joined: each taking itself for the only one would
+        # be silently wrong.
+        rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return Launch(None, rank, size, rank, size)
+    return launch
+
+
+def _pick_device(wanted: torch.device | None, launch: Launch) -> torch.device:
+    if wanted is None:
+        wanted = torch.device("cuda") if torch.cuda.is_available() else CPU
+    if wanted.type == "cuda" and wanted.index is None:
+        # A launcher that binds GPUs shows each rank only its own.
+        return torch.device("cuda", launch.local_rank % torch.cuda.device_count())
+    return wanted
+
+
+def _connect(
+    launch: Launch, backend: str, timeout: float, check: bool | None, device: torch.device
+) -> Communicator:
+    if backend != "auto":
+        probe(backend).require(backend)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with ExitStack() as on_failure:
+        meeting: Meeting
+        host_side: Transport | None = None
+        if backend == "mpi" or _meets_over_mpi(launch, backend):
+            from polarmesh.comm.mpi_startup import join_world
+
+            meeting = host_side = join_world(launch, timeout)
+            on_failure.callback(host_side.leave)
+        else:
+            meeting = rendezvous.meet(launch, timeout)
+
+        me = json.dumps(asdict(_introduce(backend, check, device)))
+        members = [Member(**json.loads(text)) for text in meeting.gather(me)]
+        chosen = choose(backend, members, has_mpi=host_side is not None)
+        on_one_host = len({member.host for member in members}) == 1
+        check = chosen != "nccl" if check is None else check
+
+        needs_host_side = chosen != "nccl" or (check and meeting.size > 1)
+        if chosen == "gloo" or (needs_host_side and host_side is None):
+            probe("gloo").require("gloo")
+            if not isinstance(meeting, StoreMeeting):
+                meeting = rendezvous.meet_through(meeting, on_one_host, timeout)
+            gloo = GlooTransport(meeting.store, meeting.rank, meeting.size, timeout, on_one_host)
+            if host_side is not None:
+                host_side.close()
+            host_side = gloo
+            on_failure.callback(gloo.abort)
+
+        if chosen == "nccl":
+            from polarmesh.comm.nccl import NcclTransport
+
+            nccl = NcclTransport.connect(meeting, device, timeout, on_one_host)
+            if host_side is not None and not needs_host_side:
+                host_side.close()
+            communicator = Communicator(nccl, device, check, host_side if needs_host_side else None)
+        else:
+            assert host_side is not None
+            communicator = Communicator(host_side, device, check)
+        on_failure.pop_all()
+    return communicator
+
+
+def _meets_over_mpi(launch: Launch, backend: str) -> bool:
+    if not launch.under_mpiexec:
+        return False
+    has_store = launch.size == 1 or rendezvous.has_address() or rendezvous.torch_is_set_up()
+    if backend != "auto" and has_store:
+        return False
+    found = probe("mpi")
+    if not (found.usable or has_store):
+        raise BackendUnavailableError(
+            f"mpiexec started {launch.size} ranks, but they cannot find each other: "
+            f"{found.reason}\nFix: {found.fix}; or set MASTER_ADDR and MASTER_PORT"
+        )
+    return found.usable
+
+
+def _introduce(backend: str, check: bool | None, device: torch.device) -> Member:
+    host = socket.gethostname()
+    gpu, nccl = "", Probe(False, f"it computes on {device}")
+    if device.type == "cuda" and backend in ("auto", "nccl"):
+        gpu, nccl = str(torch.cuda.get_device_properties(device).uuid), probe("nccl")
+    request = f"backend={backend!r}, check={check}"
+    return Member(request, host, gpu, os.environ.get("NCCL_HOSTID", host), nccl.reason)
+
+
+def choose(backend: str, members: list[Member], has_mpi: bool) -> str:
+    """The back end for this job. Every rank has the same `members`, so gets the same answer."""
+    requests = [member.request for member in members]
+    if len(set(requests)) > 1:
+        raise CommunicationError(f"the ranks disagree: {by_rank(requests, 'passed')}")
+    if backend == "auto":
+        a_gpu_each = len({(member.host, member.gpu) for member in members}) == len(members)
+        if a_gpu_each and not any(member.nccl_problem for member in members):
+            return "nccl"
+        return "mpi" if has_mpi else "gloo"
+    if backend == "nccl":
+        # By NCCL's own idea of a host, which NCCL_HOSTID overrides.
+        places = [(member.nccl_host, member.gpu) for member in members]
+        if len(set(places)) < len(places):
+            shared = next(place for place in places if places.count(place) > 1)
+            ranks = [rank for rank, place in enumerate(places) if place == shared]
+            raise BackendUnavailableError(
+                f"NCCL needs a GPU for each rank, but {name_ranks(ranks)} share one. "
+                'Start fewer ranks on that host, or use backend="gloo" or "mpi"'
+            )
+    return backend

@@ -1,0 +1,88 @@
+"""Background threads. All are daemons: one that is stuck in a library cannot hold up the exit."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from polarmesh.errors import CommunicationTimeoutError
+
+T = TypeVar("T")
+
+
+class Lane:
+    """Runs jobs one after another on a thread of its own."""
+
+    def __init__(self, name: str, prepare: Callable[[], None] | None = None) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._last: Future[Any] | None = None
+        self._thread = threading.Thread(target=self._serve, name=f"polarmesh {name}", daemon=True)
+        self._thread.start()
+        if prepare is not None:
+            self.submit(prepare)
+
+    def submit(self, job: Callable[[], T]) -> "Future[T]":
+        future: Future[T] = Future()
+        self._last = future
+        self._jobs.put((job, future))
+        return future
+
+    def drain(self) -> None:
+        """Wait for every job so far, however it ends."""
+        if self._last is not None:
+            self._last.exception()
+            self._last = None
+
+    def stop(self, patience: float = 0.0) -> None:
+        self._jobs.put(None)
+        self._thread.join(patience)
+
+    def _serve(self) -> None:
+        while (entry := self._jobs.get()) is not None:
+            try:
+                entry[1].set_result(entry[0]())
+            except BaseException as error:
+                entry[1].set_exception(error)
+            del entry  # or the job's tensors would live until the next one comes
+
+
+class Ticker:
+    """Calls `tick` every `interval` seconds until stopped."""
+
+    def __init__(
+        self,
+        name: str,
+        tick: Callable[[], None],
+        interval: float,
+        prepare: Callable[[], None] | None = None,
+    ) -> None:
+        self._stopped = threading.Event()
+
+        def serve() -> None:
+            if prepare is not None:
+                prepare()
+            while not self._stopped.wait(interval):
+                tick()
+
+        self._thread = threading.Thread(target=serve, name=f"polarmesh {name}", daemon=True)
+        self._thread.start()
+
+    def stop(self, patience: float) -> None:
+        self._stopped.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(patience)
+
+
+def within(timeout: float, what: str, job: Callable[[], T]) -> T:
+    """Run a call that cannot be interrupted, yet answer to Ctrl-C and give up after `timeout`."""
+    lane = Lane(what)
+    future = lane.submit(job)
+    lane.stop()
+    if not wait([future], timeout).done:
+        raise CommunicationTimeoutError(
+            f"{what} did not finish within {timeout:g} s. Check that every rank is running and "
+            "can reach the others, or pass a larger timeout"
+        )
+    return future.result()

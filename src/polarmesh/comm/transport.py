@@ -1,0 +1,141 @@
+"""What a back end must do for a Communicator."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from polarmesh.errors import CommunicationTimeoutError
+
+CPU = torch.device("cpu")
+
+# Point-to-point channels. They differ from 0, the tag of a borrowed group's own traffic.
+PAYLOAD_TAG, OFFER_TAG, REPLY_TAG = 28781, 28782, 28783
+
+
+class Work(Protocol):
+    """An operation that has started."""
+
+    def wait(self) -> None: ...
+
+    def done(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Subgroup:
+    """This rank's part of a split. `name` is the same on its members and is never used again."""
+
+    members: list[int]
+    name: str
+    on_one_host: bool
+
+
+class Transport(ABC):
+    """Moves and reduces contiguous tensors that have already been validated.
+
+    An operation returns the work that is left, or None if none is. With `overlap`, the caller
+    will do other things before it waits. A failure raises CommunicationError with the cause alone;
+    the caller adds the operation and the rank. Reductions come in one of the `reducible` dtypes,
+    and with "avg" only if `averages`. Tensors have elements, except in `all_to_all`.
+    """
+
+    name: str
+    rank: int
+    size: int
+    timeout: float
+    reducible: frozenset[torch.dtype]
+
+    device = CPU
+    """Where buffers live. Tensors from elsewhere are copied here, if `stages`."""
+    stages = True
+    averages = False
+    collectives_on_thread = False
+    """May a background thread issue collectives? Not if the user issues some on the same group."""
+    collectives_block = False
+    """Do collectives return only once finished, so that only a thread can overlap them?"""
+    messages_on_thread = False
+    """May background threads send and receive?"""
+    batches_messages = False
+    """Do overlapped sends and receives start together, at the next wait or other operation?"""
+    needs_idle_stream = False
+    """Does it take GPU memory, yet know nothing of streams?"""
+    needs_closing = True
+
+    def reaches(self, tensor: Tensor) -> bool:
+        """Whether this back end can use the tensor's memory where it is."""
+        return tensor.device == self.device
+
+    @abstractmethod
+    def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> Work | None: ...
+
+    @abstractmethod
+    def reduce(self, buffer: Tensor, op: str, root: int, overlap: bool) -> Work | None:
+        """Reduce into the root's buffer, and leave the others' as they are."""
+
+    @abstractmethod
+    def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> Work | None: ...
+
+    @abstractmethod
+    def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work | None: ...
+
+    @abstractmethod
+    def reduce_scatter(
+        self, source: Tensor, target: Tensor, op: str, overlap: bool
+    ) -> Work | None: ...
+
+    @abstractmethod
+    def all_to_all(
+        self, source: Tensor, target: Tensor, sent: list[int], received: list[int], overlap: bool
+    ) -> Work | None:
+        """`sent` and `received` count elements, rank by rank."""
+
+    @abstractmethod
+    def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work | None: ...
+
+    @abstractmethod
+    def recv(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work | None: ...
+
+    @abstractmethod
+    def barrier(self, overlap: bool) -> Work | None:
+        """Its work holds the host, not just a stream, until every rank has arrived."""
+
+    @abstractmethod
+    def split(self, subgroup: Subgroup | None) -> "Transport | None":
+        """Called by every rank; None for one that joins no subgroup."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go in good order."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Let go without waiting for the other ranks, and so that they notice if they can."""
+
+    def leave(self) -> None:
+        """Let go because of an exception elsewhere, which the other ranks may not share."""
+        self.close()
+
+    def flush(self) -> None:  # noqa: B027 (only a back end that batches messages has any)
+        """Start the sends and receives that are being held back."""
+
+    def start_after(self, check: Work) -> None:
+        """Hold back the next overlapped message until `check` has passed; drop it if it fails."""
+        raise NotImplementedError
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """The finished result of an operation, on the CPU."""
+        return tensor.cpu()
+
+
+def overdue(timeout: float) -> CommunicationTimeoutError:
+    return CommunicationTimeoutError(
+        f"it did not finish within {timeout:g} s. Another rank has stalled, died or "
+        "skipped this call; if it is only slow, pass a larger timeout"
+    )
+
+
+def complete(work: Work | None) -> None:
+    if work is not None:
+        work.wait()
