@@ -1,0 +1,82 @@
+"""`polarmesh doctor`."""
+
+import collections
+import socket
+import time
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from polarmesh.cli.output import JsonFlag, console, print_json
+from polarmesh.launch import Launch
+from polarmesh.workloads.doctor import Finding, Status, examine, title
+
+_STYLES = {
+    Status.OK: "green",
+    Status.WARNING: "yellow",
+    Status.UNAVAILABLE: "dim",
+    Status.BROKEN: "bold red",
+}
+_COLUMN = 13
+_TIME_TO_PRINT = 10.0
+
+
+def doctor(
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            help="Run the all-reduce on auto, nccl, mpi or gloo. Under a launcher it runs on auto."
+        ),
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that each check may take.")] = 60.0,
+    json: JsonFlag = False,
+) -> None:
+    """Check torch, the GPU libraries and MPI, and say how to mend what does not work.
+
+    Under a launcher, also check an all-reduce. The status is 1 if anything is broken.
+    """
+    out, err = console(), console(stderr=True)
+
+    def show(launch: Launch, name: str, finding: Finding) -> None:
+        if launch.rank == 0 and not json:
+            _print(out, name, finding)
+        elif launch.rank and finding.status is Status.BROKEN:
+            # Rank 0 hears of it only if the ranks can still talk.
+            _print(err, name, finding, f"rank {launch.rank} on {socket.gethostname()}: ")
+
+    result = examine(backend=backend, timeout=timeout, on_finding=show)
+    if result.launch.rank:
+        # A status of 1, or an early end, would have the launcher kill rank 0 before it has printed.
+        if not result.leaving_ends_the_job:
+            return
+        time.sleep(timeout + _TIME_TO_PRINT)  # cut short by the launcher once rank 0 has failed
+        raise typer.Exit(1)
+    if json:
+        print_json(result.to_json())
+    else:
+        counts = collections.Counter(finding.status for finding in result.findings.values())
+        out.print("\n" + ", ".join(f"{counts[status]} {status}" for status in Status))
+    if not result.ok:
+        raise typer.Exit(1)
+
+
+def _print(out: Console, name: str, finding: Finding, prefix: str = "") -> None:
+    lines = finding.detail.splitlines() or [""]
+    if finding.version:
+        lines[0] = f"{finding.version}: {lines[0]}"
+    if finding.path:
+        lines.append(
+            f"file: {finding.path}" + (f" ({finding.found_via})" * bool(finding.found_via))
+        )
+    if finding.status is not Status.UNAVAILABLE:  # the JSON has them all
+        lines += [f"tried: {place}" for place in finding.tried]
+    lines += [f"fix: {fix}" for fix in (finding.fix or "").splitlines()]
+
+    body = ("\n" + " " * 2 * _COLUMN).join(lines)
+    # A path need not be UTF-8, nor the terminal.
+    body = body.encode(out.encoding, "backslashreplace").decode(out.encoding)
+    status = (finding.status.ljust(_COLUMN), _STYLES[finding.status])
+    # Never wrapped, so that a command can be copied.
+    out.print(Text.assemble(prefix, title(name).ljust(_COLUMN), status, body), soft_wrap=True)

@@ -1,0 +1,54 @@
+"""What a check is told, and what it answers."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from polarmesh.errors import PolarmeshError
+from polarmesh.launch import Launch
+
+
+class Status(enum.StrEnum):
+    OK = "ok"
+    WARNING = "warning"  # it works, but probably not as the user intends
+    UNAVAILABLE = "unavailable"  # optional, and absent or of no use on this machine
+    BROKEN = "broken"  # required and absent, or installed and failing
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One check's answer. The fields are the keys of the command's JSON."""
+
+    status: Status
+    detail: str
+    version: str | None = None
+    path: str | None = None
+    found_via: str | None = None
+    failure: str | None = None  # the loader's kind of failure, or "crashed" or "timed_out"
+    fix: str | None = None
+    tried: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Finding":
+        restored = {"status": Status(fields["status"]), "tried": tuple(fields["tried"])}
+        return cls(**{**fields, **restored})
+
+
+@dataclass(frozen=True)
+class Context:
+    launch: Launch
+    backend: str  # for the all-reduce
+    timeout: float  # for one check
+    findings: dict[str, Finding] = field(default_factory=dict)  # of the checks so far
+
+    @property
+    def torch_works(self) -> bool:
+        return "torch" in self.findings and self.findings["torch"].status is not Status.BROKEN
+
+
+NOT_WITHOUT_TORCH = Finding(Status.UNAVAILABLE, "not checked, because torch does not work")
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, PolarmeshError) else f"{type(error).__name__}: {error}"
