@@ -72,8 +72,7 @@ def test_ctrl_c_ends_the_child_too(install):
 def test_torch_broken_by_its_nccl_gets_nccl_reinstalled(install):
     message = "libtorch_cuda.so: undefined symbol: ncclCommShrink"
     install.write("torch/__init__.py", f"raise ImportError({message!r})")
-    assert "--no-deps" in (fix := install.doctor()["torch"]["fix"])
-    assert "nvidia-nccl-cu1" in fix
+    assert "nvidia-nccl-cu1" in install.doctor()["torch"]["fix"]
 
 
 def test_script_that_hides_torch(install):

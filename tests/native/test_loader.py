@@ -43,7 +43,9 @@ def test_variable_beats_loaded_copy_which_beats_wheel_which_beats_system(build, 
     assert str(wheel) not in results[1]["mapped"]
 
 
-def test_pathfinder_finds_condas_copy(build, load, tmp_path):
+@pytest.mark.parametrize("sound", [True, False])
+def test_pathfinder_finds_condas_copy(build, load, tmp_path, sound):
+    pytest.importorskip("cuda.pathfinder", minversion="1.5.1")
     # Unlike NCCL, cuSolverMp is in no site-packages here, where cuda-pathfinder would look first.
     build.nccl(tmp_path / "site" / NCCL_IN_WHEEL)
     lib = tmp_path / "conda/lib"
@@ -53,12 +55,18 @@ def test_pathfinder_finds_condas_copy(build, load, tmp_path):
         build.library(lib / f"lib{name}")
     real = build.cusolvermp(lib / "libcusolverMp.so.0.8.1.0")
     (lib / CUSOLVERMP.soname).symlink_to(real.name)
+    if not sound:
+        real.write_text("not a library")
 
     env = {"CONDA_PREFIX": lib.parent}
     result = load("CUSOLVERMP", tmp_path / "site", env=env, pathfinder=True)
 
-    assert result["failure"] is None, result["message"]
-    assert (result["found_via"], result["version"]) == ("cuda-pathfinder (conda)", [0, 8, 1])
+    if sound:
+        assert result["failure"] is None, result["message"]
+        assert (result["found_via"], result["version"]) == ("cuda-pathfinder (conda)", [0, 8, 1])
+    else:
+        assert result["failure"] == "unloadable"
+        assert str(lib) in result["reason"]
 
 
 def test_empty_variable_counts_as_unset(build, load, tmp_path):
@@ -204,13 +212,19 @@ def test_cuda_major_and_fix_follow_the_installed_torch(build, load, tmp_path):
         "Name: torch\nVersion: 2.11.0\n"
         'Requires-Dist: nvidia-nccl-cu12==2.28.9; platform_system == "Linux"\n'
     )
-    # The folder is this Python's site-packages, as far as the fix is concerned.
-    before = f"import site; site.getsitepackages = lambda: [{str(tmp_path)!r}]"
 
-    result = load("NCCL", tmp_path, cuda_major=None, before=before)
+    result = load("NCCL", tmp_path, cuda_major=None)
 
     assert result["failure"] == "wrong_cuda_major"
-    assert result["fix"] == fixes.reinstall("nvidia-nccl-cu12==2.28.9")
+    assert result["fix"] == fixes.install("nvidia-nccl-cu12==2.28.9")
+
+
+def test_fix_forces_pip_when_the_file_is_gone_but_its_record_is_not(load, tmp_path):
+    (tmp_path / "nvidia_nccl_cu13-2.29.7.dist-info").mkdir()
+    result = load("NCCL", tmp_path)
+    if result["failure"] is None:
+        pytest.skip("the system has an NCCL")
+    assert result["fix"] == fixes.reinstall("nvidia-nccl-cu13>=2.18")
 
 
 def test_cuda_major_is_that_of_the_imported_torch():

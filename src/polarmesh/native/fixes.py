@@ -28,19 +28,17 @@ def uninstall(*packages: str) -> str:
 
 def requirement(spec: LibrarySpec, cuda_major: int | None) -> str:
     """The wheel to install for `spec`: the very one that torch was built with, if there is one."""
-    package = f"{spec.package}-cu{cuda_major or _NEWEST_CUDA_MAJOR}"
+    package = _package(spec, cuda_major)
     return package + (wheels.torch_pin(package) or spec.recommended)
 
 
-def replace(spec: LibrarySpec, path: Path | None, cuda_major: int | None) -> str:
-    """How to get a good copy of `spec` in place of the file at `path`."""
+def provide(spec: LibrarySpec, cuda_major: int | None) -> str:
+    """The command that puts a good wheel of `spec` into this environment."""
     wanted = requirement(spec, cuda_major)
-    root = wheels.root_of(path) if path else None
-    if root is None:  # a wheel is found before any other copy
+    if not wheels.is_recorded(_package(spec, cuda_major)):
         return install(wanted)
-    if not pip_manages(root):
-        return rebuild(root, wanted)
-    # The second command brings whatever dependency the first one's release adds.
+    # pip trusts its records even when the file is damaged or gone. Reinstalling the dependencies
+    # too would replace torch's, so a second command brings only those that are missing.
     return f"{reinstall(wanted)} && {install(wanted)}" if spec.needs_nccl else reinstall(wanted)
 
 
@@ -55,6 +53,10 @@ def rebuild(root: Path, wanted: str) -> str:
         f"take {shlex.quote(str(root))} off the Python path, or make that folder anew with "
         f"{shlex.quote(wanted)}"
     )
+
+
+def _package(spec: LibrarySpec, cuda_major: int | None) -> str:
+    return f"{spec.package}-cu{cuda_major or _NEWEST_CUDA_MAJOR}"
 
 
 def _pip(command: str, *arguments: str) -> str:

@@ -77,7 +77,7 @@ class _Search:
             return library
         if self._first_rejection:
             raise LibraryError(*self._first_rejection, self._tried)
-        fix = fixes.install(fixes.requirement(self._spec, self._cuda_major))
+        fix = fixes.provide(self._spec, self._cuda_major)
         reason = f"{self._spec.name} is not installed"
         raise LibraryError(Failure.NOT_INSTALLED, reason, fix, self._tried)
 
@@ -104,25 +104,20 @@ class _Search:
 
     def _ask_pathfinder(self) -> LoadedLibrary | None:
         try:
-            pathfinder = importlib.import_module("cuda.pathfinder")
-            find, not_found = pathfinder.load_nvidia_dynamic_lib, pathfinder.DynamicLibNotFoundError
-        except (ImportError, AttributeError) as error:
-            self._tried.append(f"cuda-pathfinder: cannot be imported ({error})")
-            return None
-        try:
             # It would otherwise load an NCCL of its own choice, whatever NCCL's variable says.
             if self._spec.needs_nccl:
                 load(NCCL, cuda_major=self._cuda_major)
-            found = find(self._spec.pathfinder_name)
+            pathfinder = importlib.import_module("cuda.pathfinder")
+            found = pathfinder.load_nvidia_dynamic_lib(self._spec.pathfinder_name)
         except LibraryError as error:
             self._tried.append(f"cuda-pathfinder: not asked, because {error.reason}")
             return None
-        except (not_found, ValueError) as error:  # old releases refuse a name that they do not know
-            summary = str(error).partition("\n")[0]  # then come whole folder listings
-            self._tried.append(f"cuda-pathfinder (conda, system, CUDA_HOME): {summary}")
-            return None
-        except Exception as error:  # it found a file, and could not open it
-            self._reject(None, "cuda-pathfinder", requirements.explain(error))
+        except Exception as error:  # which type means what differs between its releases
+            if isinstance(error.__cause__, OSError):  # it found a file, and could not open it
+                self._reject(None, "cuda-pathfinder", requirements.explain(error))
+            else:
+                summary = str(error).partition("\n")[0]  # then come whole folder listings
+                self._tried.append(f"cuda-pathfinder (conda, system, CUDA_HOME): {summary}")
             return None
         path = Path(found.abs_path or self._spec.soname)
         return self._try(path, f"cuda-pathfinder ({found.found_via})", ctypes.CDLL(str(path)))
@@ -229,8 +224,13 @@ class _Search:
         spec = self._spec
         if via == spec.variable:
             return f"unset {spec.variable}, or set it to a {spec.soname} that suits"
-        fix = fixes.replace(spec, path, self._cuda_major)
-        if via == _ALREADY_LOADED and path and wheels.root_of(path) is None:
+        fix = fixes.provide(spec, self._cuda_major)
+        if via != _ALREADY_LOADED or path is None:  # a suitable wheel will be preferred to it
+            return fix
+        root = wheels.root_of(path)
+        if root is None:
             folder = shlex.quote(str(path.parent))
             return f"take {folder} out of LD_LIBRARY_PATH and LD_PRELOAD, then run: {fix}"
-        return fix
+        if fixes.pip_manages(root):
+            return fix
+        return fixes.rebuild(root, fixes.requirement(spec, self._cuda_major))

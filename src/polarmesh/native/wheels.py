@@ -39,6 +39,11 @@ def root_of(path: Path) -> Path | None:
     return next((root for root in roots() if path.is_relative_to(root / "nvidia")), None)
 
 
+def is_recorded(package: str) -> bool:
+    """Whether pip takes `package` for installed."""
+    return any(True for _ in metadata.distributions(name=package))
+
+
 def torch_cuda_major() -> int | None:
     """The CUDA major of the torch that is imported, or else installed; None for other builds."""
     imported = sys.modules.get("torch.version")

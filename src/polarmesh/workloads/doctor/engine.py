@@ -103,7 +103,7 @@ def gloo_remedy() -> str:
 
 def _import_fix(error: Exception) -> str:
     if re.search(r"undefined symbol: nccl|libnccl\.so", str(error)):
-        return fixes.reinstall(fixes.requirement(NCCL, wheels.torch_cuda_major()))
+        return fixes.provide(NCCL, wheels.torch_cuda_major())
     origin = _origin("torch") or ""
     if origin.endswith("torch.py"):
         return f"rename {shlex.quote(origin)}, which hides the real torch"

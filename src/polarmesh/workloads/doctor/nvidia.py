@@ -123,7 +123,7 @@ def driver_remedy() -> str:
 def library_remedy(spec: LibrarySpec) -> str:
     if os.environ.get(spec.variable):
         return f"unset {spec.variable}"
-    return fixes.reinstall(fixes.requirement(spec, wheels.torch_cuda_major()))
+    return fixes.provide(spec, wheels.torch_cuda_major())
 
 
 def _load(spec: LibrarySpec, context: Context) -> Finding:
