@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _RELAXED_CAPTURE_MODE = 2
+_NOT_READY = 600
 
 
 class CudaStreams:
@@ -26,6 +27,7 @@ class CudaStreams:
         self.current_index: Callable[[], int] = internals._cuda_getDevice
         self.is_capturing: Callable[[], bool] = internals._cuda_isCurrentStreamCapturing
         self.new_event: Callable[[], Any] = torch.cuda.Event
+        self._driver = ctypes.CDLL("libcuda.so.1")
 
     def current(self) -> Any:
         return torch.cuda.current_stream(self.device)
@@ -38,9 +40,15 @@ class CudaStreams:
         """If the tensor is freed, keep its memory from reuse until `stream` has caught up."""
         (tensor.detach() if tensor.requires_grad else tensor).record_stream(stream)
 
+    def is_finished(self, event: Any) -> bool:
+        """For background threads: a query can block in the driver, and torch's would hold the GIL.
+
+        After a CUDA error this is true, since the user's next CUDA call raises it.
+        """
+        return bool(self._driver.cuEventQuery(ctypes.c_void_p(event.cuda_event)) != _NOT_READY)
+
     def adopt_thread(self) -> None:
         """Make this background thread use the GPU, without upsetting another's graph capture."""
         torch.cuda.set_device(self.device)
-        with contextlib.suppress(OSError, AttributeError):
-            mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
-            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
+        self._driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

@@ -134,11 +134,12 @@ class NcclTransport(Transport):
     def split(self, subgroup: Subgroup | None) -> Transport | None:
         self.flush()
         self._hold("split", self._is_idle)  # NCCL forbids a split with work outstanding
-        place = subgroup and (subgroup.members[0], subgroup.members.index(self.rank))
+        members = [] if subgroup is None else subgroup.members
+        place = (members[0], members.index(self.rank)) if members else None
         comm = nccl_startup.split(self._nccl, self.handle, place, self._streams, self.timeout)
-        if subgroup is None or place is None:
+        if place is None:
             return None
-        streams, size = type(self._streams)(self.device), len(subgroup.members)
+        streams, size = type(self._streams)(self.device), len(members)
         return NcclTransport(self._nccl, comm, streams, place[1], size, self.timeout)
 
     def start_after(self, check: Work) -> None:
@@ -191,6 +192,8 @@ class NcclTransport(Transport):
     ) -> "_Queued | None":
         """Queue `function(*args, comm, stream)` and put it under watch."""
         streams, watchdog = self._streams, self._watchdog
+        if watchdog.failure is not None:
+            raise watchdog.failure
         if streams.current_index() != self._index:
             with streams.selected():  # or "the default stream" would be another GPU's
                 return self._issue(name, function, args, tensors, overlap)

@@ -17,6 +17,10 @@ from polarmesh.comm.threads import within
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import SPLIT_NO_COLOR, Nccl, Result, UniqueId, default_config
 
+# The ranks have all met by now, so the wait is for NCCL's own work, which a short timeout must
+# not cut off.
+_LEAST_START_SECONDS = 60.0
+
 
 def start(
     nccl: Nccl, meeting: Meeting, streams: CudaStreams, timeout: float, on_one_host: bool
@@ -37,7 +41,7 @@ def start(
             return comm
 
         try:
-            return within(timeout, "starting NCCL", job)
+            return within(max(timeout, _LEAST_START_SECONDS), "starting NCCL", job)
         except CommunicationError as error:
             raise type(error)(f"{error}. NCCL_DEBUG=INFO shows what NCCL tried") from None
 
@@ -61,7 +65,7 @@ def split(
             _await(nccl, child)
         return child
 
-    return within(timeout, "splitting NCCL", job)
+    return within(max(timeout, _LEAST_START_SECONDS), "splitting NCCL", job)
 
 
 def _await(nccl: Nccl, comm: c_void_p) -> None:

@@ -25,7 +25,6 @@ from polarmesh.native.nccl import Nccl, Result
 
 _TICK_SECONDS = 0.1
 _ABORT_SECONDS = 30.0
-_SPARE_EVENTS = 8192
 
 
 class Watchdog:
@@ -41,7 +40,7 @@ class Watchdog:
         self.inside: tuple[str] | None = None
         """The call that the user's thread is in: a new tuple each time, told apart by identity."""
         self.pending: deque[tuple[str, Any]] = deque()
-        self.spare_events: deque[Any] = deque(maxlen=_SPARE_EVENTS)
+        self.spare_events: deque[Any] = deque()
         self._nccl, self._comm, self._streams = nccl, comm, streams
         self._timeout, self._who = timeout, who
         self._owner = threading.current_thread()
@@ -49,7 +48,11 @@ class Watchdog:
         self._oldest: tuple[object, float] = (None, 0.0)
         # Made now, because Python starts no threads once it has begun to exit.
         self._undertaker = Lane("NCCL teardown", streams.adopt_thread)
-        self._ticker = Ticker("NCCL watchdog", self._tick, _TICK_SECONDS, streams.adopt_thread)
+        # Two threads, so that the clock runs on while the driver keeps a query waiting.
+        self._tickers = [
+            Ticker("NCCL events", self._reap, _TICK_SECONDS, streams.adopt_thread),
+            Ticker("NCCL watchdog", self._judge, _TICK_SECONDS),
+        ]
 
     def state(self) -> int:
         """Raise the failure or asynchronous error, if any; else give SUCCESS or IN_PROGRESS."""
@@ -65,7 +68,7 @@ class Watchdog:
 
     def destroy(self) -> None:
         """Free an idle communicator. NCCL waits for the host's other ranks, so this may too."""
-        self._ticker.stop(_ABORT_SECONDS)
+        self._stop_watching()
 
         def finalize_and_destroy(comm: ctypes.c_void_p) -> None:
             self._nccl.comm_finalize(comm)
@@ -77,8 +80,12 @@ class Watchdog:
 
     def abort(self) -> None:
         self.failure = self.failure or CommunicationError("the communicator was aborted")
-        self._ticker.stop(_ABORT_SECONDS)
         self._end(self._nccl.comm_abort, _ABORT_SECONDS)
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        for ticker in self._tickers:
+            ticker.stop(_ABORT_SECONDS)
 
     def _end(self, how: Callable[[ctypes.c_void_p], object], patience: float) -> bool:
         """Whether it ended in time. A later call finds a null handle, which NCCL refuses."""
@@ -90,34 +97,33 @@ class Watchdog:
         self._undertaker.stop(1.0 if ended else 0.0)
         return ended
 
-    def _tick(self) -> None:
-        if self.failure is not None:
-            return
-        name = "an NCCL call"
+    def _judge(self) -> None:
+        inside = self.inside
+        oldest: tuple[Any, ...] | None
         try:
-            self._reap()
-            inside = self.inside
-            oldest = self.pending[0] if self.pending else inside
-            if oldest is not self._oldest[0]:
-                self._oldest = (oldest, time.monotonic())
-            if oldest is None:
-                return
-            name = oldest[0]
+            oldest = self.pending[0]
+        except IndexError:
+            oldest = inside
+        if oldest is not self._oldest[0]:
+            # A call is judged from its second tick: by then a finished one has been reaped.
+            self._oldest = (oldest, time.monotonic())
+            return
+        if oldest is None or self.failure is not None:
+            return
+        try:
             if time.monotonic() - self._oldest[1] > self._timeout:
                 raise overdue(self._timeout)
             if inside is None:
                 self.state()
         except CommunicationError as error:
-            self._give_up(name, error)
-        except RuntimeError as error:
-            self._give_up(name, CommunicationError(f"CUDA failed: {error}"))
+            self._give_up(oldest[0], error)
 
     def _reap(self) -> None:
         # The communicator's kernels run in order, so one query usually clears them all.
-        count = len(self.pending)
-        all_done = count > 0 and self.pending[count - 1][1].query()
+        count, is_finished = len(self.pending), self._streams.is_finished
+        all_done = count > 0 and is_finished(self.pending[count - 1][1])
         for _ in range(count):
-            if not (all_done or self.pending[0][1].query()):
+            if not (all_done or is_finished(self.pending[0][1])):
                 break
             self.spare_events.append(self.pending.popleft()[1])
 

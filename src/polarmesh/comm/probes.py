@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from polarmesh.errors import BackendUnavailableError
+from polarmesh.native.libraries import NCCL
+from polarmesh.native.loader import LibraryError, load
 
 BACKENDS = ("nccl", "mpi", "gloo")
 
@@ -55,15 +57,11 @@ def _probe_nccl() -> Probe:
     if not torch.cuda.is_available():
         fix = 'check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend="gloo"'
         return Probe(False, "torch sees no CUDA device", fix)
-    from polarmesh.native.nccl import Nccl
-
     try:
-        Nccl()
-    except BackendUnavailableError as error:
-        return Probe(False, str(error), "run `polarmesh doctor`")
-    except AttributeError as error:
-        fix = f"pip install --upgrade nvidia-nccl-cu{torch.version.cuda.split('.')[0]}"
-        return Probe(False, f"NCCL lacks a function: {error}", fix)
+        load(NCCL)
+    except LibraryError as error:
+        tried = "".join(f"\n  tried {place}" for place in error.tried)
+        return Probe(False, error.reason + tried, error.fix)
     return Probe(True)
 
 

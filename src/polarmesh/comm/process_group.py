@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from polarmesh.comm.rendezvous import Store, StoreMeeting, dist
 from polarmesh.comm.threads import within
 from polarmesh.comm.transport import CPU, Subgroup, Transport, Work, overdue
 from polarmesh.errors import CommunicationError
@@ -115,7 +115,6 @@ class GroupTransport(Transport):
         if self.name != "nccl":
             return GlooTransport(store, rank, size, self.timeout, subgroup.on_one_host)
         from polarmesh.comm.nccl import NcclTransport
-        from polarmesh.comm.rendezvous import StoreMeeting
 
         # Never loopback: NCCL picks its interface once for the process, the user's groups too.
         meeting = StoreMeeting(store, rank, size, self.timeout)
@@ -127,7 +126,7 @@ class GroupTransport(Transport):
     def abort(self) -> None:
         """The group is not ours to end."""
 
-    def _store(self) -> "dist.Store":
+    def _store(self) -> Store:
         return dist.distributed_c10d._get_process_group_store(self.group)
 
     def _exchange(
@@ -160,7 +159,7 @@ class GlooTransport(GroupTransport):
     needs_closing = True
 
     def __init__(
-        self, store: "dist.Store", rank: int, size: int, timeout: float, on_one_host: bool
+        self, store: Store, rank: int, size: int, timeout: float, on_one_host: bool
     ) -> None:
         gloo: Any = dist.ProcessGroupGloo
         try:
@@ -199,7 +198,7 @@ class GlooTransport(GroupTransport):
                     never = self.group.recv([torch.empty(1)], peer, _UNUSED_TAG)
                     never.wait(timedelta(milliseconds=1))
 
-    def _store(self) -> "dist.Store":
+    def _store(self) -> Store:
         return self._own_store
 
 

@@ -8,12 +8,16 @@ import time
 from datetime import timedelta
 from typing import Any, Protocol
 
-import torch.distributed as dist
+import torch
 
 from polarmesh.comm.agreement import name_ranks
 from polarmesh.comm.threads import within
 from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
 from polarmesh.launch import Launch
+
+# torch hides its stores from type checkers.
+dist: Any = torch.distributed
+Store = Any
 
 LOOPBACK = "127.0.0.1"
 
@@ -28,7 +32,7 @@ class Meeting(Protocol):
 
 
 class StoreMeeting:
-    def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.store = store
         self.rank = rank
         self.size = size
@@ -104,7 +108,7 @@ def meet_through(meeting: Meeting, on_one_host: bool, timeout: float) -> StoreMe
     return StoreMeeting(store, meeting.rank, meeting.size, timeout)
 
 
-def serve(host: str, port: int, on_one_host: bool, timeout: float) -> "dist.TCPStore":
+def serve(host: str, port: int, on_one_host: bool, timeout: float) -> Store:
     """Host a store. As a multi-tenant one, torch.distributed can share it and its port."""
     options: dict[str, Any] = {"multi_tenant": port != 0, "wait_for_workers": False}
     # torch would listen on every interface, so hand it a socket that is already bound.
@@ -123,8 +127,8 @@ def serve(host: str, port: int, on_one_host: bool, timeout: float) -> "dist.TCPS
     return store
 
 
-def connect(host: str, port: int, timeout: float) -> "dist.TCPStore":
-    def job() -> "dist.TCPStore":
+def connect(host: str, port: int, timeout: float) -> Store:
+    def job() -> Store:
         # The longer limit leaves the first word, and the clearer one, to `within`.
         return dist.TCPStore(host, port, None, False, timedelta(seconds=timeout + 60))
 

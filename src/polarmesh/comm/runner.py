@@ -183,7 +183,10 @@ class Runner:
     def _submit(self, lane: Lane, name: str, begin: Callable[[], Work | None]) -> Work:
         def job() -> Work | None:
             self.refuse_if_stopped(name)
-            return self.guarded(name, begin)
+            try:
+                return begin()
+            except BaseException as error:
+                self._fail(name, error, in_background=True)
 
         return _Eventual(lane.submit(job))
 
@@ -203,7 +206,7 @@ class Runner:
         unfinished.append(handle)
         return handle
 
-    def _fail(self, name: str, error: BaseException) -> NoReturn:
+    def _fail(self, name: str, error: BaseException, in_background: bool = False) -> NoReturn:
         """Raise `error` with its operation, after breaking the communicator if it must be."""
         if isinstance(error, Disagreement) or error is self._failure:
             raise error
@@ -222,7 +225,8 @@ class Runner:
             self._failure = CommunicationError(f"{where}: it was cut short by {error!r}")
         # The ranks are now out of step, so anything further could pair the wrong calls.
         self.stopped = True
-        for each in self._transports:
+        # Aborting NCCL cuts running kernels short, which only a thread that gets the error may do.
+        for each in [self.control] if in_background else self._transports:
             each.abort()
         if isinstance(error, CommunicationError):
             raise self._failure from error.__cause__
