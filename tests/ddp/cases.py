@@ -54,7 +54,7 @@ class World:
             for found, parameter in zip(shares, twin.parameters(), strict=True):
                 if parameter.grad is not None:
                     wide = torch.promote_types(parameter.dtype, torch.float64)
-                    found.append(parameter.grad.to_dense().to(wide))
+                    found.append(parameter.grad.to_dense().cpu().to(wide))
         return [
             (sum(found) / self.size, torch.stack(found).abs().amax(0)) if found else (None, None)
             for found in shares
@@ -70,7 +70,7 @@ class World:
             assert parameter.grad.dtype == parameter.dtype, name
             # One rounding for each rank's share, at the size of the largest.
             bound = self.size * torch.finfo(parameter.dtype).eps * scale
-            assert ((parameter.grad.to_dense() - mean).abs() <= bound).all(), name
+            assert ((parameter.grad.to_dense().cpu() - mean).abs() <= bound).all(), name
         self.check_identical([p.grad for p in model.parameters() if p.grad is not None])
 
     def run(self, make, backward, steps=3, set_to_none=True):
@@ -216,11 +216,21 @@ def second_backward_in_a_later_step_is_right_or_an_error(world):
         for part in range(2 if step == 2 else 1):
             world.simple_backward(model, rank, 10 * step + part)
 
-    if not schedule.reading_is_free(world.comm) and world.size > 1:
-        with pytest.raises(pm.PolarmeshError, match="overlap=False"):
-            world.run(mlp, backward)
-    else:
+    if schedule.reading_is_free(world.comm) or world.size == 1:
         world.run(mlp, backward)
+        return
+    for overlap in (True, False):
+        model = world.build(mlp)
+        with world.averager(model, overlap=overlap) as averager:
+            for step in range(3):
+                model.zero_grad()
+                backward(model, world.rank, step)
+                if overlap and step == 2:
+                    with pytest.raises(pm.PolarmeshError, match="overlap=False"):
+                        averager.finish()
+                else:
+                    averager.finish()
+                    world.check(model, world.expected(model, backward, step))
 
 
 @case
@@ -313,7 +323,9 @@ def each_rank_runs_the_layers_in_its_own_order(world):
 @case
 def users_collective_between_backward_and_finish(world):
     def backward(model, rank, step):
-        through(model, range(4 if rank else 1), world.batch(rank, step)).sum().backward()
+        # NCCL itself does not allow two communicators to be used in different orders.
+        depth = 4 if rank or world.comm.backend == "nccl" else 1
+        through(model, range(depth), world.batch(rank, step)).sum().backward()
 
     model = world.build(layers)
     with world.averager(model) as averager:
@@ -529,13 +541,29 @@ def streams_and_no_waiting_for_the_gpu(world):
     world.check(model, world.expected(model, world.simple_backward))
 
 
+def share_one_split(comm):
+    """Give all later averagers the same communicator, since NCCL is slow to make one."""
+
+    class KeptOpen(pm.Communicator):
+        def __exit__(self, *exception):
+            pass
+
+    shared = comm.split(0)
+    shared.__class__ = KeptOpen
+    comm.split = lambda color: shared
+    return shared
+
+
 def main():
     device, check = sys.argv[1], sys.argv[2] == "check"
     if not check:  # as NCCL runs by default, so that its logic is tested without a GPU too
         schedule.reading_is_free = lambda comm: False
     with pm.init(multirank.backend(), timeout=60.0, check=check, device=device) as comm:
         world = World(comm, torch.device(device))
-        for name, function in CASES.items():
+        shared = None
+        for index, (name, function) in enumerate(CASES.items()):
+            if index == 2 and not check:
+                shared = share_one_split(comm)
             try:
                 function(world)
                 failure = None
@@ -544,6 +572,8 @@ def main():
             outcome = json.dumps({"case": name, "rank": comm.rank, "failure": failure})
             sys.stdout.write(f"\n{outcome}\n")
             comm.barrier()
+        if shared is not None:
+            shared.close()
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class GradientAverager:
 
     Args:
         model: This rank's copy, already on its device and in its dtypes.
-        comm: The ranks to average over. It stays free for other collectives at any time.
+        comm: The ranks to average over. The buckets use a split of it, not `comm` itself.
         bucket_mib: How many MiB of gradients share one all-reduce.
         overlap: Whether buckets start during backward, or all in `finish`.
         broadcast_buffers: Whether `finish` also copies rank 0's persistent buffers, such as batch

@@ -112,7 +112,7 @@ class Bucket:
         dense = [g for g in gradients if g is not None and g.numel() and not g.is_sparse]
         if not dense:
             return torch.empty(0)
-        return torch.stack([gradient.abs().max() for gradient in dense]).nan_to_num()
+        return torch.stack([real(g.resolve_conj()).abs().max() for g in dense]).nan_to_num()
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
