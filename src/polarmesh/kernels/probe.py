@@ -46,7 +46,9 @@ def _obstacle(version: str, device: torch.device) -> str | None:
     if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < OLDEST_TRITON:
         return f"Triton {version} is older than 3.6; install torch 2.11 or later"
     if interpreting():
-        return None if device.type == "cpu" else "Triton's interpreter is on: unset TRITON_INTERPRET"
+        return (
+            None if device.type == "cpu" else "Triton's interpreter is on: unset TRITON_INTERPRET"
+        )
     if device.type != "cuda":
         return f"the kernels need a CUDA tensor, and this one is on {device}"
     if torch.version.hip is not None:

@@ -1,0 +1,174 @@
+"""Turns tensors into launches of the kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from polarmesh.kernels import adamw, normalise, product, table
+from polarmesh.kernels.launch import TRITON_DTYPES, Launch
+from polarmesh.kernels.tiling import Gpu, product_tiling
+
+ADAMW_BLOCK = 2048
+_TILE_ELEMENTS = 2048
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Users' tensors of one shape and kind, as rows of the table."""
+
+    rows: Tensor
+    shape: tuple[int, ...]
+    source_dtype: torch.dtype
+    target_dtype: torch.dtype
+    aligned: bool
+    """Whether every address is a multiple of 16 bytes, and every stride of 8 elements."""
+    settings: Tensor | None = None
+    """Given for an optimizer's step; None to orthogonalise the source into the target."""
+
+    def new_verdicts(self) -> Tensor:
+        shape = len(self.rows), table.VERDICT_WIDTH.value
+        return self.rows.new_empty(shape, dtype=torch.float32)
+
+
+class Combination(NamedTuple):
+    """scale * product + sum(weight * addend) + identity * I."""
+
+    out: Tensor | None
+    """None to deliver it to the entries."""
+    scale: float
+    weights: tuple[float, ...] = ()
+    identity: float = 0.0
+
+
+def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
+    """Point the table's rows at two (batch, rows, cols) tensors whose columns are contiguous."""
+    table.describe_batch[(len(rows),)](
+        rows, source, target, source.stride(0), target.stride(0), source.stride(1), target.stride(1)
+    )
+
+
+def normalise_launches(entries: Entries, verdicts: Tensor, x: Tensor, norm: float) -> list[Launch]:
+    """Fill the padded fp16 batch `x` with the entries' matrices, scaled to `norm`."""
+    rows, cols = entries.shape
+    count, padded_rows, padded_cols = x.shape
+    tile_cols = 32 if cols <= 64 else 1024 if rows <= 16 and cols >= 1024 else 128
+    tile_rows = _TILE_ELEMENTS // tile_cols
+    tiles = cdiv(rows, tile_rows) * cdiv(cols, tile_cols)
+    padded_tiles = cdiv(padded_rows, tile_rows) * cdiv(padded_cols, tile_cols)
+    sums = x.new_empty(count * tiles, dtype=torch.float64)
+    tables = {"entries": entries.rows, "settings": entries.settings}
+    reading = tables | {
+        "rows": rows,
+        "cols": cols,
+        "dtype": TRITON_DTYPES[entries.source_dtype],
+        "aligned": entries.aligned,
+        "tile_rows": tile_rows,
+        "tile_cols": tile_cols,
+    }
+    summing = {"sums": sums, "verdicts": verdicts, "tiles": tiles, "norm": norm, "block": 1024}
+    writing = {"verdicts": verdicts, "x": x, "padded_rows": padded_rows, "padded_cols": padded_cols}
+    return [
+        Launch(normalise.measure, count * tiles, reading | {"sums": sums}),
+        Launch(normalise.conclude, count, tables | summing),
+        Launch(normalise.prepare, count * padded_tiles, reading | writing),
+    ]
+
+
+def product_launch(
+    gpu: Gpu,
+    left: Tensor,
+    right: Tensor,
+    addends: Sequence[Tensor],
+    combinations: Sequence[Combination],
+    *,
+    triangular: bool,
+    entries: Entries | None = None,
+    verdicts: Tensor | None = None,
+) -> Launch:
+    """left @ right, where each is a contiguous fp16 batch or the `.mT` of one."""
+    count, rows, depth = left.shape
+    cols = right.shape[2]
+    role = "deliver" if entries else "triangular" if triangular else "full"
+    tiling = product_tiling(gpu, rows, cols, depth, role)
+    height, width, thin = tiling.height, tiling.width, tiling.width // tiling.slices
+
+    def tiled(
+        matrix: Tensor | None, down: int, across: int, tma: bool = tiling.epilogue_tma
+    ) -> Any:
+        if matrix is not None and matrix.stride(2) != 1:
+            matrix, down, across = matrix.mT, across, down
+        if matrix is None or not (gpu.tma and tma):
+            return matrix
+        return TensorDescriptor.from_tensor(matrix, [1, down, across])
+
+    if triangular:
+        side = cdiv(cols, width)
+        tiles = count * side * (side + 1) // 2 * (width // height)
+    else:
+        tiles = count * cdiv(rows, height) * cdiv(cols, width)
+    arguments: dict[str, Any] = dict.fromkeys(product.product.arg_names)
+    arguments |= {
+        "left": tiled(left, height, tiling.step, True),
+        "right": tiled(right, tiling.step, width, True),
+        "identity": combinations[0].identity or None,
+        "rows": rows,
+        "cols": cols,
+        "depth": depth,
+        "tiles": tiles,
+        "height": height,
+        "width": width,
+        "step": tiling.step,
+        "slices": tiling.slices,
+        "left_transposed": left.stride(2) != 1,
+        "right_transposed": right.stride(2) != 1,
+        "triangular": triangular,
+        "tma": gpu.tma,
+        "epilogue_tma": gpu.tma and tiling.epilogue_tma,
+        "persistent": tiling.programs is not None,
+        "run": tiling.run,
+    }
+    arguments |= {f"addend{k}": tiled(addend, height, thin) for k, addend in enumerate(addends)}
+    for name, prefix, combination in zip(
+        ("out", "twin"), ("", "twin_"), combinations, strict=False
+    ):
+        arguments[name] = tiled(combination.out, height, thin)
+        arguments[f"{name}_mirror"] = tiled(combination.out, thin, height) if triangular else None
+        arguments[f"{prefix}scale"] = combination.scale
+        arguments |= {f"{prefix}weight{k}": w for k, w in enumerate(combination.weights)}
+    if entries:
+        arguments |= {
+            "entries": entries.rows,
+            "verdicts": None if entries.settings is None else verdicts,
+            "target_rows": entries.shape[0],
+            "target_cols": entries.shape[1],
+            "dtype": TRITON_DTYPES[entries.target_dtype],
+            "aligned": entries.aligned,
+        }
+    programs = min(tiles, tiling.programs * gpu.multiprocessors) if tiling.programs else tiles
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+    return Launch(product.product, programs, arguments, options)
+
+
+def adamw_launches(entries: Entries, blocks: Tensor) -> list[Launch]:
+    """`blocks` has an int32 row (entry, block) for every `ADAMW_BLOCK` elements of each entry."""
+    verdicts = entries.new_verdicts()
+    flags = blocks.new_zeros(len(entries.rows))
+    tables = {"entries": entries.rows, "settings": entries.settings, "verdicts": verdicts}
+    reading = {
+        "entries": entries.rows,
+        "blocks": blocks,
+        "dtype": TRITON_DTYPES[entries.source_dtype],
+        "aligned": entries.aligned,
+        "block": ADAMW_BLOCK,
+    }
+    writing = {"target_dtype": TRITON_DTYPES[entries.target_dtype]}
+    return [
+        Launch(adamw.inspect, len(blocks), reading | {"flags": flags}),
+        Launch(adamw.advance, len(entries.rows), tables | {"flags": flags}, {"num_warps": 1}),
+        Launch(adamw.update, len(blocks), tables | reading | writing),
+    ]

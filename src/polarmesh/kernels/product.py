@@ -1,0 +1,202 @@
+"""The one matrix-product kernel: batched, triangular if asked, with everything after it fused.
+
+Its matrices are fp16 batches whose sides are multiples of 16. Each is a TMA descriptor on Hopper
+and later, and a plain pointer before it.
+"""
+
+import triton
+import triton.language as tl
+
+from polarmesh.kernels import table
+
+
+@triton.jit
+def _addresses(base, at, shape, height: tl.constexpr, width: tl.constexpr):
+    index, row, col = at
+    rows, cols = shape
+    down, across = row + tl.arange(0, height), col + tl.arange(0, width)
+    offsets = (index.to(tl.int64) * rows + down[:, None]) * cols + across[None, :]
+    return base + offsets, (down[:, None] < rows) & (across[None, :] < cols)
+
+
+@triton.jit
+def _load(matrix, at, shape, height: tl.constexpr, width: tl.constexpr, tma: tl.constexpr):
+    if tma:
+        tile = matrix.load([at[0], at[1], at[2]]).reshape(height, width)
+    else:
+        addresses, mask = _addresses(matrix, at, shape, height, width)
+        tile = tl.load(addresses, mask, other=0.0)
+    return tile
+
+
+@triton.jit
+def _store(matrix, at, shape, tile, tma: tl.constexpr):
+    height: tl.constexpr = tile.shape[0]
+    width: tl.constexpr = tile.shape[1]
+    if tma:
+        matrix.store([at[0], at[1], at[2]], tile.reshape(1, height, width))
+    else:
+        addresses, mask = _addresses(matrix, at, shape, height, width)
+        tl.store(addresses, tile, mask)
+
+
+@triton.jit
+def _position(
+    tile, rows, cols, height: tl.constexpr, width: tl.constexpr, triangular: tl.constexpr
+):
+    """The matrix, first row and first column of a tile."""
+    if triangular:
+        # Squares of side `width` cover the lower triangle, row by row; each is a stack of tiles.
+        stack: tl.constexpr = width // height
+        side = tl.cdiv(cols, width)
+        tiles = side * (side + 1) // 2 * stack
+        square = tile % tiles // stack
+        i = ((tl.sqrt(8.0 * square + 2.0) - 1.0) * 0.5).to(tl.int32)
+        j = square - i * (i + 1) // 2
+        i = i * stack + tile % stack
+    else:
+        down, across = tl.cdiv(rows, height), tl.cdiv(cols, width)
+        tiles = down * across
+        # Bands of 16 rows of tiles, column by column, so that neighbours share operands in L2.
+        first = tile % tiles // (16 * across) * 16
+        band = tl.minimum(down - first, 16)
+        within = tile % tiles - first * across
+        i, j = first + within % band, within // band
+    return tile // tiles, i * height, j * width
+
+
+@triton.jit
+def _accumulate(
+    left, right, at, sizes, start, stop,
+    height: tl.constexpr, width: tl.constexpr, step: tl.constexpr,
+    left_transposed: tl.constexpr, right_transposed: tl.constexpr, tma: tl.constexpr,
+):  # fmt: skip
+    index, row, col = at
+    rows, cols, depth = sizes
+    total = tl.zeros((height, width), tl.float32)
+    for block in range(start, stop):
+        k = block * step
+        if left_transposed:
+            a = _load(left, (index, k, row), (depth, rows), step, height, tma).T
+        else:
+            a = _load(left, (index, row, k), (rows, depth), height, step, tma)
+        if right_transposed:
+            b = _load(right, (index, col, k), (cols, depth), width, step, tma).T
+        else:
+            b = _load(right, (index, k, col), (depth, cols), step, width, tma)
+        total = tl.dot(a, b, total)
+    return total
+
+
+@triton.jit
+def _halve(tile):
+    pairs = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2)
+    return tl.split(pairs.permute(0, 2, 1))
+
+
+@triton.jit
+def _slices(tile, count: tl.constexpr):
+    """The tile as `count` slices of columns: an epilogue on a whole tile would spill registers."""
+    if count == 1:
+        slices = (tile,)
+    else:
+        low, high = _halve(tile)
+        slices = _slices(low, count // 2) + _slices(high, count // 2)
+    return slices
+
+
+@triton.jit
+def _emit(out, mirror, at, shape, tile, tma: tl.constexpr):
+    index, row, col = at
+    rounded = tile.to(tl.float16)
+    _store(out, at, shape, rounded, tma)
+    # A slice that meets the diagonal is not mirrored, so every element is written exactly once.
+    if mirror is not None:  # noqa: SIM102 (decided when compiling)
+        if col < row:
+            _store(mirror, (index, col, row), shape, rounded.T, tma)
+
+
+@triton.jit
+def _deliver(entries, verdicts, at, shape, tile, dtype: tl.constexpr, aligned: tl.constexpr):
+    """Write a slice of the result to the user's tensor, or with `verdicts`, step the weights."""
+    index, row, col = at
+    entry = entries + index.to(tl.int64) * table.ENTRY_WIDTH
+    down, across = row + tl.arange(0, tile.shape[0]), col + tl.arange(0, tile.shape[1])
+    offsets = table.tile_offsets(entry, table.TARGET_STRIDE, down, across, aligned)
+    mask = (down[:, None] < shape[0]) & (across[None, :] < shape[1])
+    if verdicts is None:
+        tl.store(table.pointer(entry, table.TARGET, dtype, aligned) + offsets, tile.to(dtype), mask)
+    else:
+        verdict = verdicts + index.to(tl.int64) * table.VERDICT_WIDTH
+        mask &= table.is_live(verdict)
+        change = tl.load(verdict + table.STEP_SIZE) * tile
+        table.descend(entry, offsets, mask, tl.load(verdict + table.DECAY), change, dtype, aligned)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def product(
+    left, right, addend0, addend1, addend2,
+    out, out_mirror, scale, weight0, weight1, weight2, identity,
+    twin, twin_mirror, twin_scale, twin_weight0, twin_weight1,
+    entries, verdicts, target_rows, target_cols,
+    rows, cols, depth, tiles,
+    height: tl.constexpr, width: tl.constexpr, step: tl.constexpr, slices: tl.constexpr,
+    left_transposed: tl.constexpr, right_transposed: tl.constexpr, triangular: tl.constexpr,
+    tma: tl.constexpr, epilogue_tma: tl.constexpr, persistent: tl.constexpr, run: tl.constexpr,
+    dtype: tl.constexpr, aligned: tl.constexpr,
+):  # fmt: skip
+    """out = scale * left @ right + sum(weight * addend) + identity * I, for (rows, cols) matrices.
+
+    `twin` is a second combination of the same product. With `entries` in place of `out`, the result
+    goes straight to the users' tensors. Arguments that are not needed are None.
+    """
+    thin: tl.constexpr = width // slices
+    shape, sizes = (rows, cols), (rows, cols, depth)
+    for turn in tl.range(
+        0,
+        tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if persistent else 1,
+        flatten=persistent,
+    ):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        index, row, col = _position(tile, rows, cols, height, width, triangular)
+        blocks = tl.cdiv(depth, step)
+        if run is None:
+            total = _accumulate(
+                left, right, (index, row, col), sizes, 0, blocks,
+                height, width, step, left_transposed, right_transposed, tma,
+            )  # fmt: skip
+        else:
+            # Tensor cores truncate as they add, so a very long sum is taken in runs.
+            total = tl.zeros((height, width), tl.float32)
+            for start in range(0, blocks, run):
+                total += _accumulate(
+                    left, right, (index, row, col), sizes, start, tl.minimum(start + run, blocks),
+                    height, width, step, left_transposed, right_transposed, tma,
+                )  # fmt: skip
+
+        parts = _slices(total, slices)
+        for part in tl.static_range(slices):
+            first = col + part * thin
+            at = (index, row, first)
+            if (first < row + height) if triangular and width > height else True:
+                value = scale * parts[part]
+                if addend0 is not None:
+                    term0 = _load(addend0, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                    value += weight0 * term0
+                if addend1 is not None:
+                    term1 = _load(addend1, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                    value += weight1 * term1
+                if addend2 is not None:
+                    term2 = _load(addend2, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                    value += weight2 * term2
+                if identity is not None:
+                    down, across = row + tl.arange(0, height), first + tl.arange(0, thin)
+                    value += tl.where(down[:, None] == across[None, :], identity, 0.0)
+                if out is None:
+                    target = (target_rows, target_cols)
+                    _deliver(entries, verdicts, at, target, value, dtype, aligned)
+                else:
+                    _emit(out, out_mirror, at, shape, value, epilogue_tma)
+                if twin is not None:
+                    value = twin_scale * parts[part] + twin_weight0 * term0 + twin_weight1 * term1
+                    _emit(twin, twin_mirror, at, shape, value, epilogue_tma)

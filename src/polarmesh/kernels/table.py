@@ -1,0 +1,103 @@
+"""The tables in device memory through which kernels find users' tensors and settings.
+
+Nothing that changes between steps is a kernel argument, so one captured CUDA graph serves them all.
+"""
+
+import triton
+import triton.language as tl
+
+# An entry: one int64 row for each matrix, or for each parameter that AdamW updates.
+SOURCE = tl.constexpr(0)  # address of the input or gradient; 0 if there is none this step
+TARGET = tl.constexpr(1)  # address of the output or weights
+MOMENTUM = tl.constexpr(2)  # address of the fp32 momentum
+VARIANCE = tl.constexpr(3)  # address of AdamW's fp32 second moment
+RESIDUAL = tl.constexpr(4)  # address of the fp32 part of 16-bit weights that rounding took
+STEP = tl.constexpr(5)  # address of AdamW's fp32 step count
+SKIPPED = tl.constexpr(6)  # address of the fp32 count of skipped updates
+SOURCE_STRIDE = tl.constexpr(7)  # between rows, of the source and the momentum
+TARGET_STRIDE = tl.constexpr(8)  # between rows, of the target and the residual
+ELEMENTS = tl.constexpr(9)
+GROUP = tl.constexpr(10)  # the row of the settings
+SHAPE_FACTOR = tl.constexpr(11)  # the bits of a float64 that multiplies the learning rate
+ENTRY_WIDTH = tl.constexpr(12)
+
+# Settings: one float64 row for each parameter group.
+LR = tl.constexpr(0)
+WEIGHT_DECAY = tl.constexpr(1)
+BETA = tl.constexpr(2)  # Muon's momentum
+BLEND = tl.constexpr(3)  # the momentum's share of the direction: beta with Nesterov, else 1
+NORM_FLOOR = tl.constexpr(4)
+ADAMW_BETA1 = tl.constexpr(5)
+ADAMW_BETA2 = tl.constexpr(6)
+ADAMW_EPS = tl.constexpr(7)
+LOSS_SCALE = tl.constexpr(8)  # GradScaler's scale
+OVERFLOWED = tl.constexpr(9)  # GradScaler's verdict: not 0 to skip the whole step
+SETTINGS_WIDTH = tl.constexpr(10)
+
+# A verdict: one fp32 row for each entry, worked out on the device once its gradient is measured.
+LIVE = tl.constexpr(0)  # 1 if the entry takes this step
+DECAY = tl.constexpr(1)  # what multiplies the weights
+STEP_SIZE = tl.constexpr(2)  # what multiplies the update
+FACTOR = tl.constexpr(3)  # Muon: the root of the normaliser. AdamW: the second bias correction
+VERDICT_WIDTH = tl.constexpr(4)
+
+
+@triton.jit
+def pointer(entry, column: tl.constexpr, dtype: tl.constexpr, aligned: tl.constexpr):
+    address = tl.load(entry + column).to(tl.pointer_type(dtype))
+    if aligned:
+        address = tl.multiple_of(address, 16)
+    return address
+
+
+@triton.jit
+def tile_offsets(entry, column: tl.constexpr, rows, cols, aligned: tl.constexpr):
+    stride = tl.load(entry + column)
+    if aligned:
+        stride = tl.multiple_of(stride, 8)
+    return rows[:, None].to(tl.int64) * stride + cols[None, :]
+
+
+@triton.jit
+def settings_of(entry, settings):
+    return settings + tl.load(entry + GROUP) * SETTINGS_WIDTH
+
+
+@triton.jit
+def is_live(verdict):
+    return tl.load(verdict + LIVE).to(tl.int32) != 0
+
+
+@triton.jit
+def decide(entry, settings, finite):
+    """Whether the entry takes this step. Counts the step as skipped if its gradient is to blame."""
+    wanted = (tl.load(entry + SOURCE) != 0) & (tl.load(settings + OVERFLOWED) == 0)
+    if wanted & (finite == 0):
+        tl.atomic_add(pointer(entry, SKIPPED, tl.float32, False), 1.0)
+    return wanted & finite
+
+
+@triton.jit
+def descend(entry, offsets, mask, decay, change, dtype: tl.constexpr, aligned: tl.constexpr):
+    """weights <- decay * weights - change. 16-bit weights keep what rounding takes from them."""
+    weights = pointer(entry, TARGET, dtype, aligned) + offsets
+    value = tl.load(weights, mask).to(tl.float32)
+    if dtype != tl.float32:
+        residual = pointer(entry, RESIDUAL, tl.float32, aligned) + offsets
+        value += tl.load(residual, mask)
+    value = decay * value - change
+    rounded = value.to(dtype)
+    tl.store(weights, rounded, mask)
+    if dtype != tl.float32:
+        tl.store(residual, value - rounded.to(tl.float32), mask)
+
+
+@triton.jit(do_not_specialize=list(range(7)))
+def describe_batch(entries, source, target, source_step, target_step, source_stride, target_stride):
+    """Write the entries of an evenly strided batch, with no copy from the host."""
+    index = tl.program_id(0).to(tl.int64)
+    entry = entries + index * ENTRY_WIDTH
+    tl.store(entry + SOURCE, (source + index * source_step).to(tl.int64))
+    tl.store(entry + TARGET, (target + index * target_step).to(tl.int64))
+    tl.store(entry + SOURCE_STRIDE, source_stride)
+    tl.store(entry + TARGET_STRIDE, target_stride)

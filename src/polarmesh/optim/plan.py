@@ -1,0 +1,55 @@
+"""What the optimizer decided for each parameter, as plain data."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, overload
+
+
+@dataclass(frozen=True)
+class PlanRow:
+    name: str
+    shape: tuple[int, ...]
+    algorithm: Literal["muon", "adamw"]
+    matrices: tuple[tuple[int, int], ...]
+    """The (outputs, inputs) of each matrix that Muon orthogonalises."""
+    reason: str
+    owner: int | None = None
+    """The rank that updates it; None where every rank updates its own copy."""
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Sequence[PlanRow]):
+    """A row for each parameter. It prints as a table."""
+
+    rows: tuple[PlanRow, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[PlanRow]:
+        return iter(self.rows)
+
+    @overload
+    def __getitem__(self, index: int | str) -> PlanRow: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[PlanRow]: ...
+    def __getitem__(self, index: int | str | slice) -> PlanRow | Sequence[PlanRow]:
+        """A row by position or by the parameter's name."""
+        if isinstance(index, str):
+            return {row.name: row for row in self.rows}[index]
+        return self.rows[index]
+
+    def __repr__(self) -> str:
+        lines = [("name", "shape", "algorithm", "matrices", "owner", "reason")]
+        for row in self.rows:
+            counts = Counter(row.matrices).items()
+            matrices = ", ".join(f"{count} of {_sides(shape)}" for shape, count in counts)
+            owner = "all" if row.owner is None else str(row.owner)
+            lines.append((row.name, _sides(row.shape), row.algorithm, matrices, owner, row.reason))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _sides(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

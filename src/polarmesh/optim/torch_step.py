@@ -1,0 +1,124 @@
+"""The step in plain torch operations, on any device: the twin of the fused step.
+
+Skipping is done with masks and not with branches, so that the host never waits for a GPU.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from polarmesh.optim.cut import shape_factor
+from polarmesh.optim.groups import Settings
+from polarmesh.optim.state import LossScaling, Work
+from polarmesh.ortho.torch_path import orthogonalize_batch
+
+_BATCH_ELEMENTS = 2**23
+
+
+class _Part(NamedTuple):
+    """Views of shape (count, outputs, inputs)."""
+
+    weights: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    residual: Tensor | None
+    skipped: Tensor
+
+
+def torch_step(works: Sequence[Work], settings: Sequence[Settings], scaling: LossScaling) -> None:
+    batches: dict[tuple[int, torch.Size, torch.dtype], list[_Part]] = defaultdict(list)
+    for work in works:
+        if work.cut is None:
+            _adamw(work, settings[work.group], scaling)
+            continue
+        tensors = work.weights, work.gradient, work.state["momentum_buffer"]
+        residuals = work.cut.matrices(work.state["residual"]) if _is_narrow(work.weights) else None
+        for k, (weights, *others) in enumerate(zip(*map(work.cut.matrices, tensors), strict=True)):
+            residual = residuals[k] if residuals else None
+            part = _Part(weights, others[0], others[1], residual, work.state["skipped"])
+            batches[work.group, weights.shape, weights.dtype].append(part)
+    for (group, shape, _), parts in batches.items():
+        size = max(1, _BATCH_ELEMENTS // shape.numel())
+        for start in range(0, len(parts), size):
+            _muon(parts[start : start + size], settings[group], scaling)
+
+
+def _muon(parts: Sequence[_Part], settings: Settings, scaling: LossScaling) -> None:
+    before = torch.cat([part.momentum for part in parts])
+    gradient = _unscaled(torch.cat([part.gradient for part in parts]), before.dtype, scaling)
+    momentum = before.lerp(gradient, 1.0 - settings.momentum)
+    direction = gradient.lerp(momentum, settings.momentum) if settings.nesterov else momentum
+    live, skipped = _decide(direction.abs().amax((1, 2), keepdim=True).isfinite(), scaling)
+    # With no gradient to feed the momentum, the update fades instead of staying full size.
+    norm_floor = (gradient.abs().amax((1, 2), keepdim=True) == 0) * settings.eps
+    update = orthogonalize_batch(direction.where(live, 0.0), settings.schedule, norm_floor)
+
+    lr = _on(before.device, settings.lr)
+    change = update.to(before.dtype).mul_(
+        lr * shape_factor(settings.adjust_lr_fn, *before.shape[1:])
+    )
+    decay = 1.0 - live.to(before.dtype) * (lr * settings.weight_decay)
+    results = momentum.where(live, before), skipped, decay, change
+    for part, *own in zip(parts, *(result.chunk(len(parts)) for result in results), strict=True):
+        part.momentum.copy_(own[0])
+        part.skipped.add_(own[1].sum())
+        _descend(part.weights, part.residual, own[2], own[3])
+
+
+def _adamw(work: Work, settings: Settings, scaling: LossScaling) -> None:
+    mean, variance, step = (work.state[key] for key in ("exp_avg", "exp_avg_sq", "step"))
+    gradient = _unscaled(work.gradient, mean.dtype, scaling)
+    live, skipped = _decide(gradient.abs().amax().isfinite(), scaling)
+    work.state["skipped"].add_(skipped)
+    step.add_(live)
+
+    beta1, beta2 = settings.adamw_betas
+    gradient, on = gradient.where(live, 0.0), live.to(mean.dtype)
+    mean.lerp_(gradient, on * (1.0 - beta1))
+    variance.mul_(1.0 - on * (1.0 - beta2)).addcmul_(gradient, gradient, value=1.0 - beta2)
+    count = step.clamp(min=1.0).to(mean.dtype)
+    spread = variance.sqrt().div_(_bias(beta2, count).sqrt()).add_(settings.adamw_eps)
+    lr = _on(mean.device, settings.lr)
+    change = torch.div(mean, spread, out=spread).mul_(lr / _bias(beta1, count)).where(live, 0.0)
+    residual = work.state["residual"] if _is_narrow(work.weights) else None
+    _descend(work.weights, residual, 1.0 - on * (lr * settings.weight_decay), change)
+
+
+def _bias(beta: float, count: Tensor) -> Tensor:
+    """1 - beta^count, without the cancellation that costs fp32 three digits."""
+    return -torch.expm1(count * (math.log(beta) if beta else -math.inf))
+
+
+def _decide(finite: Tensor, scaling: LossScaling) -> tuple[Tensor, Tensor]:
+    """Which matrices take the step, and which skip it for a gradient of their own."""
+    if scaling.overflowed is None:
+        return finite, ~finite
+    wanted = scaling.overflowed.to(finite.device, non_blocking=not finite.is_cpu).reshape(()) == 0
+    return finite & wanted, ~finite & wanted
+
+
+def _unscaled(gradient: Tensor, dtype: torch.dtype, scaling: LossScaling) -> Tensor:
+    gradient = gradient.to(dtype)
+    if scaling.scale is None:
+        return gradient
+    return gradient / _on(gradient.device, scaling.scale.reshape(()))
+
+
+def _on(device: torch.device, value: float | Tensor) -> float | Tensor:
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _is_narrow(weights: Tensor) -> bool:
+    return weights.dtype.itemsize < 4
+
+
+def _descend(weights: Tensor, residual: Tensor | None, decay: Tensor, change: Tensor) -> None:
+    if residual is None:
+        weights.mul_(decay).sub_(change)
+        return
+    weights.copy_(residual.add_(weights).mul_(decay).sub_(change))
+    residual.sub_(weights)

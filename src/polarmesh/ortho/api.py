@@ -1,0 +1,129 @@
+"""`orthogonalize`, and the choice of back end."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from polarmesh.errors import BackendUnavailableError
+from polarmesh.kernels.probe import probe
+from polarmesh.ortho import torch_path
+from polarmesh.ortho.planner import Plan, kernel_plan
+from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
+
+BACKENDS = ("auto", "triton", "torch")
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@torch.no_grad()
+def orthogonalize(
+    x: Tensor, schedule: ScheduleLike = "default", backend: str = "auto", out: Tensor | None = None
+) -> Tensor:
+    """Approximate the polar factor U V^T of each matrix x = U S V^T, by Newton-Schulz iteration.
+
+    Each matrix is divided by its Frobenius norm, and the schedule's odd polynomials then take its
+    singular values towards 1. The result does not depend on the scale of x, and carries no
+    gradient. A matrix of zeros gives zeros; one with an inf or a NaN gives NaNs.
+
+    Args:
+        x: a (..., rows, cols) tensor of any float dtype and strides. It is left as it was.
+        schedule: "default", "accurate", "jordan", "quintic", "polar_express", "cans", a list of
+            (a, b, c) triples for a x + b x^3 + c x^5, or a `Schedule`.
+        backend: "triton", "torch", or "auto" for Triton wherever it can run.
+        out: where to write the result. It may be x.
+
+    Returns:
+        A tensor of x's shape, dtype and device.
+    """
+    if torch.compiler.is_compiling():  # planning and launching cannot be traced
+        untraced: Callable[..., Tensor] = torch.compiler.disable(orthogonalize)
+        return untraced(x, schedule, backend, out)
+    _check(x, out)
+    schedule = as_schedule(schedule)
+    resolve_backend(backend, x.device)
+    if x.numel() == 0:
+        return x.new_empty(x.shape) if out is None else out
+    batch = x.resolve_neg().reshape(-1, *x.shape[-2:])
+    found = triton_plan(backend, schedule, x.shape[-2:], x.dtype, x.device)
+    if found is None:
+        result = torch_path.orthogonalize_batch(batch, schedule)
+    else:
+        from polarmesh.ortho import triton_path
+
+        if batch.dtype not in KERNEL_DTYPES:
+            batch = torch_path.normalise(batch).float()
+        result = triton_path.orthogonalize_batch(batch, found.program)
+    result = result.reshape(x.shape)
+    return result.to(x.dtype) if out is None else out.copy_(result)
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; pass 'auto', 'triton' or 'torch'")
+
+
+def resolve_backend(backend: str, device: torch.device) -> Literal["triton", "torch"]:
+    """The path that `backend` means on `device`. Raises if a named one cannot run there."""
+    check_backend(backend)
+    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
+        return "torch"
+    found = probe(device)
+    if not found.usable and backend == "triton":
+        raise BackendUnavailableError(
+            f"backend 'triton' cannot run: {found.reason}. Pass backend='torch' or 'auto'."
+        )
+    return "triton" if found.usable else "torch"
+
+
+def triton_plan(
+    backend: str,
+    schedule: Schedule,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Plan | None:
+    """The kernels' plan for a matrix, or None if the torch path is to run."""
+    if resolve_backend(backend, device) == "torch" or (backend, dtype) == ("auto", torch.float64):
+        return None
+    found = kernel_plan(schedule, shape)
+    if found is None and backend == "triton":
+        raise ValueError(
+            "the schedule needs more precision than the fp16 of backend 'triton'; pass "
+            "backend='auto' or 'torch', or design it with a wider tolerance"
+        )
+    return found
+
+
+def _check(x: Tensor, out: Tensor | None) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; pass a torch.Tensor, as torch.as_tensor(x)")
+    check_plain_float("x", x)
+    if x.ndim < 2:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, and a matrix has two dimensions; for a vector, pass "
+            "x.reshape(1, -1)"
+        )
+    if out is None:
+        return
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out is a {type(out).__name__}; pass torch.empty_like(x) or None")
+    check_plain_float("out", out)
+    if (out.shape, out.dtype, out.device) != (x.shape, x.dtype, x.device):
+        raise ValueError(
+            f"out is {tuple(out.shape)} {out.dtype} on {out.device}, and x is {tuple(x.shape)} "
+            f"{x.dtype} on {x.device}; pass out=torch.empty_like(x)"
+        )
+
+
+def check_plain_float(name: str, tensor: Tensor) -> None:
+    """Raise unless `tensor` is dense, real, floating-point and whole on this process."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
+        raise TypeError(f"{name} is {kind}; pass a dense tensor, as from .to_dense()")
+    if tensor.is_complex():
+        raise TypeError(f"{name} is complex ({tensor.dtype}); pass a real floating-point tensor")
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} has dtype {tensor.dtype}; convert it with .float()")
+    if hasattr(tensor, "device_mesh"):
+        raise TypeError(f"{name} is a DTensor; pass a whole tensor, as from .full_tensor()")

@@ -1,0 +1,85 @@
+"""The precisions in which the torch path can compute on each device, and which to take."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import torch
+
+from polarmesh.ortho import rounding
+from polarmesh.ortho.cost import TORCH
+from polarmesh.ortho.planner import Plan, plan
+from polarmesh.ortho.schedule import Schedule
+
+ROUNDOFF = {
+    torch.bfloat16: rounding.BF16,
+    torch.float16: rounding.FP16,
+    torch.float32: rounding.FP32,
+    torch.float64: rounding.FP64,
+}
+
+# Below this side, a CPU's bf16 products are no faster than its fp32 ones.
+_SMALLEST_BF16_SIDE = 256
+_BF16_SPEEDUP = 2.5
+
+
+@dataclass(frozen=True)
+class Choice:
+    dtype: torch.dtype
+    plan: Plan
+
+
+def choose(
+    schedule: Schedule, short: int, long: int, dtype: torch.dtype, device: torch.device
+) -> Choice:
+    """The fastest precision that is stable. A float64 input is computed in float64."""
+
+    def planned(precision: torch.dtype) -> Choice | None:
+        found = plan(schedule, short, long, ROUNDOFF[precision], TORCH)
+        return Choice(precision, found) if found else None
+
+    wide = planned(torch.float64 if dtype == torch.float64 else _wide_dtype(device))
+    if wide is None:
+        raise ValueError(
+            f"rounding makes the schedule {list(schedule.steps)} explode; make one with "
+            "Schedule.design, which leaves a margin between steps"
+        )
+    if dtype == torch.float64:
+        return wide
+    if device.type == "cuda":
+        return planned(torch.float16) or wide
+    if device.type == "cpu" and short >= _SMALLEST_BF16_SIDE and cpu_has_fast_bf16():
+        narrow = planned(torch.bfloat16)
+        if narrow and narrow.plan.cost < _BF16_SPEEDUP * wide.plan.cost:
+            return narrow
+    return wide
+
+
+def _wide_dtype(device: torch.device) -> torch.dtype:
+    """float32, unless the user has told torch to multiply it in TF32 or bf16."""
+    if device.type == "cuda":
+        setting = torch.backends.cuda.matmul.fp32_precision
+    elif device.type == "cpu":
+        setting = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    else:
+        return torch.float32
+    return torch.float32 if setting in ("none", "ieee") else torch.float64
+
+
+def cpu_has_fast_bf16() -> bool:
+    """Whether bf16 products run on instructions made for them. Emulated ones are far slower."""
+    return bool(torch.backends.mkldnn.enabled) and _has_bf16_instructions()
+
+
+@functools.cache
+def _has_bf16_instructions() -> bool:
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return False
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability.startswith("SVE"):
+        return True
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
+    allowed = limit.upper() not in ("AVX512_CORE", "AVX512_CORE_VNNI")
+    return capability == "AVX512" and allowed and torch.cpu._is_avx512_bf16_supported()

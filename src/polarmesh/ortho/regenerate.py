@@ -1,0 +1,41 @@
+"""`python -m polarmesh.ortho.regenerate` designs the shipped schedules again and stores them."""
+
+from pathlib import Path
+
+from polarmesh.ortho import rounding
+from polarmesh.ortho.design import fit_form
+from polarmesh.ortho.polynomial import degree_of
+from polarmesh.ortho.schedule import Schedule
+
+
+def design_default() -> Schedule:
+    # Aiming above 1e-3 gives up some height there for less ripple everywhere else.
+    first, *others = (
+        # The fewest products for large square matrices.
+        fit_form([[9], [17], [17]], 1.15e-3, rounding.FP16),
+        # Two passes of the Gram iteration, for long ones.
+        fit_form([[3, 17], [3, 17]], 1.25e-3, rounding.FP16),
+        # The least memory traffic, and the one that is stable in bf16.
+        fit_form([[5], [9], [9], [9]], 1.15e-3, rounding.BF16),
+    )
+    return Schedule(first, tuple(others), tolerance=0.17)
+
+
+def design_accurate() -> Schedule:
+    # Aiming below 1e-4 and 1% leaves room for the rounding of the input and the output.
+    return Schedule.design(lower=0.9e-4, tolerance=0.008)
+
+
+DESIGNERS = {"default": design_default, "accurate": design_accurate}
+
+
+def main() -> None:
+    for name, designer in DESIGNERS.items():
+        schedule = designer()
+        path = Path(__file__).with_name("schedules") / f"{name}.json"
+        path.write_text(schedule.to_json() + "\n")
+        print(f"{path}: degrees {[list(map(degree_of, form)) for form in schedule.forms]}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Runs a program with torch's own products, on any device: the twin of the Triton path."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from polarmesh.ortho.precision import choose
+from polarmesh.ortho.program import STORED_NORM, Output, Product, Program, last_uses
+from polarmesh.ortho.schedule import Schedule
+
+
+def orthogonalize_batch(x: Tensor, schedule: Schedule, norm_floor: Tensor | None = None) -> Tensor:
+    """Orthogonalise a (batch, rows, cols) tensor. The result is in the working precision."""
+    short, long = sorted(x.shape[1:])
+    choice = choose(schedule, short, long, x.dtype, x.device)
+    return run(choice.plan.program, normalise(x, norm_floor).to(choice.dtype))
+
+
+def normalise(x: Tensor, norm_floor: Tensor | None = None) -> Tensor:
+    """Scale each matrix to `STORED_NORM`, as if its norm were at least `norm_floor`."""
+    x = x if x.dtype == torch.float64 else x.float()
+    # Dividing by the largest entry first keeps the squares from overflowing or vanishing.
+    largest = torch.maximum(x.amax((1, 2), keepdim=True), -x.amin((1, 2), keepdim=True))
+    largest = largest.masked_fill(largest == 0, 1.0)
+    x = x / largest
+    # Row by row, because a single running sum drifts over millions of entries.
+    norm = torch.linalg.vector_norm(x, dim=2, keepdim=True) if x.shape[2] < 2**15 else x
+    norm = norm.square().sum((1, 2), keepdim=True).sqrt().clamp(min=1.0)
+    if norm_floor is not None:
+        norm = torch.maximum(norm, norm_floor / largest)
+    return x.mul_(STORED_NORM / norm)
+
+
+def run(program: Program, x: Tensor) -> Tensor:
+    """Run `program` on a normalised batch, in the batch's dtype."""
+    tall = x.shape[1] > x.shape[2]
+    matrices = {0: x}
+    del x
+    with _without_autocast(matrices[0].device.type):
+        for product, finished in zip(program, last_uses(program), strict=True):
+            matrices.update(_multiply(product, matrices, tall))
+            for number in finished:
+                del matrices[number]
+    return matrices[program[-1].outputs[0].target]
+
+
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _multiply(product: Product, matrices: dict[int, Tensor], tall: bool) -> dict[int, Tensor]:
+    left, right = product.operands(matrices, tall)
+    addends = [matrices[number] for number in product.addends]
+    if left.dtype == torch.bfloat16:
+        return {o.target: _fused(o, left, right, addends) for o in product.outputs}
+    exact = _wide_product(left, right)
+    results = {}
+    for output in product.outputs:
+        last = output is product.outputs[-1]
+        total = exact.mul_(output.scale) if last else exact * output.scale
+        results[output.target] = _add(total, output, addends).to(left.dtype)
+    return results
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype != torch.float16:
+        return torch.bmm(left, right)
+    if left.is_cuda:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float())
+
+
+def _fused(output: Output, left: Tensor, right: Tensor, addends: list[Tensor]) -> Tensor:
+    """A CPU cannot return a bf16 product unrounded, but can add one term before it rounds."""
+    first, weight = (addends[0], output.weights[0]) if addends else (left.new_zeros(()), 0.0)
+    total = torch.baddbmm(first, left, right, beta=weight, alpha=output.scale)
+    if len(addends) < 2 and not output.identity:
+        return total
+    return _add(total.float(), output, addends, skip=1).to(left.dtype)
+
+
+def _add(total: Tensor, output: Output, addends: list[Tensor], skip: int = 0) -> Tensor:
+    for weight, addend in zip(output.weights[skip:], addends[skip:], strict=True):
+        total.add_(addend, alpha=weight)
+    if output.identity:
+        total.diagonal(dim1=1, dim2=2).add_(output.identity)
+    return total
