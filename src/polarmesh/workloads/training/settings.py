@@ -22,7 +22,7 @@ class Preset:
 
 
 PRESETS = {
-    "tiny": Preset(3, 4, 128, 64, 32, steps=600, warmup_steps=30, muon_lr=1e-2, adamw_lr=5e-3),
+    "tiny": Preset(3, 4, 128, 64, 16, steps=600, warmup_steps=30, muon_lr=1e-2, adamw_lr=5e-3),
     "small": Preset(6, 6, 384, 256, 32, steps=1000, warmup_steps=60, muon_lr=4e-3, adamw_lr=2e-3),
     "medium": Preset(8, 8, 512, 512, 32, steps=1000, warmup_steps=80, muon_lr=3e-3, adamw_lr=1e-3),
     "gpt2": Preset(
@@ -78,11 +78,9 @@ class Request:
         _check_choice("--optimizer", self.optimizer, OPTIMIZERS)
         _check_choice("--preset", self.preset, tuple(PRESETS))
         _check_choice("--device", self.device, DEVICES)
-        for flag, count in (("--steps", self.steps), ("--batch-size", self.batch_size)):
-            if count is not None and not 1 <= count < 2**31:
-                raise ValueError(f"{flag} is {count}; give a whole number from 1 to {2**31 - 1}")
-        if self.seed is not None and not 0 <= self.seed < 2**32:
-            raise ValueError(f"--seed is {self.seed}; give a whole number from 0 to {2**32 - 1}")
+        _check_range("--steps", self.steps, 1, 10**9)
+        _check_range("--batch-size", self.batch_size, 1, 2**16)
+        _check_range("--seed", self.seed, 0, 2**32 - 1)
         if self.lr is not None and not 0 < self.lr <= 1e6:
             raise ValueError(f"--lr is {self.lr}; give a small positive number, such as 0.003")
         if not self.save_every >= 0:
@@ -116,6 +114,11 @@ class Request:
                     f"{flag} is {given}, but {checkpoint} was trained with {stored}; "
                     f"leave {flag} out, or start a new run without --resume"
                 )
+
+
+def _check_range(flag: str, value: int | None, lowest: int, highest: int) -> None:
+    if value is not None and not lowest <= value <= highest:
+        raise ValueError(f"{flag} is {value}; give a whole number from {lowest} to {highest}")
 
 
 def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:

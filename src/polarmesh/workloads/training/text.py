@@ -63,6 +63,8 @@ def _user_file(path: Path) -> bytes:
             f"--text {path} cannot be read ({error.strerror}); name a readable text file, "
             "or leave --text out to train on Python's standard library"
         ) from error
+    except MemoryError:
+        raise ValueError(f"--text {path} does not fit in memory; use a part of it") from None
     for kind, signature in _CONTAINERS.items():
         if re.match(signature, data):
             raise ValueError(f"--text {path} is {kind}; extract the text and name that file")

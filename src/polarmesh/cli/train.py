@@ -1,0 +1,187 @@
+"""`polarmesh train`."""
+
+import contextlib
+import dataclasses
+import shlex
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from polarmesh.cli.output import JsonFlag, console, print_json
+from polarmesh.workloads.training.settings import DEVICES, OPTIMIZERS, PRESETS, Request
+
+if TYPE_CHECKING:
+    from polarmesh.workloads.training.run import Summary, Update
+
+_LOG_LINES = 10
+
+
+def train(
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            readable=False,
+            help="The text to train on.",
+            show_default="Python's standard library",
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Steps in the whole run.", show_default="the preset's"),
+    ] = None,
+    optimizer: Annotated[
+        str | None,
+        typer.Option(metavar="|".join(OPTIMIZERS), help="The optimizer.", show_default="muon"),
+    ] = None,
+    preset: Annotated[
+        str | None,
+        typer.Option(metavar="|".join(PRESETS), help="The model's size.", show_default="tiny"),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            readable=False,
+            help="Where checkpoint.pt goes. Another run's is never replaced.",
+            show_default="a new runs/train-NNN",
+        ),
+    ] = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Continue the run in --out, or the last one under runs/."),
+    ] = False,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Sequences a step, over all ranks.", show_default="the preset's"
+        ),
+    ] = None,
+    lr: Annotated[
+        float | None, typer.Option(help="Peak learning rate.", show_default="the preset's")
+    ] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Seeds the weights and the batches.", show_default="0"),
+    ] = None,
+    save_every: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Time between checkpoints.")
+    ] = Request.save_every,
+    device: Annotated[
+        str, typer.Option(metavar="|".join(DEVICES), help="Where to train.")
+    ] = "auto",
+    backend: Annotated[
+        str, typer.Option(metavar="auto|nccl|mpi|gloo", help="How the ranks communicate.")
+    ] = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a byte-level GPT with Muon, alone or under torchrun, mpiexec or srun."""
+    request = Request(
+        text=text,
+        steps=steps,
+        optimizer=optimizer,
+        preset=preset,
+        batch_size=batch_size,
+        lr=lr,
+        seed=seed,
+        out=out,
+        resume=resume,
+        save_every=save_every,
+        device=device,
+    )
+    from polarmesh.workloads.training import run
+
+    with run.connect(backend, device) as comm:
+        speaks = comm.rank == 0
+        with _progress(shown=speaks) as report:
+            summary = run.train(request, comm, report)
+        if speaks:
+            _print(summary, as_json=as_json)
+        # A launcher ends every rank once one fails, so none leaves before rank 0 has printed.
+        comm.barrier()
+    if summary.stopped_by is not None:
+        raise typer.Exit(128 + signal.Signals[summary.stopped_by])
+
+
+@contextlib.contextmanager
+def _progress(*, shown: bool) -> Iterator[Callable[["Update"], None]]:
+    """A bar on a terminal and a few plain lines in a log, both on standard error."""
+    log = console(stderr=True)
+    bar = Progress(
+        TextColumn("training"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=log,
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    logged: set[int] = set()
+
+    def draw(update: "Update") -> None:
+        if update.loss is None:
+            bar.add_task("", total=update.steps, completed=update.step)
+            bar.start()
+        else:
+            bar.update(
+                bar.task_ids[0], completed=update.step, description=f"loss {update.loss:.3f}"
+            )
+
+    def write(update: "Update") -> None:
+        line = update.step * _LOG_LINES // update.steps
+        if shown and update.loss is not None and line not in logged:
+            logged.add(line)
+            log.print(f"step {update.step}/{update.steps}  loss {update.loss:.3f}")
+
+    try:
+        yield draw if shown and log.is_interactive else write
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _print(summary: "Summary", *, as_json: bool) -> None:
+    if as_json:
+        print_json(dataclasses.asdict(summary))
+    else:
+        for name, value in _rows(summary).items():
+            console().print(f"{name:<17}{_printable(value)}", soft_wrap=True)
+    notes = [f"warning: {warning}" for warning in summary.warnings]
+    if summary.stopped_by is not None:
+        notes.append(
+            f"stopped by {summary.stopped_by} and saved at step {summary.step}; continue with: "
+            f"polarmesh train --resume --out {shlex.quote(str(Path(summary.checkpoint).parent))}"
+        )
+    for note in notes:
+        console(stderr=True).print(f"polarmesh: {_printable(note)}", soft_wrap=True)
+
+
+def _rows(run: "Summary") -> dict[str, str]:
+    source = run.text or "Python's standard library"
+    optimizer = f"Muon, {run.ortho_backend} path" if run.ortho_backend else "AdamW"
+    ranks = f"{run.world_size} ranks over {run.backend}" if run.world_size > 1 else "1 rank"
+    resumed = f", resumed at {run.resumed_from_step:,}" if run.resumed_from_step else ""
+    speed = "no steps were left"
+    if run.tokens_per_second is not None:
+        speed = f"{run.tokens_per_second:,.0f} tokens/s, {run.seconds:.1f} s in all"
+    return {
+        "Text": f"{source}, {run.text_bytes:,} bytes",
+        "Model": f"{run.preset} GPT, {run.parameters:,} parameters",
+        "Optimizer": f"{optimizer}, lr {run.lr:g}",
+        "Device": f"{run.device}, {run.precision}, {ranks}",
+        "Steps": f"{run.step:,} of {run.steps:,}{resumed}",
+        "Training loss": f"{run.first_loss:.3f} -> {run.final_loss:.3f}",
+        "Validation loss": f"{run.first_validation_loss:.3f} -> {run.validation_loss:.3f}",
+        "Speed": speed,
+        "Checkpoint": run.checkpoint,
+    }
+
+
+def _printable(text: str) -> str:
+    """A path may hold control characters, or bytes that are not text: show them as escapes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

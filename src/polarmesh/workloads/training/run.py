@@ -1,0 +1,260 @@
+"""A training run from start to end: step, watch the loss, save, and sum up."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polarmesh.comm import Communicator, init
+from polarmesh.ddp.agreement import control_device
+from polarmesh.errors import PolarmeshError
+from polarmesh.ortho import resolve_backend
+from polarmesh.workloads.training import checkpoint
+from polarmesh.workloads.training.interrupts import StopRequest
+from polarmesh.workloads.training.model import VOCABULARY, uses_bf16
+from polarmesh.workloads.training.settings import Request
+from polarmesh.workloads.training.setup import RunError, Setup, set_up, together
+from polarmesh.workloads.training.trainer import Trainer
+
+# Guessing every byte alike scores ln 256. A loss of three times that means that the run is lost,
+# and with Muon's bounded updates it may never get as far as NaN.
+DIVERGED_LOSS = 3 * math.log(VOCABULARY)
+# Reading a loss waits for the GPU, so there it is read for several steps at once.
+_GPU_STEPS_PER_READING = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a run went. The fields are the keys of `--json`: add to them, change none."""
+
+    first_loss: float
+    final_loss: float
+    first_validation_loss: float
+    validation_loss: float
+    tokens_per_second: float | None
+    seconds: float
+    step: int
+    steps: int
+    resumed_from_step: int | None
+    stopped_by: str | None
+    world_size: int
+    backend: str
+    device: str
+    precision: str
+    optimizer: str
+    ortho_backend: str | None
+    preset: str
+    parameters: int
+    batch_size: int
+    context: int
+    lr: float
+    seed: int
+    text: str | None
+    text_bytes: int
+    checkpoint: str
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Update:
+    """Where a run stands. `loss` is None before its first step."""
+
+    step: int
+    steps: int
+    loss: float | None
+
+
+def connect(backend: str, device: str) -> Communicator:
+    return init(backend, device="cpu" if device in ("cpu", "mps") else None)
+
+
+def train(
+    request: Request, comm: Communicator, report: Callable[[Update], None] = lambda update: None
+) -> Summary:
+    """Carry out `request` on all the ranks of `comm`. Each gets the same losses or RunError."""
+    with contextlib.ExitStack() as stack:
+        setup = set_up(request, comm, stack)
+        try:
+            trainer = Trainer(setup.settings, setup.windows, comm, setup.device)
+            stack.enter_context(trainer.averager)
+            stop = stack.enter_context(StopRequest())
+            return _Run(setup, trainer, comm, stop, request.save_every).complete(report)
+        except torch.OutOfMemoryError as error:
+            raise PolarmeshError(
+                f"the {setup.settings.preset} model ran out of memory on {setup.device}; "
+                "free the device, or choose a smaller --preset or --batch-size"
+            ) from error
+
+
+class _Run:
+    def __init__(
+        self,
+        setup: Setup,
+        trainer: Trainer,
+        comm: Communicator,
+        stop: StopRequest,
+        save_every: float,
+    ) -> None:
+        self._setup, self._trainer, self._comm = setup, trainer, comm
+        self._stop, self._save_every = stop, save_every
+        self._stopped_by: str | None = None
+        self._seconds = 0.0
+        self._timed_steps, self._timed_seconds = 0, 0.0
+        saved = setup.resumed
+        if saved is None:
+            self._step = 0
+            self._first_loss = self._final_loss = math.nan
+            self._first_validation_loss = self._validation_loss()
+        else:
+            trainer.model.load_state_dict(saved.model)
+            trainer.optimizer.load_state_dict(saved.optimizer)
+            self._step = saved.step
+            self._first_loss, self._final_loss = saved.first_loss, saved.final_loss
+            self._first_validation_loss = saved.first_validation_loss
+        self._start_step = self._saved_step = self._step
+        self._saved_at = time.monotonic()
+
+    def complete(self, report: Callable[[Update], None]) -> Summary:
+        steps = self._setup.steps
+        report(Update(self._step, steps, None))
+        while self._step < steps and self._stopped_by is None:
+            save_is_due = self._advance()
+            # Ctrl-C also ends a `| tee`, and writing to its pipe would end us before the save.
+            if not self._stop.signal_number:
+                report(Update(self._step, steps, self._final_loss))
+            if save_is_due and self._step < steps and self._stopped_by is None:
+                self._validation_loss()  # never replace a good checkpoint with broken weights
+                self._save()
+        validation_loss = self._validation_loss()
+        if self._step > self._saved_step:
+            self._save()
+        return self._summary(validation_loss)
+
+    def _advance(self) -> bool:
+        """Take the steps up to the next reading of the loss; returns whether it is time to save."""
+        warming_up = self._step == self._start_step
+        stride = 1 if warming_up or self._setup.device.type == "cpu" else _GPU_STEPS_PER_READING
+        last = min((self._step // stride + 1) * stride, self._setup.steps)
+        steps = range(self._step + 1, last + 1)
+
+        began = time.perf_counter()
+        parts = torch.stack([self._trainer.step(step) for step in steps]).cpu()
+        # The wishes travel with the losses, so that all ranks stop or save at the same step.
+        wishes = [self._stop.signal_number == number for number in _STOP_SIGNALS]
+        wishes.append(time.monotonic() - self._saved_at >= self._save_every)
+        totals = self._sum(torch.cat([parts, torch.tensor(wishes, dtype=parts.dtype)]))
+        losses, (*signalled, save_is_due) = totals[: len(steps)], totals[len(steps) :]
+        seconds = time.perf_counter() - began
+
+        for step, loss in zip(steps, losses, strict=True):
+            self._check(loss, "loss", step)
+        if self._step == 0:
+            self._first_loss = losses[0]
+        self._step, self._final_loss = last, losses[-1]
+        self._seconds += seconds
+        if not warming_up:  # the first step compiles kernels and allocates
+            self._timed_steps += len(steps)
+            self._timed_seconds += seconds
+        for number, ranks in zip(_STOP_SIGNALS, signalled, strict=True):
+            if ranks and last < self._setup.steps:
+                self._stopped_by = number.name
+        return bool(save_is_due)
+
+    def _sum(self, parts: Tensor) -> list[float]:
+        if self._comm.size > 1:
+            parts = parts.to(control_device(self._comm))
+            self._comm.all_reduce(parts)
+        return parts.tolist()
+
+    def _validation_loss(self) -> float:
+        (loss,) = self._sum(self._trainer.validation_loss().reshape(1))
+        if not math.isfinite(loss):
+            self._check(loss, "validation loss", self._step)
+        return loss
+
+    def _check(self, loss: float, name: str, step: int) -> None:
+        if loss <= DIVERGED_LOSS:
+            return
+        fault = f"reached {loss:.4g}" if math.isfinite(loss) else "is no longer finite"
+        kept = "nothing was saved"
+        if self._saved_step:
+            kept = f"{self._setup.checkpoint_path} still holds step {self._saved_step}"
+        raise RunError(
+            f"training diverged at step {step}: the {name} {fault}, and {kept}; "
+            f"start a new run with an --lr well below {self._setup.settings.lr:g}"
+        )
+
+    def _save(self) -> None:
+        setup = self._setup
+        self._comm.barrier()  # raises if a failed collective has left garbage in the weights
+        with together(self._comm):
+            if self._comm.rank == 0:
+                state = checkpoint.Checkpoint(
+                    settings=setup.settings,
+                    text_path=None if setup.text.path is None else str(setup.text.path.absolute()),
+                    text_sha256=setup.text.sha256,
+                    step=self._step,
+                    steps=setup.steps,
+                    first_loss=self._first_loss,
+                    final_loss=self._final_loss,
+                    first_validation_loss=self._first_validation_loss,
+                    model=self._trainer.model.state_dict(),
+                    optimizer=self._trainer.optimizer.state_dict(),
+                )
+                checkpoint.save(state, setup.checkpoint_path)
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+
+    def _summary(self, validation_loss: float) -> Summary:
+        setup, settings, device = self._setup, self._setup.settings, self._setup.device
+        steps, seconds = self._timed_steps, self._timed_seconds
+        if not steps:
+            steps, seconds = self._step - self._start_step, self._seconds
+        tokens = steps * settings.batch_size * settings.context
+        uses_muon = settings.optimizer == "muon"
+        return Summary(
+            first_loss=self._first_loss,
+            final_loss=self._final_loss,
+            first_validation_loss=self._first_validation_loss,
+            validation_loss=validation_loss,
+            tokens_per_second=tokens / seconds if steps else None,
+            seconds=self._seconds,
+            step=self._step,
+            steps=setup.steps,
+            resumed_from_step=self._start_step or None,
+            stopped_by=self._stopped_by,
+            world_size=self._comm.size,
+            backend=self._comm.backend,
+            device=device.type,
+            precision="bf16" if uses_bf16(device) else "fp32",
+            optimizer=settings.optimizer,
+            ortho_backend=resolve_backend("auto", device) if uses_muon else None,
+            preset=settings.preset,
+            parameters=sum(p.numel() for p in self._trainer.model.parameters()),
+            batch_size=settings.batch_size,
+            context=settings.context,
+            lr=settings.lr,
+            seed=settings.seed,
+            text=None if setup.text.path is None else str(setup.text.path),
+            text_bytes=len(setup.text.data),
+            checkpoint=str(setup.checkpoint_path),
+            warnings=self._warnings(validation_loss),
+        )
+
+    def _warnings(self, validation_loss: float) -> list[str]:
+        text, warnings = self._setup.text, []
+        if b"\0" in text.data:
+            warnings.append(
+                f"{text.name} holds NUL bytes, so it may be binary or UTF-16 without a byte order "
+                "mark; if it is text, save it as UTF-8"
+            )
+        if validation_loss > self._first_validation_loss:
+            warnings.append(
+                "the validation loss rose; use a longer text, fewer --steps or a lower --lr"
+            )
+        return warnings

@@ -1,0 +1,74 @@
+"""`polarmesh train` on several real processes."""
+
+import json
+
+import multirank
+import pytest
+import torch
+
+TRAIN = ["-m", "polarmesh", "train", "--json"]
+ON_CPU = [*TRAIN, "--device", "cpu"]
+OPTIONS = "--text text.txt --batch-size 5"  # neither 2 nor 3 ranks get equal shares
+LOSSES = ("first_loss", "final_loss", "first_validation_loss", "validation_loss")
+
+
+def test_a_run_is_the_same_on_any_ranks_and_launcher(train):
+    options = f"{OPTIONS} --optimizer adamw"
+    alone = train(f"{options} --steps 9 --out alone --json").summary
+    first = [*ON_CPU, *options.split(), "--steps", "3"]
+    begun = json.loads(multirank.run(first, 2, launcher="torchrun").check().stdout)
+    assert (begun["world_size"], begun["backend"]) == (2, "gloo")
+    job = multirank.run([*ON_CPU, "--resume", "--steps", "6"], 3, launcher="mpiexec").check()
+    continued = json.loads(job.stdout)
+    assert (continued["world_size"], continued["backend"]) == (3, "mpi")
+    ended = train("--resume --steps 9 --json").summary
+    assert ended["resumed_from_step"] == 6
+    for key in LOSSES:
+        assert ended[key] == pytest.approx(alone[key], rel=1e-5)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
+def test_ctrl_c_saves_and_muon_resumes_on_one_rank(train, folder, launcher):
+    # The progress lines move to standard output, which is what the job can be watched by.
+    script = "import sys; from polarmesh.cli import main; sys.stderr = sys.stdout; main()"
+    options = f"train --device cpu {OPTIONS} --steps 100000 --out run"
+    with multirank.Job(["-c", script, *options.split()], 2, launcher=launcher) as job:
+        job.wait_for_output("step 1/")
+        job.interrupt()
+        result = job.wait(60)
+    assert not result.timed_out, result
+    saved = torch.load("run/checkpoint.pt", weights_only=True)["step"]
+    assert f"saved at step {saved};" in result.stdout
+    resumed = train(f"--resume --out run --steps {saved + 2} --json").summary
+    alone = train(f"{OPTIONS} --steps {saved + 2} --json").summary
+    # Muon may orthogonalise in bf16, which turns a last-bit difference into one of 2**-8.
+    assert resumed["validation_loss"] == pytest.approx(alone["validation_loss"], rel=2**-8)
+
+
+def test_a_fault_on_rank_0_alone_ends_every_rank_with_its_message(folder):
+    (folder / "checkpoint.pt").write_text("mine")
+    job = multirank.run([*ON_CPU, *OPTIONS.split(), "--out", "."], 2, launcher="mpiexec")
+    assert job.returncode == 1, job
+    assert "checkpoint.pt already exists" in job.stderr
+    assert "Traceback" not in job.stderr
+    assert (folder / "checkpoint.pt").read_text() == "mine"
+
+
+def test_ranks_with_different_texts_are_refused(folder):
+    script = (
+        "import os, sys, pathlib; from polarmesh.cli import main; rank = os.environ['RANK'];"
+        "pathlib.Path(rank).write_text(rank * 1000);"
+        "sys.argv[1:] = ['train', '--device', 'cpu', '--text', rank]; main()"
+    )
+    job = multirank.run(["-c", script], 2)
+    assert job.returncodes == [1, 1], job
+    assert all("the text differs between ranks" in stderr for stderr in job.stderrs)
+    assert "Traceback" not in job.stderr
+
+
+@pytest.mark.gpu
+def test_two_nccl_ranks_learn(folder):
+    arguments = [*TRAIN, "--backend", "nccl", "--steps", "40"]
+    run = json.loads(multirank.run(arguments, 2, backend="nccl").check().stdout)
+    assert (run["world_size"], run["backend"], run["ortho_backend"]) == (2, "nccl", "triton")
+    assert run["validation_loss"] < run["first_validation_loss"] - 2
