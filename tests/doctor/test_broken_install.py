@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 BROKEN_TORCHES = {
     "raises": ("raise OSError('libcudnn.so.9: cannot open')", None, "libcudnn.so.9"),
@@ -128,6 +129,15 @@ def test_driver(install, status, verdict, detail):
 
     assert (found["status"], found["version"], found["path"]) == (verdict, "12.8", str(path))
     assert detail in found["detail"]
+
+
+def test_driver_that_this_torch_cannot_use(install):
+    install.compile("libcuda.so.1", DRIVER.format(status=0).replace("12080", "11080"))
+
+    found = install.doctor(env={"LD_LIBRARY_PATH": install.root})["driver"]
+
+    assert found["status"] == ("broken" if torch.version.cuda else "warning")
+    assert "install a build of torch for CUDA 11" in found["fix"]
 
 
 def test_contradictory_launcher_variables(install):

@@ -101,7 +101,7 @@ def check_nccl(context: Context) -> Finding:
 
     # With a GPU, no NCCL means that `auto` sends every tensor through the host.
     unusable = Status.WARNING if torch.cuda.is_available() else Status.UNAVAILABLE
-    if found.status is not Status.OK:
+    if found.failure:
         return found if found.status is Status.BROKEN else replace(found, status=unusable)
     probe = comm.probe("nccl")
     if not probe.usable:
@@ -138,6 +138,7 @@ def _load(spec: LibrarySpec, context: Context) -> Finding:
     torch_major = wheels.torch_cuda_major()
     if library.cuda_major and torch_major and library.cuda_major != torch_major:
         detail += f", and torch for CUDA {torch_major}"
+        return Finding(Status.WARNING, detail, *found, fix=library_remedy(spec))
     return Finding(Status.OK, detail, *found)
 
 
