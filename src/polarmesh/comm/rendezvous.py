@@ -72,7 +72,7 @@ class StoreMeeting:
 
 
 def torch_is_set_up() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return bool(dist.is_available() and dist.is_initialized())
 
 
 def has_address() -> bool:
