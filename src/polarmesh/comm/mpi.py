@@ -93,9 +93,7 @@ class MpiTransport(Transport):
             raise
 
     def reaches(self, tensor: Tensor) -> bool:
-        if tensor.is_cpu:
-            return True
-        return self.cuda_aware and tensor.is_cuda
+        return tensor.is_cpu or (self.cuda_aware and tensor.is_cuda)
 
     def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> None:
         values = self._values(buffer)
@@ -121,12 +119,16 @@ class MpiTransport(Transport):
         self, source: Tensor, target: Tensor, sent: list[int], received: list[int], overlap: bool
     ) -> None:
         (outgoing, word), (incoming, _) = self._bits(source), self._bits(target)
-        self._block(
-            "all_to_all",
-            self._data.Alltoallv,
-            (outgoing, sent, [0, *accumulate(sent[:-1])], word),
-            (incoming, received, [0, *accumulate(received[:-1])], word),
-        )
+        from_offsets, to_offsets = [0, *accumulate(sent[:-1])], [0, *accumulate(received[:-1])]
+        if source.is_cpu and target.is_cpu and (own := sent[self.rank] * source.itemsize):
+            # MPICH's Alltoallv would send this rank its own part, which takes twice as long.
+            start = from_offsets[self.rank] * source.itemsize
+            goal = to_offsets[self.rank] * source.itemsize
+            incoming[goal : goal + own] = outgoing[start : start + own]
+            sent, received = sent.copy(), received.copy()
+            sent[self.rank] = received[self.rank] = 0
+        messages = (outgoing, sent, from_offsets, word), (incoming, received, to_offsets, word)
+        self._block("all_to_all", self._data.Alltoallv, *messages)
 
     def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
         return _Message(self, self._call(self._data.Isend, self._bits(buffer), peer, tag), buffer)
@@ -211,9 +213,8 @@ class MpiTransport(Transport):
         if blocked is not None and time.monotonic() - blocked[1] > self.timeout:
             # A rank stopped past the gate. No exception can reach a thread that is inside MPI.
             where = f"{blocked[0]} failed on rank {self.rank} of {self.size} (mpi)"
-            print(
-                f"polarmesh: error: {where}: {overdue(self.timeout)}", file=sys.stderr, flush=True
-            )
+            message = f"polarmesh: error: {where}: {overdue(self.timeout)}"
+            print(message, file=sys.stderr, flush=True)
             os._exit(1)
 
 

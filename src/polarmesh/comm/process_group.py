@@ -19,6 +19,12 @@ from polarmesh.errors import CommunicationError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
+_PAIRWISE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
 # Waiting in slices lets Python run its signal handlers.
 _SLICE = timedelta(seconds=0.2)
 _LINGER_SECONDS = 3.0
@@ -58,12 +64,25 @@ class GroupTransport(Transport):
         return self._start(self.group.allreduce, [buffer.detach()], options)
 
     def reduce(self, buffer: Tensor, op: str, root: int, overlap: bool) -> Work:
+        buffer = buffer.detach()
+        if self._is_gloo and self.size == 2:
+            return self._reduce_pair(buffer.view(-1), op, root)
         options = dist.ReduceOptions()
         options.reduceOp, options.rootRank = self._ops[op], root
-        buffer = buffer.detach()
         if self.rank != root and self.name != "nccl":
             buffer = buffer.clone()  # Gloo keeps partial results in it
         return self._start(self.group.reduce, [buffer], options)
+
+    def _reduce_pair(self, buffer: Tensor, op: str, root: int) -> Work:
+        """One transfer does it, and spares the copy that Gloo's reduce needs."""
+        sizes, nothing = [0, 0], buffer.new_empty(0)
+        sizes[1 - self.rank] = buffer.nbytes
+        if self.rank != root:
+            return self._exchange(_bytes(buffer), _bytes(nothing), sizes, [0, 0])
+        theirs = torch.empty_like(buffer)
+        work = self._exchange(_bytes(nothing), _bytes(theirs), [0, 0], sizes)
+        work.then = partial(_combine, (buffer, theirs), op, buffer)
+        return work
 
     def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> Work:
         options = dist.BroadcastOptions()
@@ -82,7 +101,7 @@ class GroupTransport(Transport):
         # Gloo's own is an all-reduce underneath, and moves twice the bytes of this.
         chunks = torch.empty_like(source)
         work = self._exchange(_bytes(source), _bytes(chunks), [], [])
-        work.then = partial(_combine, chunks.view(self.size, -1), op, target)
+        work.then = partial(_combine, chunks.view(self.size, -1).unbind(), op, target)
         return work
 
     def all_to_all(
@@ -256,15 +275,15 @@ def _bytes(buffer: Tensor) -> Tensor:
     return buffer.detach().as_strided((buffer.numel(),), (1,)).view(torch.uint8)
 
 
-def _combine(chunks: Tensor, op: str, target: Tensor) -> None:
-    pair = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}[op]
+def _combine(chunks: tuple[Tensor, ...], op: str, target: Tensor) -> None:
+    pair, target = _PAIRWISE[op], target.data  # unseen by autograd, like Gloo's own writes
     with torch.inference_mode():
         if len(chunks) == 1:
             target.copy_(chunks[0])
             return
-        pair(chunks[0], chunks[1], out=target)  # type: ignore[operator]
+        pair(chunks[0], chunks[1], out=target)
         for chunk in chunks[2:]:
-            pair(target, chunk, out=target)  # type: ignore[operator]
+            pair(target, chunk, out=target)
 
 
 def borrow(group: Any, device: torch.device | None, timeout: float) -> GroupTransport:

@@ -14,8 +14,8 @@ CONFIG_MAGIC = 0xCAFEBEEF
 CONFIG_UNSET = -(2**31)
 SPLIT_NO_COLOR = -1
 # NCCL reads as much of a config as its `size` and `version` say and gives the rest defaults, so
-# this layout serves every later release.
-CONFIG_VERSION = 21800
+# this layout, that of 2.26, serves the releases before and after it.
+CONFIG_VERSION = 22600
 
 
 class Result(IntEnum):
@@ -66,14 +66,14 @@ class Config(ctypes.Structure):
         ("maxCTAs", c_int),
         ("netName", c_char_p),
         ("splitShare", c_int),
+        ("trafficClass", c_int),
     )
 
 
 def default_config() -> Config:
     """A config with nothing set, as NCCL_CONFIG_INITIALIZER makes it."""
-    unset = CONFIG_UNSET
-    size = ctypes.sizeof(Config)
-    return Config(size, CONFIG_MAGIC, CONFIG_VERSION, unset, unset, unset, unset, None, unset)
+    unset = {field[0]: CONFIG_UNSET for field in Config._fields_ if field[1] is c_int}
+    return Config(size=ctypes.sizeof(Config), magic=CONFIG_MAGIC, version=CONFIG_VERSION, **unset)
 
 
 _BUFFER = _COMM = _STREAM = c_void_p

@@ -1,0 +1,175 @@
+"""How `init` finds the other ranks and picks a back end, and what it refuses."""
+
+import json
+import pickle
+import sys
+import threading
+from pathlib import Path
+
+import multirank
+import pytest
+import torch
+
+import polarmesh as pm
+from polarmesh.comm import probe
+from polarmesh.comm.agreement import name_ranks
+from polarmesh.comm.rendezvous import first_host
+from polarmesh.comm.startup import Member, choose
+
+JOINING = Path(__file__).with_name("joining.py")
+
+
+def reports(*args, ranks=2, **options):
+    job = multirank.run([JOINING, *args], ranks, **options).check()
+    found = [json.loads(line) for line in job.stdout.splitlines() if line.startswith("{")]
+    assert sorted(report["rank"] for report in found) == list(range(ranks)), str(job)
+    return found
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "env", "srun"])
+def test_auto_is_gloo_on_loopback(launcher):
+    for report in reports("twice", "auto", launcher=launcher):
+        assert report["seen"] == [["gloo", 3], ["gloo", 3]]
+        assert report["listening"] == ["127.0.0.1"]
+        assert not report["torch"]
+
+
+def test_under_mpiexec_auto_is_mpi_and_gloo_needs_no_address():
+    for report in reports("twice", "auto", "gloo", launcher="mpiexec"):
+        assert report["seen"] == [["mpi", 3], ["gloo", 3]] * 2
+
+
+def test_beside_torch_distributed():
+    for report in reports("beside_torch", env={"GLOO_SOCKET_IFNAME": "lo"}):
+        assert report["totals"] == [3, 3, 1, 2, 3]
+
+
+def test_ranks_that_only_torch_distributed_knows_of(tmp_path):
+    for report in reports("spawned", tmp_path / "store", env={"GLOO_SOCKET_IFNAME": "lo"}):
+        assert report["total"] == 3
+
+
+def test_ranks_that_ask_for_different_back_ends():
+    for report in reports("refused", "gloo", "auto"):
+        assert "rank 0 passed backend='gloo'" in report["error"]
+        assert "rank 1 passed backend='auto'" in report["error"]
+
+
+def test_mpi_under_a_foreign_mpiexec():
+    """Such a launcher sets its variables, but the library does not look at them."""
+    is_hydra = len(multirank.mpiexec() or pytest.skip("needs mpiexec")) == 1
+    prefix = "OMPI_COMM_WORLD" if is_hydra else "PMI"
+    env = {f"{prefix}_RANK": "0", f"{prefix}_SIZE": "2"}
+    (report,) = reports("refused", "mpi", ranks=1, launcher="alone", env=env)
+    assert report["error"].startswith("BackendUnavailableError: the launcher started 2 ranks")
+
+
+def test_probes_do_not_load_mpi():
+    (report,) = reports("probes", ranks=1, launcher="alone")
+    assert not report["touched"]
+    assert report["gloo"] == report["mpi"] == {"usable": True, "reason": "", "fix": ""}
+
+
+def test_a_broken_mpi_is_reported_and_never_replaced(tmp_path, monkeypatch):
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py/__init__.py").write_text("import os; os.abort()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(pm.BackendUnavailableError, match=r"(?s)status -6.*Fix: pip install mpich"):
+        pm.init("mpi")
+
+
+@pytest.mark.parametrize(
+    ("environ", "backend", "kind", "message"),
+    [
+        ({}, "mpi", pm.BackendUnavailableError, "start the job with mpiexec"),
+        ({}, "gloo", pm.BackendUnavailableError, "Set MASTER_ADDR and MASTER_PORT"),
+        ({"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "x"}, "gloo", ValueError, "MASTER_PORT must"),
+    ],
+)
+def test_a_rank_that_cannot_find_the_others(monkeypatch, environ, backend, kind, message):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", **environ}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(kind, match=message):
+        pm.init(backend)
+
+
+def test_nccl_without_a_gpu_raises(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert not probe("nccl").usable
+    with pytest.raises(pm.BackendUnavailableError, match=r"(?s)nccl back end is unusable.*Fix: "):
+        pm.init("nccl")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"backend": "ucc"}, ValueError, "backend must be"),
+        ({"timeout": 0}, ValueError, "timeout must be above 0"),
+        ({"timeout": float("nan")}, ValueError, "timeout must be above 0"),
+        ({"timeout": "9"}, TypeError, "number of seconds"),
+        ({"check": "yes"}, TypeError, "check must be"),
+        ({"device": "gpu"}, ValueError, "device must be"),
+        ({"device": "cuda:99"}, ValueError, "no device cuda:99"),
+        ({"backend": "nccl", "device": "cpu"}, ValueError, "NCCL works on CUDA"),
+    ],
+)
+def test_bad_arguments(options, kind, message):
+    with pytest.raises(kind, match=message):
+        pm.init(**options)
+
+
+def test_borrowing_needs_something_to_borrow():
+    with pytest.raises(ValueError, match="init_process_group first"):
+        pm.Communicator.from_process_group()
+    with pytest.raises(TypeError, match="process group"):
+        pm.Communicator.from_process_group(-100)
+    with pytest.raises(TypeError, match="mpi4py intracommunicator"):
+        pm.Communicator.from_mpi("world")
+
+
+def test_alone():
+    threads = threading.active_count()
+    with pm.init(timeout=float("inf"), device="cpu") as comm:
+        assert repr(comm) == "Communicator(rank 0 of 1, gloo, cpu)"
+        assert comm.check
+        assert comm.all_gather(torch.ones(2), async_op=True).wait().tolist() == [1, 1]
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            pickle.dumps(comm)
+    assert comm.closed
+    assert threading.active_count() <= threads + 1  # the one that connected may not have ended
+
+
+def members(*places, problem=""):
+    return [Member("", host, gpu, host, problem) for host, gpu in places]
+
+
+@pytest.mark.parametrize(
+    ("job", "has_mpi", "expected"),
+    [
+        (members(("a", "0"), ("a", "1"), ("b", "0")), True, "nccl"),
+        (members(("a", "0"), ("a", "0")), True, "mpi"),
+        (members(("a", "0"), ("a", "0")), False, "gloo"),
+        (members(("a", "0")) + members(("b", ""), problem="no GPU"), False, "gloo"),
+    ],
+)
+def test_auto(job, has_mpi, expected):
+    assert choose("auto", job, has_mpi) == expected
+
+
+def test_nccl_refuses_a_shared_gpu():
+    with pytest.raises(pm.BackendUnavailableError, match="ranks 0, 2 share one"):
+        choose("nccl", members(("a", "0"), ("a", "1"), ("a", "0")), has_mpi=False)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"),
+    [("n1", "n1"), ("a,b", "a"), ("gpu[03-05,09],cpu1", "gpu03"), ("r[1,2]n[7-8]", "r1n7")],
+)
+def test_slurm_host_lists(hosts, first):
+    assert first_host(hosts) == first
+
+
+def test_ranks_are_named_in_runs():
+    assert name_ranks([0, 2, 3, 4, 5, 7, 8]) == "ranks 0, 2-5, 7, 8"

@@ -1,0 +1,56 @@
+import pytest
+
+from polarmesh.launch import Launch, detect
+
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+OPEN_MPI = {
+    "OMPI_COMM_WORLD_RANK": "2",
+    "OMPI_COMM_WORLD_SIZE": "3",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "0",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "1",
+}
+MPICH = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+BATCH_SCRIPT = {"SLURM_PROCID": "0", "SLURM_NTASKS": "11", "SLURM_LOCALID": "0"}
+STEP = BATCH_SCRIPT | {
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "9",
+    "SLURM_LOCALID": "1",
+    "SLURM_NODEID": "2",
+    "SLURM_STEP_TASKS_PER_NODE": "4(x2),3",
+}
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({}, Launch()),
+        ({"RANK": "3"}, Launch()),
+        (TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, Launch("torchrun", 1, 2, 1, 2)),
+        (OPEN_MPI, Launch("openmpi", 2, 3, 0, 1)),
+        (MPICH, Launch("mpich", 1, 2, 1, 2)),
+        (STEP, Launch("slurm", 9, 11, 1, 3)),
+        (BATCH_SCRIPT, Launch()),
+        (BATCH_SCRIPT | {"SLURM_STEP_ID": "4294967290"}, Launch()),
+        (STEP | TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
+        (OPEN_MPI | TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
+        (STEP | MPICH, Launch("mpich", 1, 2, 1, 2)),
+        (STEP | {"PMI_RANK": "9", "PMI_SIZE": "11"}, Launch("slurm", 9, 11, 1, 3)),
+    ],
+)
+def test_detect(environ, expected):
+    assert detect(environ) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"RANK": "8"}, "RANK=8 must be below WORLD_SIZE=8"),
+        ({"RANK": "-1"}, "RANK must be a whole number, not '-1'"),
+        ({"WORLD_SIZE": "many"}, "WORLD_SIZE must be a whole number, not 'many'"),
+        ({"LOCAL_RANK": "4"}, "LOCAL_RANK=4 does not fit"),
+    ],
+)
+def test_contradictions_name_the_variable(change, message):
+    with pytest.raises(ValueError, match=message):
+        detect(TORCHRUN | change)
