@@ -132,6 +132,10 @@ def test_divergence_is_an_error(train, folder, optimizer):
     assert not (folder / "run").exists()
 
 
+def test_divergence_in_the_last_step_is_an_error(train):
+    train(f"{QUICK} --steps 1 --lr 100000").check_refused("step 1: the validation loss is")
+
+
 @pytest.mark.parametrize("steps", [3, 5])
 def test_broken_weights_never_replace_a_checkpoint(train, monkeypatch, steps):
     after_step(monkeypatch, 3, lambda self: self.model.lm_head.weight.data.fill_(math.nan))

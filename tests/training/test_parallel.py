@@ -39,6 +39,7 @@ def test_ctrl_c_saves_and_muon_resumes_on_one_rank(train, folder, launcher):
     assert not result.timed_out, result
     saved = torch.load("run/checkpoint.pt", weights_only=True)["step"]
     assert f"saved at step {saved};" in result.stdout
+    assert "drifted" not in result.stdout
     resumed = train(f"--resume --out run --steps {saved + 2} --json").summary
     alone = train(f"{OPTIONS} --steps {saved + 2} --json").summary
     # Muon may orthogonalise in bf16, which turns a last-bit difference into one of 2**-8.
@@ -66,9 +67,23 @@ def test_ranks_with_different_texts_are_refused(folder):
     assert "Traceback" not in job.stderr
 
 
+def test_ranks_that_drift_apart_are_reported(folder):
+    script = (
+        "import os; from polarmesh.cli import main;"
+        "from polarmesh.workloads.training.settings import Settings;"
+        "Settings.lr_at = lambda self, step: 1e-3 + 1e-6 * int(os.environ['RANK']); main()"
+    )
+    options = f"train --json --device cpu {OPTIONS} --steps 1"
+    (warning,) = json.loads(multirank.run(["-c", script, *options.split()], 2).check().stdout)[
+        "warnings"
+    ]
+    assert "drifted apart" in warning
+
+
 @pytest.mark.gpu
 def test_two_nccl_ranks_learn(folder):
     arguments = [*TRAIN, "--backend", "nccl", "--steps", "40"]
     run = json.loads(multirank.run(arguments, 2, backend="nccl").check().stdout)
+    assert run["warnings"] == []  # so the ranks' weights are still the same
     assert (run["world_size"], run["backend"], run["ortho_backend"]) == (2, "nccl", "triton")
     assert run["validation_loss"] < run["first_validation_loss"] - 2

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.comm import Communicator, init
-from polarmesh.ddp.agreement import control_device
+from polarmesh.ddp.agreement import control_device, gather_json
 from polarmesh.errors import PolarmeshError
 from polarmesh.ortho import resolve_backend
 from polarmesh.workloads.training import checkpoint
@@ -23,7 +23,9 @@ from polarmesh.workloads.training.trainer import Trainer
 
 # Guessing every byte alike scores ln 256. A loss of three times that means that the run is lost,
 # and with Muon's bounded updates it may never get as far as NaN.
-DIVERGED_LOSS = 3 * math.log(VOCABULARY)
+_DIVERGED_LOSS = 3 * math.log(VOCABULARY)
+# Held-out loss gets more room, since learning a short text by heart raises it too.
+_DIVERGED_VALIDATION_LOSS = 100.0
 # Reading a loss waits for the GPU, so there it is read for several steps at once.
 _GPU_STEPS_PER_READING = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -83,8 +85,7 @@ def train(
         try:
             trainer = Trainer(setup.settings, setup.windows, comm, setup.device)
             stack.enter_context(trainer.averager)
-            stop = stack.enter_context(StopRequest())
-            return _Run(setup, trainer, comm, stop, request.save_every).complete(report)
+            return _Run(setup, trainer, comm, request.save_every).complete(report)
         except torch.OutOfMemoryError as error:
             raise PolarmeshError(
                 f"the {setup.settings.preset} model ran out of memory on {setup.device}; "
@@ -94,15 +95,10 @@ def train(
 
 class _Run:
     def __init__(
-        self,
-        setup: Setup,
-        trainer: Trainer,
-        comm: Communicator,
-        stop: StopRequest,
-        save_every: float,
+        self, setup: Setup, trainer: Trainer, comm: Communicator, save_every: float
     ) -> None:
         self._setup, self._trainer, self._comm = setup, trainer, comm
-        self._stop, self._save_every = stop, save_every
+        self._stop, self._save_every = StopRequest(), save_every
         self._stopped_by: str | None = None
         self._seconds = 0.0
         self._timed_steps, self._timed_seconds = 0, 0.0
@@ -123,17 +119,18 @@ class _Run:
     def complete(self, report: Callable[[Update], None]) -> Summary:
         steps = self._setup.steps
         report(Update(self._step, steps, None))
-        while self._step < steps and self._stopped_by is None:
-            save_is_due = self._advance()
-            # Ctrl-C also ends a `| tee`, and writing to its pipe would end us before the save.
-            if not self._stop.signal_number:
-                report(Update(self._step, steps, self._final_loss))
-            if save_is_due and self._step < steps and self._stopped_by is None:
-                self._validation_loss()  # never replace a good checkpoint with broken weights
+        with self._stop:
+            while self._step < steps and self._stopped_by is None:
+                save_is_due = self._advance()
+                # A stopped run saves before all else: whoever sent the signal may soon kill it.
+                if self._stopped_by is not None or (save_is_due and self._step < steps):
+                    self._save()
+                # Ctrl-C also ends a `| tee`, and writing to its pipe would end us too early.
+                if not self._stop.signal_number:
+                    report(Update(self._step, steps, self._final_loss))
+            validation_loss = self._validation_loss()
+            if self._step > self._saved_step:
                 self._save()
-        validation_loss = self._validation_loss()
-        if self._step > self._saved_step:
-            self._save()
         return self._summary(validation_loss)
 
     def _advance(self) -> bool:
@@ -153,7 +150,10 @@ class _Run:
         seconds = time.perf_counter() - began
 
         for step, loss in zip(steps, losses, strict=True):
-            self._check(loss, "loss", step)
+            if not math.isfinite(loss):
+                raise self._diverged(step, "the loss or its gradient is not finite")
+            if loss > _DIVERGED_LOSS:
+                raise self._diverged(step, f"the loss reached {loss:.4g}")
         if self._step == 0:
             self._first_loss = losses[0]
         self._step, self._final_loss = last, losses[-1]
@@ -174,25 +174,24 @@ class _Run:
 
     def _validation_loss(self) -> float:
         (loss,) = self._sum(self._trainer.validation_loss().reshape(1))
-        if not math.isfinite(loss):
-            self._check(loss, "validation loss", self._step)
+        if not loss <= _DIVERGED_VALIDATION_LOSS:
+            raise self._diverged(self._step, f"the validation loss is {loss:.4g}")
         return loss
 
-    def _check(self, loss: float, name: str, step: int) -> None:
-        if loss <= DIVERGED_LOSS:
-            return
-        fault = f"reached {loss:.4g}" if math.isfinite(loss) else "is no longer finite"
+    def _diverged(self, step: int, symptom: str) -> RunError:
         kept = "nothing was saved"
         if self._saved_step:
             kept = f"{self._setup.checkpoint_path} still holds step {self._saved_step}"
-        raise RunError(
-            f"training diverged at step {step}: the {name} {fault}, and {kept}; "
+        return RunError(
+            f"training diverged at step {step}: {symptom}, and {kept}; "
             f"start a new run with an --lr well below {self._setup.settings.lr:g}"
         )
 
     def _save(self) -> None:
         setup = self._setup
         self._comm.barrier()  # raises if a failed collective has left garbage in the weights
+        if not all(weight.isfinite().all() for weight in self._trainer.model.parameters()):
+            raise self._diverged(self._step, "a weight is not finite")
         with together(self._comm):
             if self._comm.rank == 0:
                 state = checkpoint.Checkpoint(
@@ -256,5 +255,10 @@ class _Run:
         if validation_loss > self._first_validation_loss:
             warnings.append(
                 "the validation loss rose; use a longer text, fewer --steps or a lower --lr"
+            )
+        if self._comm.size > 1 and len(set(gather_json(self._comm, self._trainer.checksum()))) > 1:
+            warnings.append(
+                "the ranks' weights have drifted apart, and the checkpoint has rank 0's; "
+                "give every rank the same kind of processor, torch version and thread count"
             )
         return warnings

@@ -21,13 +21,11 @@ class Preset:
     adamw_lr: float
 
 
-PRESETS = {
-    "tiny": Preset(3, 4, 128, 64, 16, steps=600, warmup_steps=30, muon_lr=1e-2, adamw_lr=5e-3),
-    "small": Preset(6, 6, 384, 256, 32, steps=1000, warmup_steps=60, muon_lr=4e-3, adamw_lr=2e-3),
-    "medium": Preset(8, 8, 512, 512, 32, steps=1000, warmup_steps=80, muon_lr=3e-3, adamw_lr=1e-3),
-    "gpt2": Preset(
-        12, 12, 768, 1024, 16, steps=1000, warmup_steps=100, muon_lr=2e-3, adamw_lr=6e-4
-    ),
+PRESETS = {  # layers, heads, width, context, batch size, steps, warm-up steps
+    "tiny": Preset(3, 4, 128, 64, 16, 500, 30, muon_lr=1e-2, adamw_lr=3e-3),
+    "small": Preset(6, 6, 384, 256, 32, 1000, 60, muon_lr=4e-3, adamw_lr=1.5e-3),
+    "medium": Preset(8, 8, 512, 512, 32, 1000, 80, muon_lr=3e-3, adamw_lr=1e-3),
+    "gpt2": Preset(12, 12, 768, 1024, 16, 1000, 100, muon_lr=2e-3, adamw_lr=6e-4),
 }
 
 

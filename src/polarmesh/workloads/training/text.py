@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 HELD_OUT_SHARE = 10  # the last tenth is never trained on
-VALIDATION_TOKENS = 32_768
+VALIDATION_TOKENS = 16_384
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _WIDE_ENCODINGS = (

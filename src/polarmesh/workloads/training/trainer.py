@@ -72,6 +72,10 @@ class Trainer:
             loss += self._summed_loss(windows)
         return loss / (len(held_out) * self._settings.context)
 
+    def checksum(self) -> int:
+        """The sum of the weights' bit patterns, by which the ranks can compare them."""
+        return int(sum(p.detach().view(torch.int32).sum() for p in self._parameters))
+
     def _my_passes(self, windows: Tensor) -> tuple[Tensor, ...]:
         mine = windows.tensor_split(self._comm.size)[self._comm.rank]
         if not len(mine):
