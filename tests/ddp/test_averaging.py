@@ -28,3 +28,29 @@ def test_every_case(backend, ranks, device, check):
     assert not failures, "\n".join(failures)
     job.check()
     assert len(outcomes) == ranks * CASES.read_text().count("\n@case\n")
+
+
+def test_a_rank_that_stalls_in_backward_ends_the_others():
+    script = """
+import time, torch, polarmesh as pm
+with pm.init("gloo", device="cpu") as world:
+    world._transport.timeout = 5.0  # short for the averager's split, but not for starting
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    with pm.GradientAverager(model, world, bucket_mib=1e-4) as averager:
+        hidden = model[0](torch.ones(8))
+        hidden.register_hook(lambda _: time.sleep(600 * world.rank))
+        model[1:](hidden).sum().backward()
+        averager.finish()
+"""
+    with multirank.Job(["-c", script], 2, backend="gloo") as job:
+        result = job.wait(only=[0])
+    assert not result.timed_out, result
+    assert "CommunicationTimeoutError: all_reduce" in result.stderrs[0]
+
+
+def test_the_manuals_example_runs():
+    manual = (Path(__file__).parents[2] / "docs/data-parallel.md").read_text()
+    example = manual.split("```python\n")[1].split("```")[0]
+    ending = "print(sum(p.double().sum().item() for p in model.parameters()))"
+    first, second = multirank.run(["-c", example + ending], 2).check().stdouts
+    assert float(first) == float(second)

@@ -86,7 +86,7 @@ class GradientAverager:
             # How many buckets have started when backward ends may differ between ranks, so a
             # collective of the user's on the same communicator could be matched with a bucket.
             self._comm = comm.split(0)
-        self._track(self._new_parameters())
+        self._track(self._survey()[0])
         self._hooks.warn_on_removal = comm.size > 1
 
     @property
@@ -148,8 +148,7 @@ class GradientAverager:
         if self._order_is_a_guess:
             self._adopt_observed_order()
 
-        new = self._new_parameters()
-        buffers = self._persistent_buffers()
+        new, buffers = self._survey()
         if new or _kinds(buffers) != self._buffer_kinds:  # a layer was unfrozen, added or replaced
             self._check_model()
             packing.broadcast(new, self._comm)
@@ -174,21 +173,28 @@ class GradientAverager:
             lines = [f"sparse gradients for {n}" for n, t in tensors.items() if id(t) in sparse]
             lines += [f"non-persistent buffer {name!r}" for name in _transient_buffers(self._model)]
             check_same(self._comm, [self._options, *describe(tensors), *lines])
-        self._buffer_kinds = _kinds(self._persistent_buffers())
+        self._buffer_kinds = _kinds(self._survey()[1])
 
-    def _new_parameters(self) -> list[Tensor]:
-        known = self._trainable
-        return [p for p in self._model.parameters() if p.requires_grad and id(p) not in known]
+    def _survey(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The trainable parameters not yet tracked, and the buffers to broadcast.
 
-    def _persistent_buffers(self) -> list[Tensor]:
-        if not self._broadcast_buffers:
-            return []
-        return [
-            buffer
-            for module in self._model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]
+        It runs every step, where torch's own iterators, which build names, take much longer.
+        """
+        new: dict[int, Tensor] = {}
+        buffers: dict[int, Tensor] = {}
+        modules, seen = [self._model], {id(self._model)}
+        for module in modules:
+            for child in module._modules.values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+            for p in module._parameters.values():
+                if id(p) not in self._trainable and p is not None and p.requires_grad:
+                    new[id(p)] = p
+            for name, buffer in module._buffers.items():
+                if buffer is not None and name not in module._non_persistent_buffers_set:
+                    buffers[id(buffer)] = buffer
+        return list(new.values()), list(buffers.values()) if self._broadcast_buffers else []
 
     def _track(self, new: list[Tensor]) -> None:
         for parameter in new:
