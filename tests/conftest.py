@@ -1,7 +1,47 @@
+import importlib.util
 import os
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+INTERPRETED = HAS_TRITON and not torch.cuda.is_available()
+
+if INTERPRETED:
+    # Triton chooses between compiling and interpreting when a kernel is defined.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        import polarmesh.kernels.launchers  # noqa: F401
+
+
+class Path(NamedTuple):
+    backend: str
+    device: str
+
+    @property
+    def rounding(self):
+        """A bound on the relative error of a small matrix's result: fp32's, or fp16's."""
+        return 2e-4 if self == ("torch", "cpu") else 1.5e-2
+
+
+@pytest.fixture
+def kernel_device(monkeypatch):
+    """Where the kernels run: on the GPU if there is one, else in Triton's interpreter."""
+    if not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if INTERPRETED:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return "cpu" if INTERPRETED else "cuda"
+
+
+@pytest.fixture(params=["torch-cpu", "triton", pytest.param("torch-cuda", marks=pytest.mark.gpu)])
+def path(request):
+    """Every way of computing: one contract holds for all."""
+    torch.manual_seed(0)
+    if request.param == "triton":
+        return Path("triton", request.getfixturevalue("kernel_device"))
+    return Path(*request.param.split("-"))
 
 
 def pytest_collection_modifyitems(items):

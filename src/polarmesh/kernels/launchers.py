@@ -47,9 +47,9 @@ class Combination(NamedTuple):
 
 def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
     """Point the table's rows at two (batch, rows, cols) tensors whose columns are contiguous."""
-    table.describe_batch[(len(rows),)](
-        rows, source, target, source.stride(0), target.stride(0), source.stride(1), target.stride(1)
-    )
+    values = rows, source, target, *(t.stride(dim) for dim in (0, 1) for t in (source, target))
+    arguments = dict(zip(table.describe_batch.arg_names, values, strict=True))
+    Launch(table.describe_batch, len(rows), arguments, {"num_warps": 1})()
 
 
 def normalise_launches(entries: Entries, verdicts: Tensor, x: Tensor, norm: float) -> list[Launch]:
@@ -151,6 +151,8 @@ def product_launch(
         }
     programs = min(tiles, tiling.programs * gpu.multiprocessors) if tiling.programs else tiles
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+    if tiling.registers:
+        options["maxnreg"] = tiling.registers
     return Launch(product.product, programs, arguments, options)
 
 

@@ -22,30 +22,25 @@ class TritonProbe:
 
 def probe(device: torch.device | None = None) -> TritonProbe:
     """Probe the Triton path for `device`, by default the current GPU."""
-    return _probe(device or torch.device("cuda"))
-
-
-def interpreting() -> bool:
-    """Whether Triton's interpreter runs the kernels, on the CPU."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
+    return _probe(device or torch.device("cuda"), os.environ.get("TRITON_INTERPRET") == "1")
 
 
 @functools.cache
-def _probe(device: torch.device) -> TritonProbe:
+def _probe(device: torch.device, interpreting: bool) -> TritonProbe:
     try:
         import triton
     except Exception as error:  # a broken install raises anything
         return TritonProbe(
             False, f"Triton cannot be imported ({error}); install a CUDA build of torch for Linux"
         )
-    obstacle = _obstacle(triton.__version__, device)
+    obstacle = _obstacle(triton.__version__, device, interpreting)
     return TritonProbe(obstacle is None, obstacle or "usable", triton.__version__, triton.__file__)
 
 
-def _obstacle(version: str, device: torch.device) -> str | None:
+def _obstacle(version: str, device: torch.device, interpreting: bool) -> str | None:
     if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < OLDEST_TRITON:
         return f"Triton {version} is older than 3.6; install torch 2.11 or later"
-    if interpreting():
+    if interpreting:
         return (
             None if device.type == "cpu" else "Triton's interpreter is on: unset TRITON_INTERPRET"
         )

@@ -110,10 +110,9 @@ def _emit(out, mirror, at, shape, tile, tma: tl.constexpr):
     index, row, col = at
     rounded = tile.to(tl.float16)
     _store(out, at, shape, rounded, tma)
-    # A slice that meets the diagonal is not mirrored, so every element is written exactly once.
-    if mirror is not None:  # noqa: SIM102 (decided when compiling)
-        if col < row:
-            _store(mirror, (index, col, row), shape, rounded.T, tma)
+    if mirror is not None:
+        # A slice that meets the diagonal is not mirrored, so every element is written only once.
+        _store(mirror, (index, tl.where(col < row, col, shape[0]), row), shape, rounded.T, tma)
 
 
 @triton.jit
@@ -177,26 +176,27 @@ def product(
         parts = _slices(total, slices)
         for part in tl.static_range(slices):
             first = col + part * thin
-            at = (index, row, first)
-            if (first < row + height) if triangular and width > height else True:
-                value = scale * parts[part]
-                if addend0 is not None:
-                    term0 = _load(addend0, at, shape, height, thin, epilogue_tma).to(tl.float32)
-                    value += weight0 * term0
-                if addend1 is not None:
-                    term1 = _load(addend1, at, shape, height, thin, epilogue_tma).to(tl.float32)
-                    value += weight1 * term1
-                if addend2 is not None:
-                    term2 = _load(addend2, at, shape, height, thin, epilogue_tma).to(tl.float32)
-                    value += weight2 * term2
-                if identity is not None:
-                    down, across = row + tl.arange(0, height), first + tl.arange(0, thin)
-                    value += tl.where(down[:, None] == across[None, :], identity, 0.0)
-                if out is None:
-                    target = (target_rows, target_cols)
-                    _deliver(entries, verdicts, at, target, value, dtype, aligned)
-                else:
-                    _emit(out, out_mirror, at, shape, value, epilogue_tma)
-                if twin is not None:
-                    value = twin_scale * parts[part] + twin_weight0 * term0 + twin_weight1 * term1
-                    _emit(twin, twin_mirror, at, shape, value, epilogue_tma)
+            # What is not wanted is sent out of bounds: a branch would stop the loops flattening.
+            wanted = first < row + height if triangular and width > height else True
+            at = (index, tl.where(wanted, row, rows), first)
+            value = scale * parts[part]
+            if addend0 is not None:
+                term0 = _load(addend0, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                value += weight0 * term0
+            if addend1 is not None:
+                term1 = _load(addend1, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                value += weight1 * term1
+            if addend2 is not None:
+                term2 = _load(addend2, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                value += weight2 * term2
+            if identity is not None:
+                down, across = row + tl.arange(0, height), first + tl.arange(0, thin)
+                value += tl.where(down[:, None] == across[None, :], identity, 0.0)
+            if out is None:
+                target = (target_rows, target_cols)
+                _deliver(entries, verdicts, at, target, value, dtype, aligned)
+            else:
+                _emit(out, out_mirror, at, shape, value, epilogue_tma)
+            if twin is not None:
+                value = twin_scale * parts[part] + twin_weight0 * term0 + twin_weight1 * term1
+                _emit(twin, twin_mirror, at, shape, value, epilogue_tma)

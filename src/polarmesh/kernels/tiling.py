@@ -45,6 +45,7 @@ class Tiling:
     """Persistent programs on each multiprocessor, or None for one program a tile."""
     run: int | None = None
     epilogue_tma: bool = True
+    registers: int | None = None
 
 
 def product_tiling(gpu: Gpu, rows: int, cols: int, depth: int, role: str) -> Tiling:

@@ -28,7 +28,7 @@ def cost(program: Program, short: int, long: int, processor: Processor) -> float
 def _product_cost(product: Product, short: int, long: int, processor: Processor) -> float:
     tile = processor.tile
     n, m = (-(-side // tile) * tile for side in (short, long))
-    triangle = processor.mirrors and product.kind in ("gram", "symmetric")
+    triangle = processor.mirrors and product.symmetric
     face = n * (n + tile) / 2 if triangle else n * n
     if product.kind == "gram":
         arithmetic, moved = face * m, n * m + n * n
@@ -39,3 +39,12 @@ def _product_cost(product: Product, short: int, long: int, processor: Processor)
         whole, in_part = len(operands) + len(product.outputs), len(product.inputs - operands)
         arithmetic, moved = face * n, whole * n * n + in_part * face
     return max(arithmetic, moved * processor.element_cost)
+
+
+def flops(program: Program, short: int, long: int, *, mirrors: bool) -> float:
+    """The useful operations for one matrix, with a mirrored product at exactly half."""
+    total = 0.0
+    for product in program:
+        depth = long if product.kind in ("gram", "apply") else short
+        total += (1 if mirrors and product.symmetric else 2) * short * short * depth
+    return total

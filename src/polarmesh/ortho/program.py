@@ -54,6 +54,10 @@ class Product:
     outputs: tuple[Output, ...]
 
     @property
+    def symmetric(self) -> bool:
+        return self.kind in ("gram", "symmetric")
+
+    @property
     def inputs(self) -> set[int]:
         return {self.left, self.right, *self.addends}
 

@@ -87,7 +87,7 @@ def batch_launches(layout: Layout, entries: Entries, workspace: Tensor) -> list[
                     Combination(matrices.get(o.target), o.scale, o.weights, o.identity)
                     for o in product.outputs
                 ],
-                triangular=product.kind in ("gram", "symmetric"),
+                triangular=product.symmetric,
                 entries=entries if last else None,
                 verdicts=verdicts,
             )

@@ -1,0 +1,61 @@
+"""Compiles a step's kernels for a GPU that is not here: `python ahead_of_time.py 90`.
+
+It is a program of its own because a process cannot both interpret and compile kernels.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+import polarmesh as pm
+from polarmesh.kernels.launch import Launch
+from polarmesh.kernels.tiling import Gpu
+
+
+def compile_launch(launch, capability):
+    """Specialise the arguments exactly as a real launch does, then compile."""
+    kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    keywords = launch.arguments | launch.options
+    options, *specialised = kernel._pack_args(backend, keywords, *bind(**keywords))
+    return triton.compile(ASTSource(kernel, *specialised), target, options.__dict__)
+
+
+def record_launches(capability):
+    shapes = {(2048, 2048): torch.float32, (3072, 768): torch.bfloat16, (64,): torch.float32}
+    params = [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes.items()]
+    for param in params:
+        param.grad = torch.zeros_like(param)
+    launches = []
+    with (
+        mock.patch("polarmesh.ortho.api.resolve_backend", lambda backend, device: "triton"),
+        mock.patch("polarmesh.ortho.triton_path.gpu_of", lambda device: Gpu(capability, 132)),
+        mock.patch.object(Launch, "__call__", lambda launch: launches.append(launch)),
+    ):
+        pm.Muon(params, backend="triton").step()
+        pm.orthogonalize(torch.zeros(7, 13), [(1.5, -0.5, 0.0)], "triton")
+    return launches
+
+
+def main(capability):
+    kernels = {}
+    for launch in record_launches(capability):
+        kernel = compile_launch(launch, capability)
+        ptx = kernel.asm["ptx"]
+        kernels[kernel.hash] = {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "uses": [op for op in ("wgmma", "mma.sync", "cp.async.bulk.tensor") if op in ptx],
+        }
+    print(json.dumps(list(kernels.values())))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

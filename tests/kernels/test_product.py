@@ -1,0 +1,90 @@
+import pytest
+import torch
+from matrices import error
+
+import polarmesh as pm
+
+pytest.importorskip("triton")
+
+from polarmesh.kernels import tiling
+from polarmesh.kernels.launchers import Combination, product_launch
+from polarmesh.ortho import triton_path
+
+
+@pytest.fixture(params=[80, 90], ids=["pointers", "tma"])
+def gpu(request, kernel_device):
+    real = tiling.gpu_of(torch.device(kernel_device))
+    if request.param > real.capability:
+        pytest.skip("needs Hopper")
+    torch.manual_seed(0)
+    return tiling.Gpu(request.param, real.multiprocessors)
+
+
+def check(out, exact):
+    """As good as the library's product, which also rounds once, to within a tenth."""
+    assert error(out, exact) <= 1.1 * error(exact.half(), exact)
+
+
+def poisoned(*shape, device):
+    return torch.full(shape, torch.nan, dtype=torch.float16, device=device)
+
+
+@pytest.mark.parametrize(("side", "depth"), [(16, 48), (144, 80), (400, 64)])
+@pytest.mark.parametrize("tall", [False, True])
+def test_gram(gpu, kernel_device, side, depth, tall):
+    x = torch.randn(2, *((depth, side) if tall else (side, depth)), device=kernel_device).half()
+    left, out = x.mT if tall else x, poisoned(2, side, side, device=kernel_device)
+    product_launch(gpu, left, left.mT, [], [Combination(out, 0.5)], triangular=True)()
+    check(out, 0.5 * left.double() @ left.double().mT)
+
+
+@pytest.mark.parametrize("side", [48, 272])
+def test_addends_identity_and_twin(gpu, kernel_device, side):
+    a, b, c = (m + m.mT for m in torch.randn(3, 2, side, side, device=kernel_device).half())
+    out, twin, third = poisoned(3, 2, side, side, device=kernel_device)
+    pair = [Combination(out, 0.1, (2.0, -3.0)), Combination(twin, -0.2, (1.0, 0.5))]
+    product_launch(gpu, a, a.mT, [a, b], pair, triangular=True)()
+    single = [Combination(third, 0.1, (1.0, 2.0, 3.0), identity=40.0)]
+    product_launch(gpu, a, a.mT, [a, b, c], single, triangular=True)()
+    a, b, c = a.double(), b.double(), c.double()
+    check(out, 0.1 * a @ a + 2 * a - 3 * b)
+    check(twin, -0.2 * a @ a + a + 0.5 * b)
+    check(third, 0.1 * a @ a + a + 2 * b + 3 * c + 40 * torch.eye(side, device=kernel_device))
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(16, 80), (144, 304), (2320, 144)])
+def test_full_product(gpu, kernel_device, rows, cols):
+    left = torch.randn(2, rows, 96, device=kernel_device).half()
+    right = torch.randn(2, 96, cols, device=kernel_device).half()
+    out = poisoned(2, rows, cols, device=kernel_device)
+    product_launch(gpu, left, right, [], [Combination(out, 1.0)], triangular=False)()
+    check(out, left.double() @ right.double())
+
+
+def test_a_long_sum_is_taken_in_runs(gpu, kernel_device, monkeypatch):
+    monkeypatch.setattr(tiling, "_LONG_SUM", 128)
+    monkeypatch.setattr(tiling, "_RUN", 2)
+    x = torch.randn(1, 80, 336, device=kernel_device).half()
+    out = poisoned(1, 80, 80, device=kernel_device)
+    product_launch(gpu, x, x.mT, [], [Combination(out, 1.0)], triangular=True)()
+    check(out, x.double() @ x.double().mT)
+
+
+@pytest.mark.parametrize("shape", [(3, 131, 150), (3, 530, 70)])
+def test_the_whole_iteration_in_several_batches(gpu, kernel_device, monkeypatch, shape):
+    monkeypatch.setattr(triton_path, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(triton_path, "WORKSPACE_BYTES", 2**19)
+    monkeypatch.setattr(triton_path, "_KEPT_WORKSPACE_BYTES", 0)
+    x = torch.randn(shape, device=kernel_device)
+    assert error(pm.orthogonalize(x, backend="triton"), pm.orthogonalize(x.double())) < 1e-2
+
+
+def test_offsets_past_two_to_the_31(kernel_device):
+    """Three small matrices far apart. On a CPU, the pages between them are never touched."""
+    x = torch.empty(2**31 + 2**20, dtype=torch.float16, device=kernel_device)
+    batch = x.as_strided((3, 16, 32), (2**30 + 64, 32, 1)).normal_()
+    rows = x.as_strided((3, 32), (2**30 + 64, 1))
+    for view in (batch, rows):
+        assert (
+            error(pm.orthogonalize(view, backend="triton"), pm.orthogonalize(view.double())) < 1e-2
+        )

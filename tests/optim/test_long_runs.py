@@ -1,0 +1,126 @@
+"""What a step must not do: wait, plan again, or keep memory."""
+
+import gc
+
+import pytest
+import torch
+from matrices import error
+from optim_helpers import give_gradients, parameters, run
+
+import polarmesh as pm
+from polarmesh.ortho import planner
+
+SHAPES = (64, 64), (64, 256), (256, 64), (2, 32, 48), (64,)
+
+
+@pytest.fixture
+def graphs(kernel_device, monkeypatch):
+    """The members of each graph that the fused step has built."""
+    from polarmesh.optim import fused_step
+
+    built, build = [], fused_step._StepGraph
+
+    def recording(members, *others):
+        built.append(len(members))
+        return build(members, *others)
+
+    monkeypatch.setattr(fused_step, "_StepGraph", recording)
+    monkeypatch.setattr(fused_step, "_PATIENCE", 2)
+    return built
+
+
+def test_the_graph_is_rebuilt_only_when_its_parameters_change(kernel_device, graphs):
+    params = parameters((16, 16), (16, 16), (8,), device=kernel_device)
+    optimizer = pm.Muon(params, backend="triton")
+    for step, count in enumerate([2, 3, 1, 3, 1, 1, 1, 1]):
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] *= 0.9
+        run(optimizer, params[:count], [step])
+    assert graphs == [2, 3, 1]
+
+
+def test_thousands_of_steps_keep_nothing_and_plan_nothing():
+    params = parameters((8, 12), (5,))
+    optimizer = pm.Muon(params)
+
+    def census():
+        gc.collect()
+        return sum(
+            type(o) is torch.Tensor for o in gc.get_objects()
+        ), planner.plan.cache_info().misses
+
+    run(optimizer, params, 3)
+    before = census()
+    run(optimizer, params, 2000)
+    assert census() == before
+
+
+@pytest.mark.gpu
+def test_thousands_of_steps_on_the_gpu(graphs):
+    params = parameters(*SHAPES, device="cuda")
+    optimizer = pm.Muon(params)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=3001)
+    for step in range(3000):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+        scheduler.step()
+        if step == 10:
+            allocated = torch.cuda.memory_allocated()
+    assert torch.cuda.memory_allocated() <= allocated
+    assert graphs == [len(SHAPES)]
+    assert all(param.isfinite().all() for param in params)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_a_step_never_waits_and_the_host_may_run_ahead(backend):
+    def train(hold_up):
+        params = parameters(*SHAPES, device="cuda")
+        optimizer, scaler = pm.Muon(params, backend=backend), torch.amp.GradScaler()
+        scaler.scale(params[0])
+        gradients = []
+        for step in range(6):
+            give_gradients(params, step)
+            gradients.append([param.grad for param in params])
+        for step, of_step in enumerate(gradients):
+            if step == 3 and hold_up:
+                torch.cuda._sleep(2 * 10**9)
+                (held := torch.cuda.Event()).record()
+            for param, gradient in zip(params, of_step, strict=True):
+                param.grad = gradient
+            optimizer.param_groups[0]["lr"] = 0.01 * (step + 1)
+            if step % 2:
+                scaler.step(optimizer)
+                scaler.update()
+            else:
+                optimizer.step()
+            if step == 4 and hold_up:
+                assert not held.query()
+        return params
+
+    torch.cuda.synchronize()
+    expected = train(hold_up=False)
+    assert all(map(torch.equal, train(hold_up=True), expected))
+
+
+@pytest.mark.gpu
+def test_many_large_matrices_agree_with_the_torch_path():
+    shapes = [(768, 768)] * 9 + [(3072, 768), (768, 3072), (1000, 1500), (2048, 2048), (5000,)] * 2
+    ours, twins = (parameters(*shapes, device="cuda") for _ in range(2))
+    moved = run(pm.Muon(ours, 0.1), ours, 4), run(pm.Muon(twins, 0.1, backend="torch"), twins, 4)
+    assert max(map(error, *moved)) < 1e-2
+
+
+@pytest.mark.gpu
+def test_inside_a_users_cuda_graph():
+    params, twins = (parameters(*SHAPES, device="cuda") for _ in range(2))
+    optimizer, reference = pm.Muon(params, 0.1), pm.Muon(twins, 0.1)
+    run(optimizer, params, 1), run(reference, twins, 1)
+    pm.orthogonalize(params[0], backend="torch")  # cuBLAS cannot start up inside a capture
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    graph.replay()
+    graph.replay()
+    run(reference, twins, [0, 0])
+    assert max(map(error, params, twins)) < 1e-2

@@ -1,0 +1,212 @@
+import pytest
+import torch
+from matrices import error
+from optim_helpers import give_gradients
+from torch import nn
+
+import polarmesh as pm
+
+
+def algorithms(model, **options):
+    return {row.name: row.algorithm for row in pm.Muon.for_model(model, **options).plan()}
+
+
+def holding(**members):
+    module = nn.Module()
+    for name, member in members.items():
+        setattr(module, name, member)
+    return module
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_language_model(tied):
+    model = holding(
+        table=nn.Embedding(50, 8),
+        pos_embed=nn.Parameter(torch.ones(1, 12, 8)),
+        hidden=nn.Linear(8, 8),
+        norm=nn.LayerNorm((4, 8), bias=False),
+        anything=nn.Linear(8, 50, bias=False),
+    )
+    if tied:
+        model.anything.weight = model.table.weight
+    plan = pm.Muon.for_model(model).plan()
+    assert [row.name for row in plan if row.algorithm == "muon"] == ["hidden.weight"]
+    assert len(plan) == len(list(model.parameters()))
+    assert plan["table.weight"].reason == "embedding" + tied * " tied to output head"
+    assert plan[0].owner is None
+    assert str(plan).splitlines()[1].split()[:3] == ["hidden.weight", "8x8", "muon"]
+
+
+def test_a_classifiers_last_layer_is_a_head_and_a_residual_blocks_is_not():
+    classifier = nn.Sequential(nn.Conv1d(3, 8, 3), nn.Flatten(), nn.Linear(16, 8), nn.Linear(8, 2))
+    plan = pm.Muon.for_model(classifier).plan()
+    assert [(r.name, r.matrices) for r in plan if r.algorithm == "muon"] == [
+        ("0.weight", ((8, 9),)),
+        ("2.weight", ((8, 16),)),
+    ]
+    assert algorithms(nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8)))["1.weight"] == "muon"
+    assert algorithms(nn.Linear(8, 3))["weight"] == "muon"
+
+
+def test_a_parametrised_weight_is_routed_as_its_layer():
+    model = holding(conv=nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 8, 3)))
+    plan = pm.Muon.for_model(model).plan()
+    assert plan["conv.parametrizations.weight.original1"].matrices == ((8, 12),)
+    assert plan["conv.parametrizations.weight.original0"].algorithm == "adamw"
+
+
+def conv1d(inputs, outputs):
+    return pytest.importorskip("transformers.pytorch_utils").Conv1D(outputs, inputs)
+
+
+def bare(*shape):
+    return nn.Parameter(torch.randn(shape))
+
+
+# A module, for_model's options, and how to take its first weight apart into Linear layers' weights.
+FUSED = {
+    "Conv1D": (lambda: holding(c_fc=conv1d(16, 40)), {}, lambda w: [w.T]),
+    "qkv": (lambda: holding(qkv=nn.Linear(16, 48)), {}, lambda w: w.chunk(3)),
+    "Conv1D qkv": (lambda: holding(c_attn=conv1d(16, 48)), {}, lambda w: w.T.chunk(3)),
+    "bare qkv, inputs first": (lambda: holding(wqkv=bare(16, 48)), {}, lambda w: w.T.chunk(3)),
+    "MultiheadAttention": (lambda: nn.MultiheadAttention(16, 2), {}, lambda w: w.chunk(3)),
+    "grouped queries": (
+        lambda: holding(qkv_proj=nn.Linear(20, 30), num_heads=4, num_key_value_heads=1),
+        {},
+        lambda w: w.split([20, 5, 5]),
+    ),
+    "gate and up": (lambda: holding(gate_up_proj=nn.Linear(16, 80)), {}, lambda w: w.chunk(2)),
+    "Conv1D gate and up": (lambda: holding(w13=conv1d(16, 80)), {}, lambda w: w.T.chunk(2)),
+    "per head": (
+        lambda: holding(q_proj=nn.Linear(32, 32), head_dim=8),
+        {"per_head": True},
+        lambda w: w.chunk(4),
+    ),
+    "per head, by inputs": (
+        lambda: holding(o_proj=nn.Linear(32, 32)),
+        {"overrides": {"o_proj": {"split": 4, "split_axis": "in"}}},
+        lambda w: w.chunk(4, dim=1),
+    ),
+    "experts": (
+        lambda: holding(gate_up_proj=bare(2, 48, 16), down_proj=bare(2, 16, 24)),
+        {},
+        lambda w: [half for expert in w for half in expert.chunk(2)],
+    ),
+    "experts, inputs first": (
+        lambda: holding(gate_up_proj=bare(2, 16, 48), down_proj=bare(2, 24, 16)),
+        {},
+        lambda w: [half for expert in w for half in expert.T.chunk(2)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_fused_weights_get_the_update_of_the_equal_linear_layers(path, case):
+    build, options, apart = FUSED[case]
+    model = build().to(path.device)
+    fused = next(model.parameters())
+    start = [part.clone() for part in apart(fused.detach())]
+    separate = [nn.Parameter(part.contiguous().clone()) for part in start]
+    # "original" is not symmetric in rows and columns, so it shows a wrong orientation.
+    optimizer = pm.Muon.for_model(
+        model, 0.1, adjust_lr_fn="original", backend=path.backend, **options
+    )
+    reference = pm.Muon(separate, 0.1, backend=path.backend)
+    for step in range(2):
+        give_gradients([fused], step)
+        for param, gradient in zip(separate, apart(fused.grad), strict=True):
+            param.grad = gradient.contiguous()
+        optimizer.step()
+        reference.step()
+    for ours, theirs, before in zip(apart(fused.detach()), separate, start, strict=True):
+        assert error(ours - before, theirs - before) < path.rounding
+
+
+SIZES = {
+    "vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+MLP = {"intermediate_size": 48, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "expected"),
+    [
+        ("gpt2", {}, {"c_attn": ((32, 32),) * 3, "c_fc": ((128, 32),)}),
+        ("llama", MLP, {"k_proj": ((16, 32),), "down_proj": ((32, 48),)}),
+        ("phi3", MLP, {"qkv_proj": ((32, 32), (16, 32), (16, 32)), "gate_up": ((48, 32),) * 2}),
+        ("mixtral", MLP, {"gate_up_proj": ((48, 32),) * 16, "down_proj": ((32, 48),) * 8}),
+        ("gpt_neox", MLP, {"query_key_value": ((96, 32),)}),
+        ("gpt_oss", MLP | {"num_local_experts": 4}, {"gate_up_proj": ((96, 32),) * 4}),
+    ],
+)
+def test_hugging_face_models(family, sizes, expected):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(family, **SIZES, **sizes)
+    plan = pm.Muon.for_model(transformers.AutoModelForCausalLM.from_config(config)).plan()
+    for row in plan:
+        hidden = len(row.shape) > 1 and "bias" not in row.name and ".0." in row.name
+        assert row.algorithm == ("muon" if hidden else "adamw"), row
+    for part, matrices in expected.items():
+        assert [r.matrices for r in plan if part in r.name and r.matrices] == [matrices]
+
+
+def test_hugging_face_trainer_trains_and_resumes(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(64).view(8, 8)]
+
+    def train(checkpoint):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model("llama", **SIZES, **MLP)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=8, save_steps=4, logging_steps=1, use_cpu=True, report_to=[]
+        )
+        optimizers = pm.Muon.for_model(model, lr=0.02), None
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers)
+        trainer.train(checkpoint)
+        return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    whole, losses = train(None)
+    assert losses[-1] < losses[0] - 1
+    resumed, _ = train(str(tmp_path / "checkpoint-4"))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=2e-3)
+
+
+def test_overrides_by_name():
+    model = holding(embed=nn.Embedding(9, 8), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    overrides = {
+        "embed": "muon",
+        "*.weight": {"lr": 0.5},
+        "b": "adamw",
+        "*.bias": {"weight_decay": 0},
+    }
+    optimizer = pm.Muon.for_model(model, overrides=overrides, adamw_lr=0.25)
+    found = {
+        name: (group["use_muon"], group["lr"], group["weight_decay"])
+        for group in optimizer.param_groups
+        for name in group["param_names"]
+    }
+    assert found == {
+        "embed.weight": (True, 0.5, 0.1),
+        "a.weight": (True, 0.5, 0.1),
+        "b.weight": (False, 0.5, 0.1),
+        "a.bias": (False, 0.25, 0),
+        "b.bias": (False, 0.25, 0),
+    }
+    assert optimizer.plan()["b.weight"].reason == "override 'b'"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"layr.weight": "adamw"}, "'layr.weight' matches no parameter.*'layer.weight'"),
+        ({"layer": "adam"}, "'adam'; pass 'muon', 'adamw'"),
+        ({"layer": {"splits": 2}}, "splits.*'split'"),
+        ({"layer.bias": "muon"}, "under 2-D"),
+        ({"layer": {"split": [4, 5]}}, r"8 outputs of layer.weight \(8, 4\) by \[4, 5\]"),
+    ],
+)
+def test_a_bad_override_is_refused(overrides, message):
+    with pytest.raises(ValueError, match=message):
+        pm.Muon.for_model(holding(layer=nn.Linear(4, 8)), overrides=overrides)

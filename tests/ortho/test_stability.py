@@ -1,0 +1,118 @@
+"""No input takes a singular value over 1.2, in any precision, by any method that a shape can pick."""
+
+import itertools
+
+import pytest
+import torch
+from matrices import awkward
+
+import polarmesh as pm
+from polarmesh.ortho import torch_path
+from polarmesh.ortho.cost import TORCH, TRITON
+from polarmesh.ortho.planner import kernel_plan, plan
+from polarmesh.ortho.precision import ROUNDOFF
+from polarmesh.ortho.schedule import PUBLISHED
+
+SIDES = [1, 16, 100, 256, 512, 768, 1024, 2048, 4096, 16384, 2**17]
+SMALL_SHAPES = [(1, 1), (1, 5), (2, 2), (2, 9), (3, 3), (4, 7), (6, 6), (10, 10), (16, 40)]
+
+
+def programs(name, dtype, processor):
+    """A small matrix can sit in the corner of a large one, so it must survive every shape's plan."""
+    shapes = itertools.combinations_with_replacement(SIDES, 2)
+    plans = (plan(pm.Schedule.named(name), *shape, ROUNDOFF[dtype], processor) for shape in shapes)
+    return {found.passes: found.program for found in plans if found}.values()
+
+
+def inputs(count):
+    generator = torch.Generator().manual_seed(0)
+    return [awkward(rows, cols, count, generator) for rows, cols in SMALL_SHAPES]
+
+
+def check(x, y, ceiling, floor=0.6):
+    """Nothing is too large, and no strong direction is lost or reversed."""
+    x, y = x.cpu().double(), y.cpu().double()
+    assert y.isfinite().all()
+    assert torch.linalg.matrix_norm(y, 2).max() <= ceiling
+    u, s, vh = torch.linalg.svd(x, full_matrices=False)
+    along = (u.mT @ y @ vh.mT).diagonal(dim1=1, dim2=2)
+    assert along[s > 0.02 * s.norm(dim=1, keepdim=True)].min() > floor
+
+
+@pytest.fixture(scope="module")
+def batches():
+    found = inputs(100)
+    assert sum(map(len, found)) > 9000
+    return found
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ROUNDOFF)
+def test_default_on_the_torch_path(batches, dtype, device):
+    found = programs("default", dtype, TORCH)
+    assert found
+    for program, x in itertools.product(found, batches):
+        check(x, torch_path.run(program, torch_path.normalise(x.to(device)).to(dtype)), 1.2)
+
+
+@pytest.fixture
+def mirrored(monkeypatch):
+    """The kernels' arithmetic at its worst: as if every entry were in a tile of its own."""
+    multiply = torch_path._multiply
+
+    def mirroring(product, matrices, tall):
+        results = multiply(product, matrices, tall)
+        if product.symmetric:
+            return {number: m.tril() + m.tril(-1).mT for number, m in results.items()}
+        return results
+
+    monkeypatch.setattr(torch_path, "_multiply", mirroring)
+
+
+@pytest.mark.usefixtures("mirrored")
+@pytest.mark.parametrize("name", ["default", "accurate", *PUBLISHED])
+def test_fp16_with_mirrored_triangles(batches, name):
+    schedule = pm.Schedule.named(name)
+    ceiling = {"default": 1.2, "accurate": 1.01}.get(name, schedule.bounds(0)[1] + 0.04)
+    for program, x in itertools.product(programs(name, torch.float16, TRITON), batches):
+        check(x, torch_path.run(program, torch_path.normalise(x).half()), ceiling)
+
+
+@pytest.mark.usefixtures("mirrored")
+@pytest.mark.parametrize("shape", [(768, 768), (4096, 4096), (2048, 8192)])
+def test_a_search_for_bad_inputs_finds_none(shape):
+    program = kernel_plan(pm.Schedule.named("default"), shape).program
+    generator = torch.Generator().manual_seed(1)
+    x = awkward(3, 3, 400, generator)
+    for _ in range(6):
+        y = torch_path.run(program, torch_path.normalise(x).half())
+        check(x, y, 1.2)
+        worst = x[torch.linalg.matrix_norm(y.float(), 2).topk(40).indices].repeat(100, 1, 1)
+        sizes = 10 ** (-1 - 3 * torch.rand(len(worst), 1, 1, generator=generator))
+        x = worst + sizes * torch.randn(worst.shape, generator=generator) @ worst
+
+
+@pytest.mark.gpu
+def test_default_on_the_kernels(batches):
+    from polarmesh.ortho import triton_path
+
+    for program, x in itertools.product(programs("default", torch.float16, TRITON), batches):
+        check(x, triton_path.orthogonalize_batch(x.cuda(), program), 1.2)
+        if x.shape[1] in (2, 3, 4):
+            # One row to a tile, so that the entries between them are mirrored.
+            spread = x.new_zeros(len(x), 128 * x.shape[1], 512, device="cuda")
+            spread[:, ::128, : x.shape[2]] = x
+            y = triton_path.orthogonalize_batch(spread, program)
+            check(x, y[:, ::128, : x.shape[2]], 1.2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1000, 1000), (4096, 4096), (3000, 12000), (2, 2**24 + 5)])
+def test_large_structured_matrices_on_the_kernels(shape):
+    """In a constant matrix every rounding error points the same way."""
+    torch.manual_seed(0)
+    ones = torch.ones(shape, device="cuda")
+    outlier = torch.randn_like(ones).index_fill_(0, torch.tensor([0, shape[0] - 1]).cuda(), 300.0)
+    for x in (ones, ones + 0.03 * torch.randn_like(ones), ones.tril(), outlier):
+        y = pm.orthogonalize(x, backend="triton").double()
+        assert 0.73 < torch.linalg.eigvalsh(y @ y.mT)[-1].sqrt() <= 1.2
