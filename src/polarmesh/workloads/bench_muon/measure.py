@@ -1,0 +1,80 @@
+"""Time, memory and error."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+_WARM_UPS = 3
+_SAMPLE_SECONDS = 0.05
+
+
+def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
+    """The mean wall time of back-to-back calls, until the device has finished them."""
+    _wait(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    _wait(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int) -> list[float]:
+    """Each call's median over rounds in which they take turns, so that all meet the same clocks."""
+    repeats = [max(1, round(_SAMPLE_SECONDS / seconds(call, device))) for call in calls]
+    samples: list[list[float]] = [[] for _ in calls]
+    for turn in range(rounds):
+        for offset in range(len(calls)):
+            index = (turn + offset) % len(calls)
+            samples[index].append(seconds(calls[index], device, repeats[index]))
+    return [statistics.median(own) for own in samples]
+
+
+def warm_up(first: Call, call: Call, device: torch.device) -> tuple[float, int | None]:
+    """Run `first` and then `call` until warm. Returns the first's time, and the peak of new memory."""
+
+    def run() -> float:
+        elapsed = seconds(first, device)
+        seconds(call, device, _WARM_UPS)
+        return elapsed
+
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        return run(), torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        return run(), None
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
+        elapsed = run()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return elapsed, max(accumulate(event.nbytes() for event in events), default=0)
+
+
+def in_float64(x: Tensor) -> Tensor:
+    return x.double() if x.is_cuda else x.cpu().double()
+
+
+def polar_factor(x: Tensor) -> Tensor:
+    """U V^T of a float64 matrix of full rank. An eigendecomposition is far quicker than an SVD."""
+    if x.shape[0] > x.shape[1]:
+        return polar_factor(x.mT).mT
+    squares, vectors = torch.linalg.eigh(x @ x.mT)
+    factor: Tensor = (vectors * squares.rsqrt()) @ (vectors.mT @ x)
+    return factor
+
+
+def relative_error(result: Tensor, reference: Tensor) -> float:
+    return float(torch.linalg.norm(in_float64(result) - reference) / torch.linalg.norm(reference))
+
+
+def _wait(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,41 @@
+"""What the benchmarks run on: (count, rows, cols) batches, and the matrices of whole models."""
+
+import re
+
+Batch = tuple[int, int, int]
+
+GPU_BATCHES: tuple[Batch, ...] = (
+    (48, 768, 768),
+    (24, 768, 3072),
+    (512, 128, 2048),
+    (32, 2048, 2048),
+    (16, 2048, 8192),
+    (8, 4096, 4096),
+    (4, 4096, 14336),
+    (1, 768, 3072),
+)
+CPU_BATCHES: tuple[Batch, ...] = ((2, 768, 768), (1, 768, 3072), (8, 128, 2048))
+
+MODELS: dict[str, tuple[Batch, ...]] = {
+    "small": ((16, 256, 256), (4, 1024, 256), (4, 256, 1024)),
+    "gpt2": ((48, 768, 768), (12, 3072, 768), (12, 768, 3072)),
+    "llama-1b": ((32, 2048, 2048), (32, 512, 2048), (32, 8192, 2048), (16, 2048, 8192)),
+}
+GPU_MODELS = ("gpt2", "llama-1b")
+CPU_MODELS = ("small",)
+
+
+def parse_batch(text: str) -> Batch:
+    sides = [int(side) if side.isdecimal() else 0 for side in re.split(r"[x,]\s*", text)]
+    if len(sides) not in (2, 3) or not all(sides):
+        raise ValueError(
+            f"--shape {text!r} is not a shape; write COUNTxROWSxCOLS, as in 48x768x768"
+        )
+    count, rows, cols = [1, *sides][-3:]
+    return count, rows, cols
+
+
+def model_batches(name: str) -> tuple[Batch, ...]:
+    if name not in MODELS:
+        raise ValueError(f"--set {name!r} is unknown; choose from {', '.join(MODELS)}")
+    return MODELS[name]
