@@ -218,6 +218,7 @@ def _environment(backend: str) -> dict[str, str]:
     env["PYTHONPATH"] = os.pathsep.join([str(_TESTS), *map(os.path.abspath, inherited)])
     env |= {_BACKEND_VARIABLE: backend, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     env |= {"PYTHONFAULTHANDLER": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    env.setdefault("OMPI_MCA_btl_tcp_if_include", "lo")
     return env
 
 

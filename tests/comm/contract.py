@@ -11,6 +11,7 @@ import json
 import sys
 import time
 import traceback
+import weakref
 from pathlib import Path
 
 import multirank
@@ -376,6 +377,16 @@ def inputs_may_be_dropped_before_the_wait(r):
     r.same(handle.wait(), r.everyone(50_000).flatten(), f"beside {len(litter)} new tensors")
 
 
+@case(lambda r: not r.borrowed)
+def a_finished_call_keeps_no_tensor_alive(r):
+    result = weakref.ref(r.comm.all_gather(r.mine(3), async_op=True).wait())
+    for _ in range(1000):  # a background thread may still be letting go
+        if result() is None:
+            return
+        time.sleep(0.005)
+    r.expect(False, "the result is still alive")
+
+
 @case(lambda r: r.device.type == "cuda")
 def calls_follow_the_current_stream(r):
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -411,7 +422,10 @@ def split_without_one_rank_and_close_with_work_left(r):
     r.expect((part is None) == (r.rank == 0), "None for no color")
     if part is not None:
         handle = part.all_reduce(r.mine(100_000), async_op=True)
+        rooted = part.reduce(r.mine(3), async_op=True)
         part.close()
+        expected = r.everyone(3)[1:].sum(0) if part.rank == 0 else r.ramp(r.rank, 3)
+        r.same(rooted.wait(), expected, "reduced once")
         r.same(handle.wait(), r.everyone(100_000)[1:].sum(0), "finished by close")
 
 

@@ -23,7 +23,7 @@ QUICK = ["-m", "polarmesh", "bench", "comm", "--min-bytes=1K", "--max-bytes=1K",
 )
 def test_every_collective_is_right_on_every_library(backend, ranks, libraries):
     job = multirank.run([*QUICK, f"--backend={backend}", "--json"], ranks, backend=backend).check()
-    report = json.loads(job.stdout)
+    report = json.loads(job.stdout[job.stdout.index("{") :] if backend == "nccl" else job.stdout)
     assert (report["backend"], report["world_size"], report["check"]) == (backend, ranks, False)
     rows = report["rows"]
     expected = [(name, library) for name in bench_comm.COLLECTIVES for library in libraries]

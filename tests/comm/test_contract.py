@@ -43,9 +43,11 @@ def test_host_back_ends(tmp_path, backend, ranks):
     run_contract(tmp_path, backend, ranks, "cpu", sources)
 
 
-@pytest.mark.parametrize(("ranks", "env"), [(1, {}), (2, NON_BLOCKING), (3, {})])
-def test_nccl_back_end_on_a_stand_in_library(tmp_path, ranks, env):
-    run_contract(tmp_path, "nccl", ranks, "cpu", ["stand-in", "init"], env)
+@pytest.mark.parametrize(
+    ("ranks", "env", "launcher"), [(1, {}, "alone"), (2, NON_BLOCKING, "mpiexec"), (3, {}, "env")]
+)
+def test_nccl_back_end_on_a_stand_in_library(tmp_path, ranks, env, launcher):
+    run_contract(tmp_path, "nccl", ranks, "cpu", ["stand-in", "init"], env, launcher)
 
 
 @pytest.mark.gpu

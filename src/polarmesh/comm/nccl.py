@@ -104,7 +104,8 @@ class NcclTransport(Transport):
     ) -> Work | None:
         nccl, width, tensors = self._nccl, source.itemsize, (source, target)
         outgoing, incoming = source.data_ptr(), target.data_ptr()
-        if nccl.all_to_all is not None and sent == received and sent.count(sent[0]) == self.size:
+        even = sent[0] > 0 and sent == received and sent.count(sent[0]) == self.size
+        if even and nccl.all_to_all is not None:
             args = (outgoing, incoming, sent[0] * width, _BYTE)
             return self._issue("all_to_all", nccl.all_to_all, args, tensors, overlap)
         transfers: list[Transfer] = []

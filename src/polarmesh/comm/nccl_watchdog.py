@@ -14,7 +14,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import wait
 from typing import Any
 
 from polarmesh.comm.cuda_streams import CudaStreams
@@ -24,7 +23,10 @@ from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import Nccl, Result
 
 _TICK_SECONDS = 0.1
-_ABORT_SECONDS = 30.0
+# Both ways of ending can wait for the host's other ranks, or for a CUDA graph that captured a call
+# to be freed. After this long they are left to finish in the background.
+_END_SECONDS = 5.0
+_RELEASE_SECONDS = 30.0
 
 
 class Watchdog:
@@ -44,6 +46,7 @@ class Watchdog:
         self._nccl, self._comm, self._streams = nccl, comm, streams
         self._timeout, self._who = timeout, who
         self._owner = threading.current_thread()
+        self._watching = True
         self._handle_lock = threading.Lock()
         self._oldest: tuple[object, float] = (None, 0.0)
         # Made now, because Python starts no threads once it has begun to exit.
@@ -67,7 +70,7 @@ class Watchdog:
         return state
 
     def destroy(self) -> None:
-        """Free an idle communicator. NCCL waits for the host's other ranks, so this may too."""
+        """Free an idle communicator."""
         self._stop_watching()
 
         def finalize_and_destroy(comm: ctypes.c_void_p) -> None:
@@ -76,26 +79,26 @@ class Watchdog:
                 time.sleep(0.001)
             self._nccl.comm_destroy(comm)
 
-        self._end(finalize_and_destroy, self._timeout)
+        self._end(finalize_and_destroy)
 
     def abort(self) -> None:
         self.failure = self.failure or CommunicationError("the communicator was aborted")
-        self._end(self._nccl.comm_abort, _ABORT_SECONDS)
+        self._end(self._nccl.comm_abort)
         self._stop_watching()
 
     def _stop_watching(self) -> None:
+        self._watching = False
         for ticker in self._tickers:
-            ticker.stop(_ABORT_SECONDS)
+            ticker.stop(2 * _END_SECONDS)
 
-    def _end(self, how: Callable[[ctypes.c_void_p], object], patience: float) -> bool:
-        """Whether it ended in time. A later call finds a null handle, which NCCL refuses."""
+    def _end(self, how: Callable[[ctypes.c_void_p], object]) -> None:
+        """A later call finds a null handle, which NCCL refuses."""
         with self._handle_lock:
             comm, self._comm.value = ctypes.c_void_p(self._comm.value), None
         if not comm:
-            return True
-        ended = bool(wait([self._undertaker.submit(lambda: how(comm))], patience).done)
-        self._undertaker.stop(1.0 if ended else 0.0)
-        return ended
+            return
+        self._undertaker.submit(lambda: how(comm))
+        self._undertaker.stop(_END_SECONDS)
 
     def _judge(self) -> None:
         inside = self.inside
@@ -136,14 +139,13 @@ class Watchdog:
         inside = self.inside
         if inside is None:
             _raise_in(self._owner, type(cause), message)
-        deadline = time.monotonic() + _ABORT_SECONDS
-        ended = self._end(self._nccl.comm_abort, _ABORT_SECONDS)
-        while inside is not None and self.inside is inside and ended:
-            ended = time.monotonic() < deadline
+        self._end(self._nccl.comm_abort)
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while self._watching and (self.pending or (inside is not None and self.inside is inside)):
+            if time.monotonic() > deadline:
+                print("polarmesh: error: NCCL did not abort; exiting", file=sys.stderr, flush=True)
+                os._exit(1)
             time.sleep(0.01)
-        if not ended:
-            print("polarmesh: error: NCCL did not abort; exiting", file=sys.stderr, flush=True)
-            os._exit(1)
 
 
 def _raise_in(thread: threading.Thread, kind: type[CommunicationError], message: str) -> None:

@@ -244,8 +244,9 @@ class _GroupWork:
             raise
         except RuntimeError as error:
             raise transport.explain(error, time.monotonic() - self._started) from error
-        if self.then is not None:
-            self.then()
+        then, self.then = self.then, None  # close() may have waited before the handle does
+        if then is not None:
+            then()
 
     def _wait_in_slices(self) -> None:
         deadline = time.monotonic() + self._transport.timeout

@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -47,7 +46,7 @@ class Runner:
         )
         self._collective_lane: Lane | None = None
         self._message_lanes: dict[tuple[str, int], Lane] = {}
-        self._unfinished: deque[Handle[Any]] = deque()
+        self._unfinished: dict[Work, str] = {}
         self._process = os.getpid()
         if transport.needs_closing:
             atexit.register(self._close_at_exit)
@@ -199,12 +198,16 @@ class Runner:
         return _Eventual(outcome)
 
     def _handle(self, name: str, work: Work, finish: Finish, result: T) -> Handle[T]:
-        handle = Handle(partial(self.guarded, name, work.wait), work.done, finish, result)
         unfinished = self._unfinished
-        while unfinished and unfinished[0].done():
-            unfinished.popleft()
-        unfinished.append(handle)
-        return handle
+        # Forget the work that nobody waited for, once it is over.
+        while (oldest := next(iter(unfinished), None)) is not None and oldest.done():
+            unfinished.pop(oldest, None)
+        unfinished[work] = name
+        return Handle(partial(self._wait, name, work), work.done, finish, result)
+
+    def _wait(self, name: str, work: Work) -> None:
+        self._unfinished.pop(work, None)
+        self.guarded(name, work.wait)
 
     def _fail(self, name: str, error: BaseException, in_background: bool = False) -> NoReturn:
         """Raise `error` with its operation, after breaking the communicator if it must be."""
@@ -218,9 +221,8 @@ class Runner:
             # NCCL's watchdog names the operation itself, which may be an earlier one.
             message = str(error) if " failed on rank " in str(error) else f"{where}: {error}"
             timed_out = isinstance(error, CommunicationTimeoutError)
-            self._failure = (CommunicationTimeoutError if timed_out else CommunicationError)(
-                message
-            )
+            kind = CommunicationTimeoutError if timed_out else CommunicationError
+            self._failure = kind(message)
         else:
             self._failure = CommunicationError(f"{where}: it was cut short by {error!r}")
         # The ranks are now out of step, so anything further could pair the wrong calls.
@@ -238,10 +240,9 @@ class Runner:
             return
         atexit.unregister(self._close_at_exit)
         try:
-            while self._unfinished and self._failure is None and not after_exception:
-                handle = self._unfinished.popleft()
-                if not handle.done():
-                    handle.wait()
+            for work, name in list(self._unfinished.items()):
+                if self._failure is None and not after_exception:
+                    self._wait(name, work)
         finally:
             self._let_go(after_exception)
 

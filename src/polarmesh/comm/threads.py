@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, TypeVar
 
 from polarmesh.errors import CommunicationTimeoutError
@@ -17,7 +18,7 @@ class Lane:
     def __init__(self, name: str, prepare: Callable[[], None] | None = None) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
-        self._last: Future[Any] | None = None
+        self._submitted = self._finished = 0
         self._thread = threading.Thread(target=self._serve, name=f"polarmesh {name}", daemon=True)
         self._thread.start()
         if prepare is not None:
@@ -25,15 +26,14 @@ class Lane:
 
     def submit(self, job: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
-        self._last = future
+        self._submitted += 1
         self._jobs.put((job, future))
         return future
 
     def drain(self) -> None:
         """Wait for every job so far, however it ends."""
-        if self._last is not None:
-            self._last.exception()
-            self._last = None
+        if self._finished != self._submitted:
+            self.submit(lambda: None).result()
 
     def stop(self, patience: float = 0.0) -> None:
         self._jobs.put(None)
@@ -41,11 +41,16 @@ class Lane:
 
     def _serve(self) -> None:
         while (entry := self._jobs.get()) is not None:
-            try:
-                entry[1].set_result(entry[0]())
-            except BaseException as error:
-                entry[1].set_exception(error)
+            self._run(*entry)
             del entry  # or the job's tensors would live until the next one comes
+
+    def _run(self, job: Callable[[], Any], future: "Future[Any]") -> None:
+        try:
+            settle = partial(future.set_result, job())
+        except BaseException as error:
+            settle = partial(future.set_exception, error)
+        self._finished += 1
+        settle()
 
 
 class Ticker:
