@@ -35,8 +35,8 @@ def record_launches(capability):
         param.grad = torch.zeros_like(param)
     launches = []
     with (
-        mock.patch("polarmesh.ortho.api.resolve_backend", lambda backend, device: "triton"),
-        mock.patch("polarmesh.ortho.triton_path.gpu_of", lambda device: Gpu(capability, 132)),
+        mock.patch("polarmesh.ortho.api.resolve_backend", return_value="triton"),
+        mock.patch("polarmesh.ortho.triton_path.gpu_of", return_value=Gpu(capability, 64)),
         mock.patch.object(Launch, "__call__", lambda launch: launches.append(launch)),
     ):
         pm.Muon(params, backend="triton").step()

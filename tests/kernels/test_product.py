@@ -11,13 +11,15 @@ from polarmesh.kernels.launchers import Combination, product_launch
 from polarmesh.ortho import triton_path
 
 
-@pytest.fixture(params=[80, 90], ids=["pointers", "tma"])
-def gpu(request, kernel_device):
-    real = tiling.gpu_of(torch.device(kernel_device))
-    if request.param > real.capability:
+@pytest.fixture(params=["pointers", "tma", "wide"])
+def gpu(request, kernel_device, monkeypatch):
+    capability = 80 if request.param == "pointers" else 90
+    if capability > tiling.gpu_of(torch.device(kernel_device)).capability:
         pytest.skip("needs Hopper")
+    if request.param == "wide":  # otherwise only for matrices too large to interpret
+        monkeypatch.setattr(tiling, "_PAIRED", tiling._WIDE)
     torch.manual_seed(0)
-    return tiling.Gpu(request.param, real.multiprocessors)
+    return tiling.Gpu(capability, multiprocessors=3)
 
 
 def check(out, exact):

@@ -75,7 +75,9 @@ def test_adamw_matches_torchs(path, ours, theirs):
     mine, reference = parameters(*shapes, device=path.device), parameters(*shapes)
     optimizer = muon(path, [{"params": mine, "use_muon": False, **ours}])
     peer = torch.optim.AdamW(reference, 0.01, weight_decay=0.1, **theirs)
-    assert_moved_alike(run(optimizer, mine, 6), run(peer, reference, 6), 1e-5)
+    run(optimizer, mine, 6), run(peer, reference, 6)
+    # Entry by entry, to a few of fp32's last bits: a weight of 0.1 has steps of 7e-9.
+    torch.testing.assert_close(mine, reference, rtol=1e-6, atol=3e-8, check_device=False)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e20, 1e30])

@@ -1,4 +1,4 @@
-"""No input takes a singular value over 1.2, in any precision, by any method that a shape can pick."""
+"""No input takes a singular value over 1.2, in any precision, by any method."""
 
 import itertools
 
@@ -18,7 +18,7 @@ SMALL_SHAPES = [(1, 1), (1, 5), (2, 2), (2, 9), (3, 3), (4, 7), (6, 6), (10, 10)
 
 
 def programs(name, dtype, processor):
-    """A small matrix can sit in the corner of a large one, so it must survive every shape's plan."""
+    """A small matrix can sit in a corner of a large one, so it must survive every plan."""
     shapes = itertools.combinations_with_replacement(SIDES, 2)
     plans = (plan(pm.Schedule.named(name), *shape, ROUNDOFF[dtype], processor) for shape in shapes)
     return {found.passes: found.program for found in plans if found}.values()

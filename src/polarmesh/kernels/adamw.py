@@ -7,8 +7,10 @@ from polarmesh.kernels import table
 
 
 @triton.jit
-def _locate(entries, blocks, block: tl.constexpr, aligned: tl.constexpr):
-    """This program's parameter, and its elements. `blocks` has a (parameter, block) row for each."""
+def _locate(
+    entries: tl.tensor, blocks: tl.tensor, block: tl.constexpr, aligned: tl.constexpr
+) -> tl.tuple:
+    """This program's parameter, and its elements. `blocks` holds (parameter, block) pairs."""
     index = tl.load(blocks + 2 * tl.program_id(0)).to(tl.int64)
     entry = entries + index * table.ENTRY_WIDTH
     offsets = tl.load(blocks + 2 * tl.program_id(0) + 1).to(tl.int64) * block + tl.arange(0, block)
@@ -20,8 +22,13 @@ def _locate(entries, blocks, block: tl.constexpr, aligned: tl.constexpr):
 
 @triton.jit
 def inspect(
-    entries, blocks, flags, dtype: tl.constexpr, aligned: tl.constexpr, block: tl.constexpr
-):
+    entries: tl.tensor,
+    blocks: tl.tensor,
+    flags: tl.tensor,
+    dtype: tl.constexpr,
+    aligned: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
     """Flag the parameters whose gradient is not finite."""
     index, entry, offsets, mask = _locate(entries, blocks, block, aligned)
     mask &= tl.load(entry + table.SOURCE) != 0
@@ -33,7 +40,7 @@ def inspect(
 
 
 @triton.jit
-def advance(entries, settings, flags, verdicts):
+def advance(entries: tl.tensor, settings: tl.tensor, flags: tl.tensor, verdicts: tl.tensor) -> None:
     """Count each parameter's step, write its verdict, and clear its flag."""
     index = tl.program_id(0)
     entry = entries + index * table.ENTRY_WIDTH
@@ -53,9 +60,15 @@ def advance(entries, settings, flags, verdicts):
 
 @triton.jit
 def update(
-    entries, settings, blocks, verdicts,
-    dtype: tl.constexpr, target_dtype: tl.constexpr, aligned: tl.constexpr, block: tl.constexpr,
-):  # fmt: skip
+    entries: tl.tensor,
+    settings: tl.tensor,
+    blocks: tl.tensor,
+    verdicts: tl.tensor,
+    dtype: tl.constexpr,
+    target_dtype: tl.constexpr,
+    aligned: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
     index, entry, offsets, mask = _locate(entries, blocks, block, aligned)
     own = table.settings_of(entry, settings)
     verdict = verdicts + index * table.VERDICT_WIDTH

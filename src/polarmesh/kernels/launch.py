@@ -52,7 +52,8 @@ class Replay:
     def _capture(self) -> torch.cuda.CUDAGraph:
         # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
         graph = torch.cuda.CUDAGraph()
-        first, *others = streams = [torch.cuda.Stream(self._device) for _ in self.lanes]
+        streams = [torch.cuda.Stream(self._device) for _ in self.lanes]  # type: ignore[no-untyped-call]
+        first, *others = streams
         with torch.cuda.stream(first):
             graph.capture_begin(capture_error_mode="thread_local")
             try:

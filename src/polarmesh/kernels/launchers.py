@@ -93,28 +93,21 @@ def product_launch(
     """left @ right, where each is a contiguous fp16 batch or the `.mT` of one."""
     count, rows, depth = left.shape
     cols = right.shape[2]
-    role = "deliver" if entries else "triangular" if triangular else "full"
-    tiling = product_tiling(gpu, rows, cols, depth, role)
+    tiling = product_tiling(gpu, count, rows, cols, depth, triangular)
     height, width, thin = tiling.height, tiling.width, tiling.width // tiling.slices
+    tiles = count * tiling.tiles(rows, cols, triangular)
 
-    def tiled(
-        matrix: Tensor | None, down: int, across: int, tma: bool = tiling.epilogue_tma
-    ) -> Any:
+    def tiled(matrix: Tensor | None, down: int, across: int) -> Any:
         if matrix is not None and matrix.stride(2) != 1:
             matrix, down, across = matrix.mT, across, down
-        if matrix is None or not (gpu.tma and tma):
+        if matrix is None or not gpu.tma:
             return matrix
         return TensorDescriptor.from_tensor(matrix, [1, down, across])
 
-    if triangular:
-        side = cdiv(cols, width)
-        tiles = count * side * (side + 1) // 2 * (width // height)
-    else:
-        tiles = count * cdiv(rows, height) * cdiv(cols, width)
     arguments: dict[str, Any] = dict.fromkeys(product.product.arg_names)
     arguments |= {
-        "left": tiled(left, height, tiling.step, True),
-        "right": tiled(right, tiling.step, width, True),
+        "left": tiled(left, height, tiling.step),
+        "right": tiled(right, tiling.step, width),
         "identity": combinations[0].identity or None,
         "rows": rows,
         "cols": cols,
@@ -128,8 +121,7 @@ def product_launch(
         "right_transposed": right.stride(2) != 1,
         "triangular": triangular,
         "tma": gpu.tma,
-        "epilogue_tma": gpu.tma and tiling.epilogue_tma,
-        "persistent": tiling.programs is not None,
+        "persistent": tiling.persistent,
         "run": tiling.run,
     }
     arguments |= {f"addend{k}": tiled(addend, height, thin) for k, addend in enumerate(addends)}
@@ -149,10 +141,8 @@ def product_launch(
             "dtype": TRITON_DTYPES[entries.target_dtype],
             "aligned": entries.aligned,
         }
-    programs = min(tiles, tiling.programs * gpu.multiprocessors) if tiling.programs else tiles
+    programs = min(tiles, gpu.multiprocessors) if tiling.persistent else tiles
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-    if tiling.registers:
-        options["maxnreg"] = tiling.registers
     return Launch(product.product, programs, arguments, options)
 
 

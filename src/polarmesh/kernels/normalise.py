@@ -11,7 +11,9 @@ from polarmesh.kernels import table
 
 
 @triton.jit
-def _locate(rows, cols, tile_rows: tl.constexpr, tile_cols: tl.constexpr):
+def _locate(
+    rows: tl.tensor, cols: tl.tensor, tile_rows: tl.constexpr, tile_cols: tl.constexpr
+) -> tl.tuple:
     """This program's matrix, and the rows and columns of its tile."""
     across = tl.cdiv(cols, tile_cols)
     tiles = tl.cdiv(rows, tile_rows) * across
@@ -23,8 +25,15 @@ def _locate(rows, cols, tile_rows: tl.constexpr, tile_cols: tl.constexpr):
 
 @triton.jit
 def _direction(
-    entry, settings, row, col, mask, dtype: tl.constexpr, aligned: tl.constexpr, save: tl.constexpr
-):
+    entry: tl.tensor,
+    settings: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    mask: tl.tensor,
+    dtype: tl.constexpr,
+    aligned: tl.constexpr,
+    save: tl.constexpr,
+) -> tl.tuple:
     """One tile of the source, and of the matrix to orthogonalise."""
     offsets = table.tile_offsets(entry, table.SOURCE_STRIDE, row, col, aligned)
     source = tl.load(table.pointer(entry, table.SOURCE, dtype, aligned) + offsets, mask, other=0.0)
@@ -45,16 +54,16 @@ def _direction(
 
 @triton.jit
 def measure(
-    entries,
-    settings,
-    sums,
-    rows,
-    cols,
+    entries: tl.tensor,
+    settings: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
     dtype: tl.constexpr,
     aligned: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_cols: tl.constexpr,
-):
+) -> None:
     """Each tile's sum of squares, in float64 so that no fp32 value overflows or vanishes.
 
     The sign bit carries one more fact: it is set if the source's tile is all zeros.
@@ -70,7 +79,15 @@ def measure(
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def conclude(entries, settings, sums, verdicts, tiles, norm: tl.constexpr, block: tl.constexpr):
+def conclude(
+    entries: tl.tensor,
+    settings: tl.tensor,
+    sums: tl.tensor,
+    verdicts: tl.tensor,
+    tiles: tl.tensor,
+    norm: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
     """Add up each matrix's sums in a fixed order, and write its verdict."""
     index = tl.program_id(0).to(tl.int64)
     total = tl.zeros((block,), tl.float64)
@@ -100,19 +117,19 @@ def conclude(entries, settings, sums, verdicts, tiles, norm: tl.constexpr, block
 
 @triton.jit
 def prepare(
-    entries,
-    settings,
-    verdicts,
-    x,
-    rows,
-    cols,
-    padded_rows,
-    padded_cols,
+    entries: tl.tensor,
+    settings: tl.tensor,
+    verdicts: tl.tensor,
+    x: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_cols: tl.tensor,
     dtype: tl.constexpr,
     aligned: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_cols: tl.constexpr,
-):
+) -> None:
     """Write the normalised matrices into `x`, with zeros for padding and for skipped matrices."""
     index, row, col = _locate(padded_rows, padded_cols, tile_rows, tile_cols)
     entry = entries + index * table.ENTRY_WIDTH

@@ -11,7 +11,9 @@ from polarmesh.kernels import table
 
 
 @triton.jit
-def _addresses(base, at, shape, height: tl.constexpr, width: tl.constexpr):
+def _addresses(
+    base: tl.tensor, at: tl.tuple, shape: tl.tuple, height: tl.constexpr, width: tl.constexpr
+) -> tl.tuple:
     index, row, col = at
     rows, cols = shape
     down, across = row + tl.arange(0, height), col + tl.arange(0, width)
@@ -20,7 +22,14 @@ def _addresses(base, at, shape, height: tl.constexpr, width: tl.constexpr):
 
 
 @triton.jit
-def _load(matrix, at, shape, height: tl.constexpr, width: tl.constexpr, tma: tl.constexpr):
+def _load(
+    matrix: tl.tensor,
+    at: tl.tuple,
+    shape: tl.tuple,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    tma: tl.constexpr,
+) -> tl.tensor:
     if tma:
         tile = matrix.load([at[0], at[1], at[2]]).reshape(height, width)
     else:
@@ -30,7 +39,9 @@ def _load(matrix, at, shape, height: tl.constexpr, width: tl.constexpr, tma: tl.
 
 
 @triton.jit
-def _store(matrix, at, shape, tile, tma: tl.constexpr):
+def _store(
+    matrix: tl.tensor, at: tl.tuple, shape: tl.tuple, tile: tl.tensor, tma: tl.constexpr
+) -> None:
     height: tl.constexpr = tile.shape[0]
     width: tl.constexpr = tile.shape[1]
     if tma:
@@ -42,8 +53,13 @@ def _store(matrix, at, shape, tile, tma: tl.constexpr):
 
 @triton.jit
 def _position(
-    tile, rows, cols, height: tl.constexpr, width: tl.constexpr, triangular: tl.constexpr
-):
+    tile: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    triangular: tl.constexpr,
+) -> tl.tuple:
     """The matrix, first row and first column of a tile."""
     if triangular:
         # Squares of side `width` cover the lower triangle, row by row; each is a stack of tiles.
@@ -67,10 +83,19 @@ def _position(
 
 @triton.jit
 def _accumulate(
-    left, right, at, sizes, start, stop,
-    height: tl.constexpr, width: tl.constexpr, step: tl.constexpr,
-    left_transposed: tl.constexpr, right_transposed: tl.constexpr, tma: tl.constexpr,
-):  # fmt: skip
+    left: tl.tensor,
+    right: tl.tensor,
+    at: tl.tuple,
+    sizes: tl.tuple,
+    start: tl.tensor,
+    stop: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    step: tl.constexpr,
+    left_transposed: tl.constexpr,
+    right_transposed: tl.constexpr,
+    tma: tl.constexpr,
+) -> tl.tensor:
     index, row, col = at
     rows, cols, depth = sizes
     total = tl.zeros((height, width), tl.float32)
@@ -89,13 +114,13 @@ def _accumulate(
 
 
 @triton.jit
-def _halve(tile):
+def _halve(tile: tl.tensor) -> tl.tuple:
     pairs = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2)
     return tl.split(pairs.permute(0, 2, 1))
 
 
 @triton.jit
-def _slices(tile, count: tl.constexpr):
+def _slices(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
     """The tile as `count` slices of columns: an epilogue on a whole tile would spill registers."""
     if count == 1:
         slices = (tile,)
@@ -106,7 +131,14 @@ def _slices(tile, count: tl.constexpr):
 
 
 @triton.jit
-def _emit(out, mirror, at, shape, tile, tma: tl.constexpr):
+def _emit(
+    out: tl.tensor,
+    mirror: tl.tensor,
+    at: tl.tuple,
+    shape: tl.tuple,
+    tile: tl.tensor,
+    tma: tl.constexpr,
+) -> None:
     index, row, col = at
     rounded = tile.to(tl.float16)
     _store(out, at, shape, rounded, tma)
@@ -116,7 +148,15 @@ def _emit(out, mirror, at, shape, tile, tma: tl.constexpr):
 
 
 @triton.jit
-def _deliver(entries, verdicts, at, shape, tile, dtype: tl.constexpr, aligned: tl.constexpr):
+def _deliver(
+    entries: tl.tensor,
+    verdicts: tl.tensor,
+    at: tl.tuple,
+    shape: tl.tuple,
+    tile: tl.tensor,
+    dtype: tl.constexpr,
+    aligned: tl.constexpr,
+) -> None:
     """Write a slice of the result to the user's tensor, or with `verdicts`, step the weights."""
     index, row, col = at
     entry = entries + index.to(tl.int64) * table.ENTRY_WIDTH
@@ -134,16 +174,44 @@ def _deliver(entries, verdicts, at, shape, tile, dtype: tl.constexpr, aligned: t
 
 @triton.jit(do_not_specialize=["tiles"])
 def product(
-    left, right, addend0, addend1, addend2,
-    out, out_mirror, scale, weight0, weight1, weight2, identity,
-    twin, twin_mirror, twin_scale, twin_weight0, twin_weight1,
-    entries, verdicts, target_rows, target_cols,
-    rows, cols, depth, tiles,
-    height: tl.constexpr, width: tl.constexpr, step: tl.constexpr, slices: tl.constexpr,
-    left_transposed: tl.constexpr, right_transposed: tl.constexpr, triangular: tl.constexpr,
-    tma: tl.constexpr, epilogue_tma: tl.constexpr, persistent: tl.constexpr, run: tl.constexpr,
-    dtype: tl.constexpr, aligned: tl.constexpr,
-):  # fmt: skip
+    left: tl.tensor,
+    right: tl.tensor,
+    addend0: tl.tensor,
+    addend1: tl.tensor,
+    addend2: tl.tensor,
+    out: tl.tensor,
+    out_mirror: tl.tensor,
+    scale: tl.tensor,
+    weight0: tl.tensor,
+    weight1: tl.tensor,
+    weight2: tl.tensor,
+    identity: tl.tensor,
+    twin: tl.tensor,
+    twin_mirror: tl.tensor,
+    twin_scale: tl.tensor,
+    twin_weight0: tl.tensor,
+    twin_weight1: tl.tensor,
+    entries: tl.tensor,
+    verdicts: tl.tensor,
+    target_rows: tl.tensor,
+    target_cols: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    depth: tl.tensor,
+    tiles: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    step: tl.constexpr,
+    slices: tl.constexpr,
+    left_transposed: tl.constexpr,
+    right_transposed: tl.constexpr,
+    triangular: tl.constexpr,
+    tma: tl.constexpr,
+    persistent: tl.constexpr,
+    run: tl.constexpr,
+    dtype: tl.constexpr,
+    aligned: tl.constexpr,
+) -> None:
     """out = scale * left @ right + sum(weight * addend) + identity * I, for (rows, cols) matrices.
 
     `twin` is a second combination of the same product. With `entries` in place of `out`, the result
@@ -151,11 +219,8 @@ def product(
     """
     thin: tl.constexpr = width // slices
     shape, sizes = (rows, cols), (rows, cols, depth)
-    for turn in tl.range(
-        0,
-        tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if persistent else 1,
-        flatten=persistent,
-    ):
+    turns = tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if persistent else 1
+    for turn in tl.range(0, turns, flatten=persistent):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         index, row, col = _position(tile, rows, cols, height, width, triangular)
         blocks = tl.cdiv(depth, step)
@@ -181,13 +246,13 @@ def product(
             at = (index, tl.where(wanted, row, rows), first)
             value = scale * parts[part]
             if addend0 is not None:
-                term0 = _load(addend0, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                term0 = _load(addend0, at, shape, height, thin, tma).to(tl.float32)
                 value += weight0 * term0
             if addend1 is not None:
-                term1 = _load(addend1, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                term1 = _load(addend1, at, shape, height, thin, tma).to(tl.float32)
                 value += weight1 * term1
             if addend2 is not None:
-                term2 = _load(addend2, at, shape, height, thin, epilogue_tma).to(tl.float32)
+                term2 = _load(addend2, at, shape, height, thin, tma).to(tl.float32)
                 value += weight2 * term2
             if identity is not None:
                 down, across = row + tl.arange(0, height), first + tl.arange(0, thin)
@@ -196,7 +261,7 @@ def product(
                 target = (target_rows, target_cols)
                 _deliver(entries, verdicts, at, target, value, dtype, aligned)
             else:
-                _emit(out, out_mirror, at, shape, value, epilogue_tma)
+                _emit(out, out_mirror, at, shape, value, tma)
             if twin is not None:
                 value = twin_scale * parts[part] + twin_weight0 * term0 + twin_weight1 * term1
-                _emit(twin, twin_mirror, at, shape, value, epilogue_tma)
+                _emit(twin, twin_mirror, at, shape, value, tma)

@@ -43,7 +43,9 @@ VERDICT_WIDTH = tl.constexpr(4)
 
 
 @triton.jit
-def pointer(entry, column: tl.constexpr, dtype: tl.constexpr, aligned: tl.constexpr):
+def pointer(
+    entry: tl.tensor, column: tl.constexpr, dtype: tl.constexpr, aligned: tl.constexpr
+) -> tl.tensor:
     address = tl.load(entry + column).to(tl.pointer_type(dtype))
     if aligned:
         address = tl.multiple_of(address, 16)
@@ -51,7 +53,9 @@ def pointer(entry, column: tl.constexpr, dtype: tl.constexpr, aligned: tl.conste
 
 
 @triton.jit
-def tile_offsets(entry, column: tl.constexpr, rows, cols, aligned: tl.constexpr):
+def tile_offsets(
+    entry: tl.tensor, column: tl.constexpr, rows: tl.tensor, cols: tl.tensor, aligned: tl.constexpr
+) -> tl.tensor:
     stride = tl.load(entry + column)
     if aligned:
         stride = tl.multiple_of(stride, 8)
@@ -59,17 +63,17 @@ def tile_offsets(entry, column: tl.constexpr, rows, cols, aligned: tl.constexpr)
 
 
 @triton.jit
-def settings_of(entry, settings):
+def settings_of(entry: tl.tensor, settings: tl.tensor) -> tl.tensor:
     return settings + tl.load(entry + GROUP) * SETTINGS_WIDTH
 
 
 @triton.jit
-def is_live(verdict):
+def is_live(verdict: tl.tensor) -> tl.tensor:
     return tl.load(verdict + LIVE).to(tl.int32) != 0
 
 
 @triton.jit
-def decide(entry, settings, finite):
+def decide(entry: tl.tensor, settings: tl.tensor, finite: tl.tensor) -> tl.tensor:
     """Whether the entry takes this step. Counts the step as skipped if its gradient is to blame."""
     wanted = (tl.load(entry + SOURCE) != 0) & (tl.load(settings + OVERFLOWED) == 0)
     if wanted & (finite == 0):
@@ -78,7 +82,15 @@ def decide(entry, settings, finite):
 
 
 @triton.jit
-def descend(entry, offsets, mask, decay, change, dtype: tl.constexpr, aligned: tl.constexpr):
+def descend(
+    entry: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    decay: tl.tensor,
+    change: tl.tensor,
+    dtype: tl.constexpr,
+    aligned: tl.constexpr,
+) -> None:
     """weights <- decay * weights - change. 16-bit weights keep what rounding takes from them."""
     weights = pointer(entry, TARGET, dtype, aligned) + offsets
     value = tl.load(weights, mask).to(tl.float32)
@@ -93,7 +105,15 @@ def descend(entry, offsets, mask, decay, change, dtype: tl.constexpr, aligned: t
 
 
 @triton.jit(do_not_specialize=list(range(7)))
-def describe_batch(entries, source, target, source_step, target_step, source_stride, target_stride):
+def describe_batch(
+    entries: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    source_step: tl.tensor,
+    target_step: tl.tensor,
+    source_stride: tl.tensor,
+    target_stride: tl.tensor,
+) -> None:
     """Write the entries of an evenly strided batch, with no copy from the host."""
     index = tl.program_id(0).to(tl.int64)
     entry = entries + index * ENTRY_WIDTH

@@ -1,7 +1,7 @@
 """Tile shapes for each kind of GPU and product. They are fixed: nothing is tuned at run time."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -38,21 +38,38 @@ class Tiling:
     height: int
     width: int
     step: int
+    """How much of the sum one load brings."""
     slices: int
     stages: int
     warps: int
-    programs: int | None = None
-    """Persistent programs on each multiprocessor, or None for one program a tile."""
+    persistent: bool = False
+    """One program for each multiprocessor, looping over tiles, in place of one for each tile."""
     run: int | None = None
-    epilogue_tma: bool = True
-    registers: int | None = None
+
+    def tiles(self, rows: int, cols: int, triangular: bool) -> int:
+        across = -(-cols // self.width)
+        if triangular:
+            return across * (across + 1) // 2 * (self.width // self.height)
+        return -(-rows // self.height) * across
 
 
-def product_tiling(gpu: Gpu, rows: int, cols: int, depth: int, role: str) -> Tiling:
+_TINY = Tiling(64, 64, 64, slices=1, stages=3, warps=4)
+_SNUG = Tiling(128, 128, 32, slices=2, stages=4, warps=4)
+# Two of these fit on a multiprocessor, so one's epilogue hides behind the other's products.
+_PAIRED = Tiling(128, 128, 64, slices=2, stages=3, warps=4)
+# The fewest loads for each operation: the best once the sum is long and the GPU is full.
+_WIDE = Tiling(128, 256, 64, slices=2, stages=3, warps=8, persistent=True)
+
+
+def product_tiling(
+    gpu: Gpu, count: int, rows: int, cols: int, depth: int, triangular: bool
+) -> Tiling:
     if depth > _LONG_SUM:
-        return Tiling(64, 64, 64, slices=1, stages=4, warps=4, run=_RUN)
+        return replace(_TINY, run=_RUN)
     if min(rows, cols) <= 64:
-        return Tiling(64, 64, 64, slices=1, stages=3, warps=4)
+        return _TINY
     if not gpu.roomy:
-        return Tiling(128, 128, 32, slices=2, stages=4, warps=4)
-    return Tiling(128, 128, 64, slices=2, stages=3, warps=4)
+        return _SNUG
+    large = cols >= 1536 if triangular else depth >= 768
+    fills = count * _WIDE.tiles(rows, cols, triangular) >= gpu.multiprocessors
+    return _WIDE if large and fills and gpu.capability == 90 else _PAIRED

@@ -164,11 +164,13 @@ class _StepGraph:
     def _lanes(
         self, kinds: dict[_Kind, list[_Piece]], members: Sequence[_Member]
     ) -> list[list[Launch]]:
-        """Muon's batches, spread by cost over lanes that each have a workspace; then AdamW's lane."""
+        """Muon's batches, spread by cost over lanes with a workspace each; then AdamW's lane."""
         adamw: list[Launch] = []
         batches: list[tuple[float, triton_path.Layout, Entries]] = []
         counts = [len(pieces) for pieces in kinds.values()]
-        for (kind, pieces), rows in zip(kinds.items(), self._entries.split(counts), strict=True):
+        for (kind, pieces), rows in zip(
+            kinds.items(), torch.split(self._entries, counts), strict=True
+        ):
             common = kind.shape, kind.gradient_dtype, kind.dtype, kind.aligned, self._settings
             if kind.plan is None:
                 blocks = _adamw_blocks([members[piece.member].shape.numel() for piece in pieces])
@@ -176,7 +178,7 @@ class _StepGraph:
                 adamw += adamw_launches(Entries(rows, *common), on_device)
                 continue
             layout = triton_path.layout_of(kind.plan.program, kind.shape)
-            for batch in rows.split(layout.batch_size(len(rows), LANE_BYTES)):
+            for batch in torch.split(rows, layout.batch_size(len(rows), LANE_BYTES)):
                 batches.append((len(batch) * kind.plan.cost, layout, Entries(batch, *common)))
 
         loads = [0.0] * LANES

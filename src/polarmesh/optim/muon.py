@@ -102,7 +102,7 @@ class Muon(Optimizer):
     ) -> Self:
         """Muon for the model's hidden matrices; AdamW for embeddings, heads, norms and biases.
 
-        Fused projections and stacks of experts are cut into their matrices. `plan()` shows the result.
+        Fused projections and stacks of experts are cut into their matrices; see `plan()`.
 
         Args:
             overrides: maps the name of a parameter or module, with * and ? as wildcards, to "muon",

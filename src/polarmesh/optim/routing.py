@@ -196,7 +196,7 @@ def _is_last_layer_a_head(model: nn.Module, layers: list[tuple[str, nn.Module]])
         return False
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     # A layer that returns to the model's width writes to the residual stream: it is hidden.
-    widths = {t.embedding_dim for t in tables} or {getattr(first, "in_features", None)}
+    widths = {t.embedding_dim for t in tables} or {getattr(first, "in_features", 0)}
     if last.out_features in widths:
         return bool(tables) and "." not in name and last.out_features == tables[0].num_embeddings
     return (

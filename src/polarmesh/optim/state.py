@@ -66,12 +66,13 @@ def prepare(parameter: Tensor, gradient: Tensor, state: State, group: int, cut: 
 
 
 def restore(saved: Mapping[str, Any], name: str, parameter: Tensor, cut: Cut | None) -> State:
-    """A checked copy of saved state. Unlike torch's loader, it does not round to the weights' dtype."""
+    """A checked copy of saved state, not rounded to the weights' dtype as torch's loader would."""
     wanted = _MUON_BUFFERS if cut else (*_ADAMW_BUFFERS, "step")
     if saved and not all(key in saved for key in wanted):
         raise ValueError(
             f"the saved state of {name} holds {sorted(saved)}, and {'Muon' if cut else 'AdamW'} "
-            f"needs {list(wanted)}; build the optimizer with the groups and overrides it was saved with"
+            f"needs {list(wanted)}; build the optimizer with the groups and overrides that it "
+            "was saved with"
         )
     wide = torch.float64 if parameter.dtype == torch.float64 else torch.float32
     state = dict(saved)

@@ -37,7 +37,7 @@ def orthogonalize(
         A tensor of x's shape, dtype and device.
     """
     if torch.compiler.is_compiling():  # planning and launching cannot be traced
-        untraced: Callable[..., Tensor] = torch.compiler.disable(orthogonalize)
+        untraced: Callable[..., Tensor] = torch.compiler.disable(orthogonalize)  # type: ignore[no-untyped-call]
         return untraced(x, schedule, backend, out)
     _check(x, out)
     schedule = as_schedule(schedule)

@@ -30,6 +30,7 @@ def _product_cost(product: Product, short: int, long: int, processor: Processor)
     n, m = (-(-side // tile) * tile for side in (short, long))
     triangle = processor.mirrors and product.symmetric
     face = n * (n + tile) / 2 if triangle else n * n
+    moved: float
     if product.kind == "gram":
         arithmetic, moved = face * m, n * m + n * n
     elif product.kind == "apply":

@@ -116,7 +116,7 @@ def orthogonalize_batch(x: Tensor, program: Program) -> Tensor:
             stream = torch.cuda.current_stream().cuda_stream
             _kept_batch(layout, x.shape, x.dtype, x.device, aligned, stream)(x, out)
         else:
-            for source, target in zip(x.split(size), out.split(size), strict=True):
+            for source, target in zip(torch.split(x, size), torch.split(out, size), strict=True):
                 _Batch(layout, source.shape, x.dtype, x.device, aligned)(source, target)
     return out
 

@@ -25,7 +25,7 @@ class Contender:
     schedule: ScheduleLike
     """Its polynomials, to repeat in float64."""
     flops: Callable[[int, int], float]
-    """For a short x long matrix, with a symmetric product at half price if it computes only half."""
+    """For a short x long matrix, with a mirrored product at half price."""
     function: Callable[[], Callable[[Tensor], Tensor | list[Tensor]]]
     optimizer: Callable[[list[Tensor]], Optimizer]
 

@@ -1,6 +1,7 @@
 """Time, memory and error."""
 
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -37,7 +38,7 @@ def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int) -> 
 
 
 def warm_up(first: Call, call: Call, device: torch.device) -> tuple[float, int | None]:
-    """Run `first` and then `call` until warm. Returns the first's time, and the peak of new memory."""
+    """Run `first`, then `call` until warm. Returns the first's time and the peak of new memory."""
 
     def run() -> float:
         elapsed = seconds(first, device)
@@ -51,7 +52,8 @@ def warm_up(first: Call, call: Call, device: torch.device) -> tuple[float, int |
         return run(), torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu":
         return run(), None
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces itself otherwise
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         elapsed = run()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())

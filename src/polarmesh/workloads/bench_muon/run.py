@@ -5,7 +5,7 @@ import functools
 import math
 import platform
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -94,7 +94,7 @@ _MakeTrial = Callable[[Contender, Sequence[Tensor]], _Trial]
 
 
 def _report(
-    cases: dict[str, tuple[Batch, ...]],
+    cases: Mapping[str, Sequence[Batch]],
     make_trial: _MakeTrial,
     device: torch.device,
     backend: str,
@@ -102,7 +102,8 @@ def _report(
 ) -> Report:
     if rounds < 1:
         raise ValueError(f"--rounds is {rounds}; pass 1 or more")
-    path, rows = resolve_backend(backend, device), []
+    path = resolve_backend(backend, device)
+    rows: list[Row] = []
     # A peer's messages must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         if device.type == "cuda":
