@@ -18,9 +18,9 @@ ROUNDOFF = {
     torch.float64: rounding.FP64,
 }
 
-# Below this side, a CPU's bf16 products are no faster than its fp32 ones.
-_SMALLEST_BF16_SIDE = 256
-_BF16_SPEEDUP = 2.5
+# Below this side bf16 saves a CPU little time, and fp32 is the more accurate.
+_SMALLEST_BF16_SIDE = 128
+_BF16_SPEEDUP = 3.0
 
 
 @dataclass(frozen=True)
