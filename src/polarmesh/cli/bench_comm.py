@@ -44,7 +44,7 @@ def comm(
     max_bytes: Annotated[str, typer.Option(metavar="SIZE", help="The largest message.")] = "16M",
     factor: Annotated[int, typer.Option(metavar="N", help="From one size to the next.")] = 16,
     dtype: Annotated[str, typer.Option(metavar="NAME", help="The elements' type.")] = "float32",
-    rounds: Annotated[int, typer.Option(metavar="N", help="Timings of each library.")] = 15,
+    rounds: Annotated[int, typer.Option(metavar="N", help="Timings of each library.")] = 18,
     check: Annotated[
         bool, typer.Option(help="Time polarmesh with its comparison of calls across ranks.")
     ] = False,

@@ -273,10 +273,10 @@ def _poll(request: Any, timeout: float, nbytes: int = 0, owner: MpiTransport | N
             return False
         if owner is not None and owner._ended:
             raise CommunicationError("the communicator was closed meanwhile")
-        if waited < 0.005 + nbytes * 1e-8:
-            os.sched_yield()
-        else:
+        if waited > 0.005 + nbytes * 1e-8:
             time.sleep(min(waited / 50, 0.001))  # a peer is late: leave it the core
+        else:
+            os.sched_yield()
 
 
 def _explain(error: Exception) -> CommunicationError:

@@ -1,5 +1,6 @@
 """Times each collective over a sweep of sizes, with the columns and formulas of nccl-tests."""
 
+import itertools
 import re
 import statistics
 import time
@@ -148,10 +149,9 @@ class _Case:
         self._source.zero_()  # or sums in place would grow to infinity
         repeats = {name: self._warm_up(call) for name, call in calls.items()}
         samples: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
-        for index in range(rounds):
-            # Interleaved, and each library first in turn, so that drift falls on all alike.
-            names = list(calls)
-            for name in names[index % len(names) :] + names[: index % len(names)]:
+        # Interleaved in every order, so that drift and a neighbour's wake fall on all alike.
+        for order in itertools.islice(itertools.cycle(itertools.permutations(calls)), rounds):
+            for name in order:
                 samples[name].append(self._time(calls[name], repeats[name]))
         slowest = {name: self._largest(samples[name]) for name in calls}
         return [self._row(name, slowest[name], slowest["polarmesh"], wrong[name]) for name in calls]
