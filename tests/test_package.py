@@ -4,6 +4,7 @@ import configparser
 import email
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -127,3 +128,17 @@ def test_console_script_runs_doctor(python, unpacked):
     output = python("-c", f"from {module} import {function}; {function}()", "doctor", "--json")
 
     assert json.loads(output)["checks"]["gloo"]["status"] == "ok"
+
+
+PAGES = sorted([CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")])
+EXAMPLES = {
+    page.name: examples
+    for page in PAGES
+    if (examples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+}
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_in_the_docs_run(python, page):
+    script = f"for example in {EXAMPLES[page]!r}:\n    exec(example, {{}})\nprint('finished')"
+    assert python("-c", script).endswith("finished\n")
