@@ -75,7 +75,7 @@ def _probe_mpi() -> Probe:
     except (ImportError, ValueError):
         installed = False
     if not installed:
-        return Probe(False, "mpi4py is not installed", "pip install 'polarmesh[mpi]'")
+        return Probe(False, "mpi4py is not installed", "pip install mpi4py")
     # In a child, because importing mpi4py.MPI here would settle for good whether MPI starts by
     # itself, and because a broken MPI library can crash the process that loads it.
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MPI4PY_RC_INITIALIZE": "0"}
