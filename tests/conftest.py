@@ -36,9 +36,11 @@ def kernel_device(monkeypatch):
 
 
 @pytest.fixture(params=["torch-cpu", "triton", pytest.param("torch-cuda", marks=pytest.mark.gpu)])
-def path(request):
+def path(request, monkeypatch):
     """Every way of computing: one contract holds for all."""
     torch.manual_seed(0)
+    # The same on every processor; bf16 has tests of its own.
+    monkeypatch.setattr("polarmesh.ortho.precision.cpu_has_fast_bf16", lambda: False)
     if request.param == "triton":
         return Path("triton", request.getfixturevalue("kernel_device"))
     return Path(*request.param.split("-"))

@@ -64,6 +64,11 @@ def test_a_broken_peer_is_reported_and_the_rest_are_timed(monkeypatch):
     assert len(rows) == 3
 
 
+def test_a_case_too_large_for_memory_is_a_row():
+    (row,) = run.bench_ortho(["9999x99999x99999"], "cpu", "auto", 1).rows
+    assert "out of memory" in row.failure
+
+
 def test_the_model_sets_have_their_models_sizes():
     sizes = {name: sum(n * r * c for n, r, c in shapes.MODELS[name]) for name in shapes.GPU_MODELS}
     assert sizes == {"gpt2": 84_934_656, "llama-1b": 973_078_528}

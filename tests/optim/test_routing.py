@@ -48,6 +48,45 @@ def test_a_classifiers_last_layer_is_a_head_and_a_residual_blocks_is_not():
     assert algorithms(nn.Linear(8, 3))["weight"] == "muon"
 
 
+def mlp():
+    return nn.Sequential(nn.Linear(20, 64), nn.Linear(64, 64), nn.Linear(64, 10))
+
+
+def block():
+    return holding(q_head=nn.Linear(8, 8), sa_head=holding(value=nn.Linear(8, 4)))
+
+
+HEADS = {
+    "compiled": (lambda: torch.compile(mlp(), backend="eager"), ["_orig_mod.2.weight"]),
+    "data parallel": (lambda: holding(module=mlp()), ["module.2.weight"]),
+    "nested": (lambda: holding(net=mlp()), ["net.2.weight"]),
+    "narrowing": (lambda: holding(fc1=nn.Linear(99, 32), fc2=nn.Linear(32, 10)), ["fc2.weight"]),
+    "recurrent": (lambda: holding(rnn=nn.LSTM(8, 16), out=nn.Linear(16, 5)), ["out.weight"]),
+    "bare": (lambda: holding(W_U=bare(8, 9), lm_head_w=bare(9, 8)), ["W_U", "lm_head_w"]),
+    "a list": (
+        lambda: holding(lm_heads=nn.ModuleList([nn.Linear(8, 9), nn.Linear(8, 9)])),
+        ["lm_heads.0.weight", "lm_heads.1.weight"],
+    ),
+    "a small network": (
+        lambda: holding(iou_head=holding(proj_out=nn.Linear(8, 4), hidden=nn.Linear(8, 8))),
+        ["iou_head.proj_out.weight"],
+    ),
+    "attention heads": (lambda: holding(blocks=nn.Sequential(block(), block())), []),
+}
+
+
+@pytest.mark.parametrize("case", HEADS)
+def test_output_heads_and_only_they_are_found(case):
+    build, expected = HEADS[case]
+    plan = pm.Muon.for_model(build()).plan()
+    assert [row.name for row in plan if row.reason == "output head"] == expected
+
+
+def test_overrides_see_through_wrappers():
+    model = torch.compile(mlp(), backend="eager")
+    assert algorithms(model, overrides={"0": "adamw"})["_orig_mod.0.weight"] == "adamw"
+
+
 def test_a_parametrised_weight_is_routed_as_its_layer():
     model = holding(conv=nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 8, 3)))
     plan = pm.Muon.for_model(model).plan()
@@ -75,6 +114,17 @@ FUSED = {
         {},
         lambda w: w.split([20, 5, 5]),
     ),
+    "query groups": (
+        lambda: holding(qkv=nn.Linear(8, 48), n_head=8, n_query_groups=2),
+        {},
+        lambda w: w.split([32, 8, 8]),
+    ),
+    "gated MLP": (
+        lambda: holding(Wi=nn.Linear(16, 48), Wo=nn.Linear(24, 16)),
+        {},
+        lambda w: w.chunk(2),
+    ),
+    "width, heads, head size": (lambda: holding(r=bare(32, 4, 8)), {}, lambda w: [w.flatten(1)]),
     "gate and up": (lambda: holding(gate_up_proj=nn.Linear(16, 80)), {}, lambda w: w.chunk(2)),
     "Conv1D gate and up": (lambda: holding(w13=conv1d(16, 80)), {}, lambda w: w.T.chunk(2)),
     "per head": (
@@ -137,6 +187,10 @@ MLP = {"intermediate_size": 48, "num_key_value_heads": 2}
         ("phi3", MLP, {"qkv_proj": ((32, 32), (16, 32), (16, 32)), "gate_up": ((48, 32),) * 2}),
         ("mixtral", MLP, {"gate_up_proj": ((48, 32),) * 16, "down_proj": ((32, 48),) * 8}),
         ("gpt_neox", MLP, {"query_key_value": ((96, 32),)}),
+        ("codegen", {"rotary_dim": 4}, {"qkv_proj": ((96, 32),)}),
+        ("gpt_bigcode", {"multi_query": False}, {"c_attn": ((96, 32),)}),
+        ("gpt_bigcode", {}, {"c_attn": ((32, 32), (8, 32), (8, 32))}),
+        ("falcon", {}, {"query_key_value": ((32, 32), (8, 32), (8, 32))}),
         ("gpt_oss", MLP | {"num_local_experts": 4}, {"gate_up_proj": ((96, 32),) * 4}),
     ],
 )

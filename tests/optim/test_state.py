@@ -52,18 +52,23 @@ def test_format_1_loads():
         "eps": 1e-7, "ns_steps": None, "adjust_lr_fn": None, "use_muon": True, "state_format": 1,
         "schedule": '{"format": 1, "tolerance": null, "forms": [[[1.0, 0.0]]]}',
         "adamw_betas": (0.5, 0.5), "adamw_eps": 0.0, "params": [0, 1],
+        "cuts": (((1, 2), (False, False, (1,), "out")), ((1,), None)),
     }  # fmt: skip
     one = torch.tensor(1.0)
     state = {
-        0: {"momentum_buffer": torch.tensor([[6.0, 0.0]]), "residual": torch.tensor([[0.3, 0.0]])},
+        0: {
+            "momentum_buffer": torch.tensor([[6.0, 0.0]]),
+            "residual": torch.tensor([[0.003, 0.0]]),
+        },
         1: {"exp_avg": 2 * one[None], "exp_avg_sq": 8 * one[None], "step": one, "skipped": 3 * one},
     }
-    matrix, vector = params = [torch.zeros(1, 2, dtype=torch.bfloat16), torch.zeros(1)]
+    matrix, vector = params = [torch.eye(1, 2, dtype=torch.bfloat16), torch.zeros(1)]
     optimizer = pm.Muon(params)
     optimizer.load_state_dict({"state": state, "param_groups": [group]})
     matrix.grad, vector.grad = torch.tensor([[0.0, 8.0]], dtype=torch.bfloat16), 4 * one[None]
     optimizer.step()
-    assert matrix[0].tolist() == pytest.approx([0.0, -0.4], abs=1e-3)
+    whole = matrix + optimizer.state[matrix]["residual"]
+    assert whole[0].tolist() == pytest.approx([0.703, -0.4], abs=1e-5)
     assert vector.item() == pytest.approx(-0.5)
     assert optimizer.skipped_steps() == {"group0.param1": 3}
 
@@ -98,6 +103,27 @@ def test_a_wrong_state_is_refused_and_nothing_changes(damage, message):
         optimizer.load_state_dict(wrong)
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
+
+
+def test_the_cuts_travel_with_the_state_and_stay_with_their_places():
+    model = torch.nn.MultiheadAttention(16, 4)
+    optimizer = pm.Muon.for_model(model)
+    optimizer.load_state_dict(stored(pm.Muon.for_model(model, per_head=True).state_dict()))
+    group = optimizer.param_groups[0]
+    group["params"] = copy.deepcopy(group["params"])  # as Accelerate does
+    assert optimizer.plan()["in_proj_weight"].matrices == ((4, 16),) * 12
+    group["params"].reverse()
+    with pytest.raises(ValueError, match="build a new optimizer"):
+        optimizer.step()
+
+
+def test_adamws_state_dict_loads_with_its_options():
+    ours, theirs = parameters((9,)), parameters((9,))
+    peer, optimizer = torch.optim.AdamW(theirs, 0.1, (0.5, 0.6), eps=0.3), pm.Muon(ours)
+    run(peer, theirs, 2)
+    ours[0].data.copy_(theirs[0])
+    optimizer.load_state_dict(stored(peer.state_dict()))
+    assert error(run(optimizer, ours, [2])[0], run(peer, theirs, [2])[0]) < 1e-5
 
 
 def test_a_deep_copy_keeps_its_routing_and_its_own_state(path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from matrices import error
 from optim_helpers import give_gradients, parameters, run
+from torch.utils._pytree import tree_map_only
 
 import polarmesh as pm
 
@@ -139,12 +140,11 @@ def test_a_matrix_with_a_non_finite_gradient_skips_that_step(path, poison):
         assert torch.equal(ours, theirs)
 
 
-@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (256, 1, 3, 3), (6, 3, 2, 2, 2)])
+@pytest.mark.parametrize("shape", [(8, 4, 3), (8, 4, 3, 3), (256, 1, 3, 3), (6, 3, 2, 2, 2)])
 def test_convolutions_are_flattened_each_on_its_own(path, shape):
     params = parameters(shape, shape, device=path.device)
     flat = [torch.nn.Parameter(param.detach().flatten(1).clone()) for param in params]
-    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    params[1].data = params[1].data.contiguous(memory_format=last)
+    params[1].data = params[1].data.movedim(1, -1).contiguous().movedim(-1, 1)  # channels last
     moved = [change.flatten(1) for change in run(muon(path, params), params, 2)]
     assert_moved_alike(moved, run(muon(path, flat), flat, 2), path.rounding)
 
@@ -264,6 +264,47 @@ def test_autograd_notices_that_the_weights_changed(path):
         stale.backward()
 
 
+def test_overwritten_16_bit_weights_lose_their_residual(path):
+    params = parameters((16, 24), (9,), device=path.device, dtype=torch.bfloat16)
+    optimizer = muon(path, params)
+    run(optimizer, params, 1)
+    optimizer.param_groups[0]["lr"] = 0.0
+    for param in params:
+        param.data.zero_()
+    run(optimizer, params, 1)
+    assert not any(param.any() for param in params)
+
+
+class Wrapper(torch.Tensor):
+    """Like a quantisation library's weights: it has no memory of its own."""
+
+    def __new__(cls, inner):
+        shape, strides = inner.shape, inner.stride()
+        self = cls._make_wrapper_subclass(
+            cls, shape, strides, dtype=inner.dtype, device=inner.device
+        )
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.inner, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def test_a_wrapper_subclass_never_reaches_the_kernels(kernel_device):
+    (plain,) = parameters((16, 24), device=kernel_device)
+    wrapped = Wrapper(plain.detach().clone())
+    run(pm.Muon([plain], backend="torch"), [plain], 1)
+    wrapped.grad = plain.grad
+    pm.Muon([wrapped]).step()
+    assert torch.equal(wrapped.inner, plain)
+    with pytest.raises(pm.BackendUnavailableError, match="Wrapper"):
+        pm.Muon([wrapped], backend="triton").step()
+    with pytest.raises(pm.BackendUnavailableError, match="Wrapper"):
+        pm.orthogonalize(wrapped, backend="triton")
+
+
 def test_float64_weights_keep_float64():
     (param,) = params = parameters((12, 20), dtype=torch.float64)
     moved = run(pm.Muon(params, 1.0, 0.0), params, 1)[0]
@@ -287,6 +328,9 @@ def test_a_compiled_step():
         ({"params": [torch.eye(2).to_sparse()]}, TypeError, "sparse"),
         ({"params": [{"params": [torch.eye(4)], "split": 3}]}, ValueError, "4 outputs.*by 3"),
         ({"params": [{"params": [torch.eye(4)], "lr": -1}]}, ValueError, "lr is -1"),
+        ({"params": [{"params": [torch.eye(4)], "maximize": True}]}, ValueError, "maximize"),
+        ({"params": torch.nn.LazyLinear(3).parameters()}, ValueError, "lazy.*run the model"),
+        ({"comm": 3}, TypeError, "comm is 3"),
         ({"lr": float("nan")}, ValueError, "lr is nan"),
         ({"lr": "1e-3"}, TypeError, "lr is '1e-3'"),
         ({"momentum": 1.0}, ValueError, "momentum is 1.0"),

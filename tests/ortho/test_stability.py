@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from matrices import awkward
+from matrices import awkward, singular_values, with_spectrum
 
 import polarmesh as pm
 from polarmesh.ortho import torch_path
@@ -116,3 +116,30 @@ def test_large_structured_matrices_on_the_kernels(shape):
     for x in (ones, ones + 0.03 * torch.randn_like(ones), ones.tril(), outlier):
         y = pm.orthogonalize(x, backend="triton").double()
         assert 0.73 < torch.linalg.eigvalsh(y @ y.mT)[-1].sqrt() <= 1.2
+
+
+@pytest.mark.parametrize("name", ["default", "accurate", *PUBLISHED])
+@pytest.mark.parametrize("shape", [(1000, 3), (30_000, 3), (8, 2**17), (1, 2_000_000)])
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        ("torch", "cpu"),
+        pytest.param("torch", "cuda", marks=pytest.mark.gpu),
+        pytest.param("triton", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_long_sums_of_like_terms_do_not_drift(name, shape, backend, device):
+    low, high = pm.Schedule.named(name).bounds()
+    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    for x in (torch.ones(shape), 1 + 0.01 * noise):
+        y = pm.orthogonalize(x.to(device), name, backend)
+        slack = 0.005 if name == "accurate" else 0.03
+        assert low - slack < singular_values(y)[0] < high + slack
+
+
+def test_bf16_keeps_the_floor_of_the_range():
+    spectrum = torch.full((256,), 1e-3, dtype=torch.float64)
+    spectrum[0] = 1
+    x = with_spectrum(spectrum.expand(4, -1), 256, torch.Generator().manual_seed(0))
+    program = plan(pm.Schedule.named("default"), 256, 256, ROUNDOFF[torch.bfloat16], TORCH).program
+    assert singular_values(torch_path.run(program, torch_path.normalise(x).bfloat16())).min() > 0.73

@@ -96,7 +96,9 @@ def descend(
     value = tl.load(weights, mask).to(tl.float32)
     if dtype != tl.float32:
         residual = pointer(entry, RESIDUAL, tl.float32, aligned) + offsets
-        value += tl.load(residual, mask)
+        whole = value + tl.load(residual, mask)
+        # A residual that no longer rounds away belongs to a weight that the user has overwritten.
+        value = tl.where(whole.to(dtype).to(tl.float32) == value, whole, value)
     value = decay * value - change
     rounded = value.to(dtype)
     tl.store(weights, rounded, mask)

@@ -1,14 +1,17 @@
 """How a parameter is cut into the matrices that Muon orthogonalises."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 CUT_OPTIONS = ("stacked", "transposed", "split", "split_axis")
+
+Record = tuple[tuple[tuple[int, ...], tuple[Any, ...] | None], ...]
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Cut:
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], name: str, shape: Sequence[int]) -> Self:
-        stacked = bool(options.get("stacked", len(shape) == 3))
+        stacked = bool(options.get("stacked", _looks_stacked(shape)))
         transposed = bool(options.get("transposed", False))
         axis, split = options.get("split_axis", "out"), options.get("split")
         if axis not in ("out", "in"):
@@ -75,6 +78,45 @@ class Cut:
             return []
         parts = self.matrices(torch.empty(shape, device="meta"))
         return [(part.shape[1], part.shape[2]) for part in parts for _ in range(len(part))]
+
+
+def record_cuts(cuts: Sequence[Cut | None], shapes: Sequence[Sequence[int]]) -> Record | None:
+    """A group's cuts as plain data for its state dict; None if the shapes alone give them."""
+    pairs = list(zip(cuts, map(tuple, shapes), strict=True))
+    if all(cut in (None, _plain_cut(shape)) for cut, shape in pairs):
+        return None
+    return tuple((shape, astuple(cut) if cut else None) for cut, shape in pairs)
+
+
+def recorded_cuts(record: Record | None, params: Sequence[Tensor]) -> Sequence[Cut | None]:
+    """The cut of each of a group's parameters; None for those under 2-D."""
+    shapes = [param.shape for param in params]
+    if record is None:
+        return [_plain_cut(shape) for shape in shapes]
+    if shapes != [shape for shape, _ in record]:
+        raise ValueError(
+            "a group's parameters are not of the shapes that its fused weights were cut for; "
+            "build a new optimizer for this model, or load this model's state"
+        )
+    return [_cut_of(fields) for _, fields in record]
+
+
+@functools.lru_cache(maxsize=4096)
+def _cut_of(fields: tuple[Any, ...] | None) -> Cut | None:
+    return Cut(*fields) if fields else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain_cut(shape: tuple[int, ...]) -> Cut | None:
+    return Cut(_looks_stacked(shape)) if len(shape) >= 2 else None
+
+
+def _looks_stacked(shape: Sequence[int]) -> bool:
+    """3-D, and not shaped like the (outputs, inputs, taps) of a 1-D convolution."""
+    if len(shape) != 3:
+        return False
+    count, rows, cols = shape
+    return not (rows == 1 or (cols in (1, 3, 5, 7) and count > cols))
 
 
 def shape_factor(adjust_lr_fn: str | None, outputs: int, inputs: int) -> float:

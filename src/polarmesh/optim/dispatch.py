@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from polarmesh.errors import BackendUnavailableError
 from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import LossScaling, Work
 from polarmesh.optim.torch_step import torch_step
-from polarmesh.ortho.api import KERNEL_DTYPES, triton_plan
+from polarmesh.ortho.api import KERNEL_DTYPES, has_own_memory, refuse_if_named, triton_plan
 
 Step = Callable[[Sequence[Work], Sequence[Settings], LossScaling], None]
 
@@ -26,13 +25,14 @@ class Dispatcher:
         scaling: LossScaling,
         backend: str,
     ) -> None:
-        steps: dict[tuple[torch.device, torch.dtype, torch.dtype, int], Step] = {}
+        steps: dict[tuple[object, ...], Step] = {}
         shares: dict[tuple[Step, torch.device], list[Work]] = defaultdict(list)
         for work in works:
-            key = work.weights.device, work.weights.dtype, work.gradient.dtype, work.group
+            weights, gradient, device = work.weights, work.gradient, work.weights.device
+            key = device, work.group, weights.dtype, gradient.dtype, type(weights), type(gradient)
             if key not in steps:
                 steps[key] = self._step_for(work, settings[work.group], backend)
-            shares[steps[key], key[0]].append(work)
+            shares[steps[key], device].append(work)
         for (step, _), share in shares.items():
             step(share, settings, scaling)
 
@@ -46,14 +46,11 @@ class Dispatcher:
 
     def _step_for(self, work: Work, settings: Settings, backend: str) -> Step:
         device, dtype = work.weights.device, work.weights.dtype
-        if dtype not in KERNEL_DTYPES or work.gradient.dtype not in KERNEL_DTYPES:
-            return _torch_step_if_allowed(
-                backend, f"{dtype} weights, {work.gradient.dtype} gradients"
-            )
+        if obstacle := _beyond_the_kernels(work):
+            refuse_if_named(backend, obstacle)
+            return torch_step
         if triton_plan(backend, settings.schedule, (1, 1), dtype, device) is None:
             return torch_step
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return _torch_step_if_allowed(backend, "a step inside another CUDA graph")
         if device not in self._fused:
             from polarmesh.optim.fused_step import FusedStep
 
@@ -61,12 +58,15 @@ class Dispatcher:
         return self._fused[device]
 
 
-def _torch_step_if_allowed(backend: str, what: str) -> Step:
-    if backend == "triton":
-        raise BackendUnavailableError(
-            f"backend 'triton' cannot take {what}; pass backend='auto' or 'torch'"
-        )
-    return torch_step
+def _beyond_the_kernels(work: Work) -> str | None:
+    for tensor in (work.weights, work.gradient):
+        if tensor.dtype not in KERNEL_DTYPES:
+            return f"{tensor.dtype} weights or gradients"
+        if not has_own_memory(tensor):
+            return f"weights or gradients that are a {type(tensor).__name__}"
+    if work.weights.is_cuda and torch.cuda.is_current_stream_capturing():
+        return "a step inside another CUDA graph"
+    return None
 
 
 def _unscale_gradients(works: Sequence[Work], scale: Tensor) -> None:

@@ -22,8 +22,8 @@ from polarmesh.optim.state import LossScaling, Work
 from polarmesh.ortho import Schedule, triton_path
 from polarmesh.ortho.planner import Plan, kernel_plan
 
-LANES = 2
-LANE_BYTES = 512 * 2**20
+_LANES = 4
+_LANE_BYTES = 128 * 2**20
 # A parameter with no gradient stays in the graph this many steps, as experts come and go.
 _PATIENCE = 100
 _ADDRESSES = table.SKIPPED.value + 1
@@ -178,10 +178,10 @@ class _StepGraph:
                 adamw += adamw_launches(Entries(rows, *common), on_device)
                 continue
             layout = triton_path.layout_of(kind.plan.program, kind.shape)
-            for batch in torch.split(rows, layout.batch_size(len(rows), LANE_BYTES)):
+            for batch in torch.split(rows, layout.batch_size(len(rows), _LANE_BYTES)):
                 batches.append((len(batch) * kind.plan.cost, layout, Entries(batch, *common)))
 
-        loads = [0.0] * LANES
+        loads = [0.0] * _LANES
         shares: list[list[tuple[triton_path.Layout, Entries]]] = [[] for _ in loads]
         for cost, layout, entries in sorted(batches, key=lambda batch: -batch[0]):
             lightest = loads.index(min(loads))

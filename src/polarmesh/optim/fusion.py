@@ -8,16 +8,18 @@ from torch import Tensor, nn
 
 from polarmesh.optim.cut import Cut
 
-_QKV = re.compile(r"(\w+_|w_?)?qkv(_\w+)?|c_attn|in_proj_weight|w_pack")
+_QKV = re.compile(r"(\w+_|w_?)?qkv(_\w+)?|c_attn|in_proj_weight|w_pack|query_key_value")
 _KV = re.compile(r"(to_|w_?)?kv(_proj)?")
 _GATE_UP = re.compile(r"gate_?up(_proj)?|up_gate(_proj)?|w12|w13")
 _ONE_OF_QKV = re.compile(r"(to_|w_?)?[qkv](_proj(_weight)?|_lin)?|query|key|value")
-# GPT-NeoX, BLOOM and Falcon store each head's query, key and value side by side.
-_INTERLEAVED = "query_key_value"
+_MAYBE_FUSED = re.compile(r"qkv|in_proj$")
 
 _HEAD_SIZE = ("head_dim", "head_size", "attention_head_size", "d_head", "key_value_proj_dim")
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
-_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "n_local_heads")
+_KV_HEADS = (
+    "num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "n_local_heads",
+    "n_query_groups", "num_query_groups",
+)  # fmt: skip
 
 
 class Split(NamedTuple):
@@ -42,19 +44,18 @@ def find_split(
     if bare and (_QKV.fullmatch(label) or _GATE_UP.fullmatch(label)) and inputs > outputs:
         outputs, inputs, turned = inputs, outputs, {"transposed": True}
 
-    if _GATE_UP.fullmatch(label) and outputs % 2 == 0:
+    if (_GATE_UP.fullmatch(label) and outputs % 2 == 0) or _feeds_a_gate(owner, outputs, inputs):
         if not getattr(owner, "is_concatenated", True):
             return Split("gate and up are interleaved, so kept whole", {})
         return Split("fused gate and up", turned | {"split": 2})
 
-    attention = label == _INTERLEAVED or any(p.fullmatch(label) for p in (_QKV, _KV, _ONE_OF_QKV))
-    if not attention:
-        return None
+    if not any(pattern.fullmatch(label) for pattern in (_QKV, _KV, _ONE_OF_QKV)):
+        return Split("may be fused, but kept whole", {}) if _MAYBE_FUSED.search(label) else None
     head_size = _head_size(owner, inputs)
     if per_head and head_size and outputs % head_size == 0:
         return Split("split by attention head", turned | {"split": outputs // head_size})
     note = "; no head size found, so not split by head" if per_head else ""
-    if label == _INTERLEAVED:
+    if _is_interleaved(label, owner):
         return Split(f"query, key and value are interleaved, so kept whole{note}", {})
     if _ONE_OF_QKV.fullmatch(label):
         return Split(note[2:], {}) if note else None
@@ -75,6 +76,31 @@ def expert_orientation(module: nn.Module) -> bool:
     if fused and down:
         return fused[0].shape[1:] == (down[0].shape[2], 2 * down[0].shape[1])
     return False
+
+
+def _feeds_a_gate(owner: nn.Module | None, outputs: int, inputs: int) -> bool:
+    """Whether this is the first of an MLP's two layers, and twice as wide as the second takes."""
+    layers = [
+        child
+        for child in (() if owner is None else owner.children())
+        if isinstance(child, nn.Linear)
+    ]
+    sides = [(layer.in_features, layer.out_features) for layer in layers]
+    return outputs > 2 * inputs and sides == [(inputs, outputs), (outputs / 2, inputs)]
+
+
+def _is_interleaved(label: str, owner: nn.Module | None) -> bool:
+    """Whether a fused attention weight is stored head by head or shard by shard, not as q, k, v."""
+    multi_query = getattr(owner, "multi_query", None)
+    if label == "query_key_value":  # GPT-NeoX, BLOOM, and Falcon but for its multi-query models
+        return not multi_query or getattr(owner, "new_decoder_architecture", False)
+    return (
+        (label == "c_attn" and multi_query is False)  # GPTBigCode
+        or label == "linear_qkv"  # Megatron
+        or (
+            bool(_QKV.fullmatch(label)) and type(owner).__name__.startswith(("CodeGen", "InternLM"))
+        )
+    )
 
 
 def _qkv_sizes(owner: nn.Module | None, outputs: int, inputs: int) -> tuple[int, int, int] | None:

@@ -69,7 +69,8 @@ def _schedule(text: str, coefficients: tuple[float, ...] | None, steps: int | No
 def complete(group: Group, defaults: Mapping[str, Any]) -> Group:
     """A checked copy of the group, with every option filled in."""
     options = dict(group)
-    if options.get("use_muon") is False and "eps" in options:
+    # A group in torch.optim.AdamW's terms: its eps is AdamW's.
+    if "eps" in options and (options.get("use_muon") is False or "betas" in options):
         options.setdefault("adamw_eps", options["eps"])
     if "schedule" in options:
         options["schedule"] = schedule_as_text(options["schedule"])
@@ -103,12 +104,15 @@ def restore(saved: Mapping[str, Any], current: Sequence[Group], version: int) ->
                 f"the state has format {group['state_format']}, and this polarmesh reads up to "
                 f"{version}; upgrade polarmesh"
             )
-        kept = {key: own[key] for key in (*OPTIONS, "state_format")}
+        kept = {key: own[key] for key in (*OPTIONS, "state_format", "cuts")}
         restored.append(complete({"use_muon": own["use_muon"], **group}, kept))
     return restored
 
 
 def _check(group: Group) -> None:
+    for name in ("maximize", "amsgrad", "backend", "comm"):
+        if group.get(name):
+            raise ValueError(f"a group has {name}={group[name]!r}, which Muon ignores; remove it")
     lr = group["lr"]
     if isinstance(lr, Tensor) and lr.numel() != 1:
         raise ValueError(f"lr is a tensor of shape {tuple(lr.shape)}; pass one of a single element")

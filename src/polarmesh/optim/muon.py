@@ -1,23 +1,21 @@
 """The Muon optimizer, with AdamW built in for the parameters that are not hidden matrices."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self, overload
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from polarmesh.comm import Communicator
 from polarmesh.optim import groups, routing, state
-from polarmesh.optim.cut import CUT_OPTIONS, Cut
+from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts, recorded_cuts
 from polarmesh.optim.dispatch import Dispatcher
 from polarmesh.optim.groups import Group
 from polarmesh.optim.plan import Plan, PlanRow
 from polarmesh.ortho.api import check_backend, check_plain_float
 from polarmesh.ortho.schedule import ScheduleLike
-
-if TYPE_CHECKING:
-    from polarmesh.comm import Communicator
 
 
 class Muon(Optimizer):
@@ -28,8 +26,8 @@ class Muon(Optimizer):
         W <- (1 - lr * weight_decay) * W - lr * f(rows, cols) * orthogonalize(D)
 
     The positional arguments are torch.optim.Muon's. Parameters under 2-D, and groups with
-    `use_muon=False`, get AdamW. A 3-D parameter is a stack of matrices, and one of more dimensions
-    is flattened after its first. A matrix whose gradient is not finite skips the step.
+    `use_muon=False`, get AdamW. A convolution is flattened after its first dimension, and any other
+    3-D parameter is a stack of matrices. A matrix whose gradient is not finite skips the step.
 
     Args:
         ns_coefficients, ns_steps: one (a, b, c) triple and how often to apply it. Giving either
@@ -59,14 +57,15 @@ class Muon(Optimizer):
         *,
         schedule: ScheduleLike = "default",
         backend: str = "auto",
-        comm: "Communicator | None" = None,
+        comm: Communicator | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.999),
         adamw_eps: float = 1e-8,
     ) -> None:
         check_backend(backend)
+        if not isinstance(comm, Communicator | None):
+            raise TypeError(f"comm is {comm!r}; pass what polarmesh.init() returned, or None")
         self.backend = backend
         self.comm = comm
-        self._cuts: dict[Tensor, Cut] = {}
         self._reasons: dict[Tensor, str] = {}
         self._dispatcher = Dispatcher()
         defaults = {
@@ -123,11 +122,7 @@ class Muon(Optimizer):
             routes, {k: v for k, v in for_adamw.items() if v is not None}
         )
         optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
-        for found in routes:
-            optimizer._reasons[found.parameter] = found.reason
-            if found.parameter.ndim >= 2:
-                cut = Cut.from_options(found.options, found.names[0], found.parameter.shape)
-                optimizer._cuts[found.parameter] = cut
+        optimizer._reasons = {found.parameter: found.reason for found in routes}
         return optimizer
 
     def add_param_group(self, param_group: Group) -> None:
@@ -138,10 +133,12 @@ class Muon(Optimizer):
         try:
             if len(set(group["params"])) != len(group["params"]):
                 raise ValueError("a parameter appears twice in one group; pass tied weights once")
+            cuts, options = [], {key: group.pop(key) for key in CUT_OPTIONS if key in group}
             for name, parameter in _named(len(self.param_groups) - 1, group):
                 check_plain_float(name, parameter)
-                if parameter.ndim >= 2:
-                    self._cuts[parameter] = Cut.from_options(group, name, parameter.shape)
+                shape = routing.shape_of(name, parameter)
+                cuts.append(Cut.from_options(options, name, shape) if len(shape) >= 2 else None)
+            group.setdefault("cuts", record_cuts(cuts, [param.shape for param in group["params"]]))
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -167,7 +164,8 @@ class Muon(Optimizer):
 
     def _works(self) -> Iterator[state.Work]:
         for index, group in enumerate(self.param_groups):
-            for position, parameter in enumerate(group["params"]):
+            cuts = _cuts(group, group["params"])
+            for position, (parameter, cut) in enumerate(zip(group["params"], cuts, strict=True)):
                 gradient = parameter.grad
                 if gradient is None:
                     continue
@@ -177,22 +175,15 @@ class Muon(Optimizer):
                         "layer with sparse=False, or give it to torch.optim.SparseAdam"
                     )
                 if parameter.numel():
-                    cut = self._cut(parameter, group)
                     yield state.prepare(parameter, gradient, self.state[parameter], index, cut)
-
-    def _cut(self, parameter: Tensor, group: Group) -> Cut | None:
-        """How Muon cuts the parameter, or None if AdamW takes it."""
-        if not group["use_muon"] or parameter.ndim < 2:
-            return None
-        # Wrappers such as Accelerate swap a group's parameters without telling the optimizer.
-        return self._cuts.get(parameter) or Cut.from_options(group, "a parameter", parameter.shape)
 
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, and why."""
         rows = []
         for index, group in enumerate(self.param_groups):
-            for name, parameter in _named(index, group):
-                cut, shape = self._cut(parameter, group), tuple(parameter.shape)
+            cuts = _cuts(group, group["params"])
+            for (name, parameter), cut in zip(_named(index, group), cuts, strict=True):
+                shape = tuple(parameter.shape)
                 reason = self._reasons.get(parameter) or _plain_reason(shape, cut)
                 reason += "" if parameter.requires_grad else "; frozen"
                 matrices = tuple(cut.shapes(shape)) if cut else ()
@@ -217,14 +208,11 @@ class Muon(Optimizer):
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             saved_groups = groups.restore(saved, self.param_groups, state.FORMAT_VERSION)
-            for index, (ours, theirs) in enumerate(
-                zip(self.param_groups, saved_groups, strict=True)
-            ):
-                for (name, parameter), key in zip(
-                    _named(index, ours), theirs["params"], strict=True
-                ):
+            for index, theirs in enumerate(saved_groups):
+                ours = self.param_groups[index]
+                members = _named(index, ours), theirs["params"], _cuts(theirs, ours["params"])
+                for (name, parameter), key, cut in zip(*members, strict=True):
                     if own := saved["state"].get(key):
-                        cut = self._cut(parameter, theirs)
                         restored[parameter] = state.restore(own, name, parameter, cut)
             return {"state": {}, "param_groups": saved_groups}
 
@@ -239,13 +227,18 @@ class Muon(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"backend": self.backend, "_cuts": self._cuts, "_reasons": self._reasons}
+        own = {"backend": self.backend, "_reasons": self._reasons}
         return super().__getstate__() | own
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__(saved)
         self.__dict__.setdefault("comm", None)
         self.__dict__.setdefault("_dispatcher", Dispatcher())
+
+
+def _cuts(group: Group, params: Sequence[Tensor]) -> Sequence[Cut | None]:
+    """How Muon cuts each parameter; None for those that AdamW takes."""
+    return recorded_cuts(group["cuts"], params) if group["use_muon"] else [None] * len(params)
 
 
 def _named(index: int, group: Group) -> list[tuple[str, Tensor]]:

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from polarmesh.optim.cut import CUT_OPTIONS
+from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.fusion import expert_orientation, find_split
+from polarmesh.optim.layers import (
+    CONVOLUTIONS,
+    is_layer,
+    is_transposed_linear,
+    output_heads,
+    unwrapped,
+)
 
 Overrides = Mapping[str, str | Mapping[str, Any]]
 
-_CONVOLUTIONS = (
-    nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
-)  # fmt: skip
-_HEAD = re.compile(r"(\w+_)?(head|classifier)|score|unembed\w*|embed_out|(to_)?logits|qa_outputs")
-# These also name hidden layers, so they mean a head only on the last layer.
-_LAST_HEAD = re.compile(r"output|output_layer|decoder|readout|fc")
-_TABLE = re.compile(r"emb|token|(^|_)pos|^w?[pt]e$|A_log|quer(y|ies)$|latents")
+_TABLE = re.compile(r"emb|token|(^|_)pos|^w?[pt]e$|A_log|quer(y|ies)$|latents|^W_E$")
+_BARE_HEAD = re.compile(r"lm_head|^W_U$")
 
 
 @dataclass
@@ -31,6 +33,11 @@ class Route:
     parameter: Tensor
     reason: str
     options: dict[str, Any] = field(default_factory=dict)
+
+    def cut(self) -> Cut | None:
+        if self.parameter.ndim < 2 or not self.options.get("use_muon", True):
+            return None
+        return Cut.from_options(self.options, self.names[0], self.parameter.shape)
 
 
 class _Place(NamedTuple):
@@ -50,16 +57,25 @@ def route(model: nn.Module, per_head: bool) -> list[Route]:
         # Frozen integers, such as quantised weights, can never have a gradient.
         if parameter.is_floating_point() or parameter.is_complex():
             places.setdefault(parameter, []).append(place)
-    heads = _output_heads(model)
+    heads = output_heads(unwrapped(model))
     routes = []
     for parameter, found in places.items():
         names = [place.name for place in found]
+        shape_of(names[0], parameter)
+        # Overrides work alike with and without the wrappers of torch.compile and data parallelism.
+        names += [re.sub(r"^((module|_orig_mod)\.)+|_orig_mod\.", "", name) for name in names]
         if reasons := [r for place in found if (r := _reason_for_adamw(parameter, place, heads))]:
             reason = " tied to ".join(dict.fromkeys(reasons))
             routes.append(Route(names, parameter, reason, {"use_muon": False}))
         else:
             routes.append(Route(names, parameter, *_matrix(parameter, found[0], per_head)))
     return routes
+
+
+def shape_of(name: str, parameter: Tensor) -> tuple[int, ...]:
+    if nn.parameter.is_lazy(parameter):
+        raise ValueError(f"{name} is lazy and has no shape yet; run the model once first")
+    return tuple(parameter.shape)
 
 
 def apply_overrides(routes: list[Route], overrides: Overrides, known: Collection[str]) -> None:
@@ -88,16 +104,22 @@ def apply_overrides(routes: list[Route], overrides: Overrides, known: Collection
 
 def as_groups(routes: list[Route], for_adamw: Mapping[str, Any]) -> list[dict[str, Any]]:
     """One parameter group for each set of options, Muon's first."""
-    groups: list[tuple[dict[str, Any], list[tuple[str, Tensor]]]] = []
+    groups: list[tuple[dict[str, Any], list[Route]]] = []
     for found in sorted(routes, key=lambda r: not r.options.get("use_muon", True)):
         options = {key: value for key, value in found.options.items() if key not in CUT_OPTIONS}
         options = {"use_muon": True, **options}
         options = options if options["use_muon"] else {**for_adamw, **options}
         if options not in [known for known, _ in groups]:
             groups.append((options, []))
-        members = next(members for known, members in groups if known == options)
-        members.append((found.names[0], found.parameter))
-    return [{"params": members, **options} for options, members in groups]
+        next(members for known, members in groups if known == options).append(found)
+    return [
+        {
+            "params": [(r.names[0], r.parameter) for r in members],
+            "cuts": record_cuts([r.cut() for r in members], [r.parameter.shape for r in members]),
+            **options,
+        }
+        for options, members in groups
+    ]
 
 
 def _override_options(pattern: str, override: object, known: Collection[str]) -> dict[str, Any]:
@@ -132,28 +154,33 @@ def _reason_for_adamw(parameter: Tensor, place: _Place, heads: set[nn.Module]) -
         return "embedding"
     if "bias" in place.attribute:
         return "bias"
-    if re.search(r"Norm(\dd)?$", type(module).__name__) and not _is_layer(module):
+    if re.search(r"Norm(\dd)?$", type(module).__name__) and not is_layer(module):
         return "norm"
-    if module in heads:
+    if module in heads or _BARE_HEAD.search(place.attribute):
         return "output head"
     if sum(side > 1 for side in parameter.shape) < 2:
         return "vector"
-    if not _is_layer(module) and _TABLE.search(place.attribute):
+    if not is_layer(module) and _TABLE.search(place.attribute):
         return "table of learned vectors"
-    if not _is_layer(module) and type(module).__name__.endswith("Embedding"):
+    if not is_layer(module) and type(module).__name__.endswith("Embedding"):
         return "embedding"
     return None
 
 
 def _matrix(parameter: Tensor, place: _Place, per_head: bool) -> tuple[str, dict[str, Any]]:
     module = place.module
-    if isinstance(module, _CONVOLUTIONS) or parameter.ndim > 3:
+    if isinstance(module, CONVOLUTIONS) or parameter.ndim > 3:
         kind, options = "convolution, flattened", {"stacked": False}
-        if not isinstance(module, _CONVOLUTIONS) and "expert" in place.name:
+        if not isinstance(module, CONVOLUTIONS) and "expert" in place.name:
             kind, options = "stack of matrices", {"stacked": True}
     elif parameter.ndim == 3:
-        kind, options = "stack of matrices", {"transposed": expert_orientation(module)}
-    elif _is_transposed_linear(module):
+        experts = re.search(r"expert|moe", f"{place.name} {type(module).__name__}".lower())
+        kind, options = "stack of matrices", {"stacked": True}
+        if not experts and len(parameter) > max(parameter.shape[1:]):
+            kind, options = "(width, heads, head size), flattened", {"stacked": False}
+        elif expert_orientation(module):
+            options["transposed"] = True
+    elif is_transposed_linear(module):
         kind, options = "Conv1D, stored transposed", {"transposed": True}
     else:
         kind, options = "hidden matrix", {}
@@ -164,43 +191,3 @@ def _matrix(parameter: Tensor, place: _Place, per_head: bool) -> tuple[str, dict
     if split is None:
         return kind, options
     return f"{kind}; {split.reason}", options | split.options
-
-
-def _is_transposed_linear(module: nn.Module) -> bool:
-    """Hugging Face's Conv1D, known by its name so that transformers need not be imported."""
-    return any(base.__name__ == "Conv1D" for base in type(module).__mro__) and hasattr(module, "nf")
-
-
-def _is_layer(module: nn.Module) -> bool:
-    return isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or _is_transposed_linear(module)
-
-
-def _output_heads(model: nn.Module) -> set[nn.Module]:
-    heads = set()
-    for module in model.modules():
-        if callable(declared := getattr(module, "get_output_embeddings", None)):
-            heads.add(declared())
-    layers = [(name, module) for name, module in model.named_modules() if _is_layer(module)]
-    for name, module in model.named_modules():
-        # A head may be a small network of its own: only its last layer gives the output.
-        if _HEAD.fullmatch(name.rpartition(".")[2]):
-            heads.update([inner for inner in module.modules() if _is_layer(inner)][-1:])
-    if layers and _is_last_layer_a_head(model, layers):
-        heads.add(layers[-1][1])
-    return heads
-
-
-def _is_last_layer_a_head(model: nn.Module, layers: list[tuple[str, nn.Module]]) -> bool:
-    (_, first), (name, last) = layers[0], layers[-1]
-    if not isinstance(last, nn.Linear):
-        return False
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    # A layer that returns to the model's width writes to the residual stream: it is hidden.
-    widths = {t.embedding_dim for t in tables} or {getattr(first, "in_features", 0)}
-    if last.out_features in widths:
-        return bool(tables) and "." not in name and last.out_features == tables[0].num_embeddings
-    return (
-        any(last.out_features == table.num_embeddings for table in tables)
-        or (len(layers) > 1 and bool(_LAST_HEAD.fullmatch(name.rpartition(".")[2])))
-        or (len(layers) > 1 and isinstance(model, nn.Sequential) and "." not in name)
-    )

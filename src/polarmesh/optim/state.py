@@ -49,9 +49,7 @@ def prepare(parameter: Tensor, gradient: Tensor, state: State, group: int, cut: 
     for key in buffers:
         buffer = state.get(key)
         if buffer is None:
-            state[key] = torch.empty_strided(
-                weights.shape, strides, dtype=wide, device=device
-            ).zero_()
+            state[key] = weights.new_empty_strided(weights.shape, strides, dtype=wide).zero_()
         elif (buffer.stride(), buffer.dtype, buffer.device) != (strides, wide, device):
             state[key] = _laid_like(weights, buffer, wide)
         elif buffer.shape != weights.shape:
@@ -99,8 +97,7 @@ def _keys(cut: Cut | None, dtype: torch.dtype) -> tuple[tuple[str, ...], tuple[s
 def _laid_like(weights: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.shape != weights.shape:
         raise _reshaped(tensor, weights)
-    laid = torch.empty_strided(weights.shape, weights.stride(), dtype=dtype, device=weights.device)
-    return laid.copy_(tensor)
+    return weights.new_empty_strided(weights.shape, weights.stride(), dtype=dtype).copy_(tensor)
 
 
 def _reshaped(tensor: Tensor, weights: Tensor) -> ValueError:

@@ -120,5 +120,7 @@ def _descend(weights: Tensor, residual: Tensor | None, decay: Tensor, change: Te
     if residual is None:
         weights.mul_(decay).sub_(change)
         return
-    weights.copy_(residual.add_(weights).mul_(decay).sub_(change))
-    residual.sub_(weights)
+    whole = residual + weights
+    # A residual that no longer rounds away belongs to a weight that the user has overwritten.
+    whole = whole.where(whole.to(weights.dtype) == weights, weights).mul_(decay).sub_(change)
+    residual.copy_(whole.sub_(weights.copy_(whole)))

@@ -45,7 +45,11 @@ def orthogonalize(
     if x.numel() == 0:
         return x.new_empty(x.shape) if out is None else out
     batch = x.resolve_neg().reshape(-1, *x.shape[-2:])
-    found = triton_plan(backend, schedule, x.shape[-2:], x.dtype, x.device)
+    found = None
+    if has_own_memory(x):
+        found = triton_plan(backend, schedule, x.shape[-2:], x.dtype, x.device)
+    else:
+        refuse_if_named(backend, f"a {type(x).__name__}")
     if found is None:
         result = torch_path.orthogonalize_batch(batch, schedule)
     else:
@@ -93,6 +97,19 @@ def triton_plan(
             "backend='auto' or 'torch', or design it with a wider tolerance"
         )
     return found
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for a subclass that wraps other tensors, which the kernels could not address."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def refuse_if_named(backend: str, what: str) -> None:
+    """For work that only the torch path can do: "triton" raises, and does not fall back."""
+    if backend == "triton":
+        raise BackendUnavailableError(
+            f"backend 'triton' cannot take {what}; pass backend='auto' or 'torch'"
+        )
 
 
 def _check(x: Tensor, out: Tensor | None) -> None:

@@ -33,13 +33,14 @@ class _Family(NamedTuple):
     roundoff: float
 
 
-_DIRECT = ((5,), (9,), (17,))
+_LOW = ((5,), (9,))
+_DIRECT = (*_LOW, (17,))
 _FAMILIES = (
     _Family(_DIRECT, 1, rounding.FP16),
     _Family((*_DIRECT, (3, 17)), 4, rounding.FP16),
-    _Family(((5,), (9,)), 1, rounding.BF16),
+    _Family(_LOW, 1, rounding.BF16),
 )
-_LAST_RESORT = _Family(((5,), (9,)), 1, rounding.FP32)
+_LAST_RESORTS = (_Family(_LOW, 1, rounding.FP32), _Family(_LOW, 1, rounding.FP64))
 
 
 class _State(NamedTuple):
@@ -53,8 +54,9 @@ class _State(NamedTuple):
 def search_forms(lower: float, tolerance: float) -> tuple[tuple[Step, ...], ...]:
     """The cheapest sequence of steps of each family that can meet the tolerance."""
     forms = [form for family in _FAMILIES if (form := _search(family, lower, tolerance))]
-    if not forms and (form := _search(_LAST_RESORT, lower, tolerance)):
-        forms.append(form)
+    for family in _LAST_RESORTS:
+        if not forms and (form := _search(family, lower, tolerance)):
+            forms.append(form)
     return tuple(dict.fromkeys(forms))
 
 

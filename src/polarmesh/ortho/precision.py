@@ -20,6 +20,8 @@ ROUNDOFF = {
 
 # Below this side bf16 saves a CPU little time, and fp32 is the more accurate.
 _SMALLEST_BF16_SIDE = 128
+# A bf16 product's sum cannot be taken in runs, and past this it drifts by more than bf16 rounds.
+_LONGEST_BF16_SIDE = 2**16
 _BF16_SPEEDUP = 3.0
 
 
@@ -39,16 +41,19 @@ def choose(
         return Choice(precision, found) if found else None
 
     wide = planned(torch.float64 if dtype == torch.float64 else _wide_dtype(device))
+    if wide is None and device.type != "mps":
+        wide = planned(torch.float64)
     if wide is None:
         raise ValueError(
-            f"rounding makes the schedule {list(schedule.steps)} explode; make one with "
-            "Schedule.design, which leaves a margin between steps"
+            f"rounding makes the schedule {list(schedule.steps)} miss its range on {device}; make "
+            "one with Schedule.design and a wider tolerance"
         )
     if dtype == torch.float64:
         return wide
     if device.type == "cuda":
         return planned(torch.float16) or wide
-    if device.type == "cpu" and short >= _SMALLEST_BF16_SIDE and cpu_has_fast_bf16():
+    suits_bf16 = short >= _SMALLEST_BF16_SIDE and long <= _LONGEST_BF16_SIDE
+    if device.type == "cpu" and suits_bf16 and cpu_has_fast_bf16():
         narrow = planned(torch.bfloat16)
         if narrow and narrow.plan.cost < _BF16_SPEEDUP * wide.plan.cost:
             return narrow

@@ -17,9 +17,9 @@ from polarmesh.ortho.program import Pass, trace, write_products
 
 BF16 = 2.0**-8
 FP16 = 2.0**-11
-# Wider than the formats' own roundoff: at these precisions the sums' errors count too.
-FP32 = 2.0**-22
-FP64 = 2.0**-50
+# Far wider than the formats' own roundoff: in a long sum of like terms, the errors add up.
+FP32 = 2.0**-16
+FP64 = 2.0**-40
 
 _GRID = np.concatenate([np.geomspace(1e-9, 0.05, 1500), np.linspace(0.05, 1.0, 1500)])
 _NUDGE = 1e-10

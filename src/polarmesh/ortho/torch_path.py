@@ -9,6 +9,8 @@ from polarmesh.ortho.precision import choose
 from polarmesh.ortho.program import STORED_NORM, Output, Product, Program, last_uses
 from polarmesh.ortho.schedule import Schedule
 
+_LONGEST_SUM = {torch.float32: 1024, torch.float16: 2**16}
+
 
 def orthogonalize_batch(x: Tensor, schedule: Schedule, norm_floor: Tensor | None = None) -> Tensor:
     """Orthogonalise a (batch, rows, cols) tensor. The result is in the working precision."""
@@ -25,7 +27,7 @@ def normalise(x: Tensor, norm_floor: Tensor | None = None) -> Tensor:
     largest = largest.masked_fill(largest == 0, 1.0)
     x = x / largest
     # Row by row, because a single running sum drifts over millions of entries.
-    norm = torch.linalg.vector_norm(x, dim=2, keepdim=True) if x.shape[2] < 2**15 else x
+    norm = torch.linalg.vector_norm(x, dim=2, keepdim=True) if x.shape[2] <= 4096 else x
     norm = norm.square().sum((1, 2), keepdim=True).sqrt().clamp(min=1.0)
     if norm_floor is not None:
         norm = torch.maximum(norm, norm_floor / largest)
@@ -66,6 +68,15 @@ def _multiply(product: Product, matrices: dict[int, Tensor], tall: bool) -> dict
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """The product in fp32 or wider, with a long sum taken in runs so that it cannot drift."""
+    run_length = _LONGEST_SUM.get(left.dtype, left.shape[2])
+    if left.shape[2] > run_length:
+        runs = zip(torch.split(left, run_length, 2), torch.split(right, run_length, 1), strict=True)
+        first = _wide_product(*next(runs))
+        total = first if left.is_mps else first.double()
+        for run_of_left, run_of_right in runs:
+            total += _wide_product(run_of_left, run_of_right)
+        return total.float()
     if left.dtype != torch.float16:
         return torch.bmm(left, right)
     if left.is_cuda:

@@ -111,7 +111,10 @@ def _report(
         for case, batches in cases.items():
             try:
                 rows += _compare(case, batches, make_trial, device, backend, rounds)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                # The CPU's allocator has no exception of its own.
+                if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+                    raise
                 rows.append(Row(case, "polarmesh", failure="out of memory; pick a smaller case"))
     return Report(_describe(device), path, str(torch.__version__), rounds, rows)
 
@@ -173,7 +176,9 @@ def _device(name: str) -> torch.device:
         device = best if name == "auto" else torch.device(name)
         torch.zeros(1, device=device).item()
     except Exception as error:  # each kind of device fails in its own way
-        raise ValueError(f"--device {name!r} cannot be used; pass auto, cpu or {best}") from error
+        raise ValueError(
+            f"--device {name!r} cannot be used; pass auto, which is {best} here"
+        ) from error
     return device
 
 
