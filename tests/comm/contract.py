@@ -288,7 +288,9 @@ def large_tensors(r):
     stack = torch.stack([r.of(rank, count) for rank in range(r.size)])
     mine, chunks = stack[r.rank].to(r.device), stack.view(r.size, r.size, -1)[:, r.rank]
     r.same(r.comm.all_gather(mine), stack.flatten(), "all_gather")
-    r.same(r.comm.reduce_scatter(mine), chunks.sum(0), "reduce_scatter")
+    for op in ("sum", "min", "max"):
+        r.same(r.comm.reduce_scatter(mine, op), REFERENCE[op](chunks), f"reduce_scatter {op}")
+    r.same(r.comm.reduce_scatter(mine.long()), chunks.long().sum(0), "reduce_scatter int64")
     r.same(r.comm.all_to_all(mine), chunks.flatten(), "all_to_all")
     r.same(r.comm.reduce(mine.clone()), stack.sum(0) if r.rank == 0 else mine, "reduce")
     r.same(r.comm.broadcast(mine.clone()), stack[0], "broadcast")

@@ -27,6 +27,8 @@ from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 CUDA_AWARE_VARIABLE = "POLARMESH_MPI_CUDA_AWARE"
 
 _POLLS_PER_LOOK = range(32)
+# From this size, and up to this many ranks, a reduce-scatter is an exchange and a local sum.
+_EXCHANGE_BYTES, _EXCHANGE_RANKS = 512 * 1024, 8
 _CLOSE_SECONDS = 0.2
 # mpiexec drops what the ranks have yet to print once one of them aborts.
 _LAST_WORDS_SECONDS = 0.5
@@ -49,7 +51,10 @@ class MpiTransport(Transport):
         self.timeout = timeout
         threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         self.collectives_on_thread = self.messages_on_thread = threads
-        self.needs_idle_stream = self.cuda_aware = is_cuda_aware(MPI)
+        takes_gpu_memory = is_cuda_aware(MPI)
+        self.needs_idle_stream = self.cuda_aware = takes_gpu_memory and torch.cuda.is_available()
+        # By the library alone, so that ranks with and without a GPU decide alike.
+        self._exchanges = 1 < self.size <= _EXCHANGE_RANKS and not takes_gpu_memory
         self._ops = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
         self._types = {
             torch.float32: MPI.FLOAT,
@@ -62,6 +67,7 @@ class MpiTransport(Transport):
         self._memory = MPI.buffer.fromaddress
         self._someone_left = bytearray(1)
         self._gate_message = [self._someone_left, MPI.UINT8_T]
+        self._gate_arguments = (MPI.IN_PLACE, self._gate_message, MPI.MAX)
         self._ended = False
         self._is_split = is_split
         self._exit = _Exit(MPI)
@@ -112,8 +118,26 @@ class MpiTransport(Transport):
         self._block("all_gather", self._data.Allgather, self._bits(source), self._bits(target))
 
     def reduce_scatter(self, source: Tensor, target: Tensor, op: str, overlap: bool) -> None:
-        messages = self._values(source), self._values(target)
-        self._block("reduce_scatter", self._data.Reduce_scatter_block, *messages, self._ops[op])
+        values, result = self._values(source), self._values(target)
+        if not self._exchanges or source.nbytes < _EXCHANGE_BYTES:
+            function = self._data.Reduce_scatter_block
+            self._block("reduce_scatter", function, values, result, self._ops[op])
+            return
+        # The same bytes travel as in MPI's own, which copies them several times more. They go on
+        # the gate's communicator, where the user's messages cannot match them.
+        self._pass_gate()
+        (memory, kind), width, size = values, target.nbytes, self.size
+        chunks = [(memory[rank * width : (rank + 1) * width], kind) for rank in range(size)]
+        spare = [(self._mpi.buffer.allocate(width), kind) for _ in range(size - 2)]
+        requests = []
+        for distance, room in enumerate((result, *spare), 1):
+            peer = (self.rank + distance) % size
+            requests.append(self._call(self._gate.Irecv, room, (self.rank - distance) % size))
+            requests.append(self._call(self._gate.Isend, chunks[peer], peer))
+        for request in requests:
+            self._wait(request, (source, target, requests), source.nbytes)
+        for chunk in (chunks[self.rank], *spare):
+            self._ops[op].Reduce_local(chunk, result)
 
     def all_to_all(
         self, source: Tensor, target: Tensor, sent: list[int], received: list[int], overlap: bool
@@ -154,7 +178,7 @@ class MpiTransport(Transport):
         if self._mpi.Is_finalized():
             return
         self._someone_left[0] = 1
-        farewell = self._gate.Iallreduce(self._mpi.IN_PLACE, self._gate_message, self._mpi.MAX)
+        farewell = self._gate.Iallreduce(*self._gate_arguments)
         if not _poll(farewell, _CLOSE_SECONDS):
             self._exit.unfinished = (farewell, self._gate_message)  # the others have more to do
             return
@@ -182,8 +206,7 @@ class MpiTransport(Transport):
             self._blocked = None
 
     def _pass_gate(self) -> None:
-        mpi = self._mpi
-        self._wait(self._call(self._gate.Iallreduce, mpi.IN_PLACE, self._gate_message, mpi.MAX))
+        self._wait(self._call(self._gate.Iallreduce, *self._gate_arguments))
         if self._someone_left[0]:
             raise CommunicationError("another rank has raised, or closed the communicator")
 
@@ -292,8 +315,6 @@ def is_cuda_aware(mpi: Any) -> bool:
         return forced == "1"
     try:
         # A symbol looked up in mpi4py's module is also sought in the libraries that it links.
-        return (
-            torch.cuda.is_available() and ctypes.CDLL(mpi.__file__).MPIX_Query_cuda_support() == 1
-        )
+        return bool(ctypes.CDLL(mpi.__file__).MPIX_Query_cuda_support() == 1)
     except (OSError, AttributeError):
         return False
