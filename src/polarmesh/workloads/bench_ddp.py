@@ -167,6 +167,9 @@ def _time(variants: list[_Variant], windows: Tensor, comm: Communicator, rounds:
     for index in range(rounds):
         first = index % len(variants)
         for variant in variants[first:] + variants[:first]:
+            # Untimed, so that it meets the allocator and caches as its own last step left them.
+            variant.step(windows, bf16)
+            _settle(comm)
             began = time.perf_counter()
             for _ in range(steps):
                 variant.step(windows, bf16)
