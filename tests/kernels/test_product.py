@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from polarmesh.kernels import tiling
 from polarmesh.kernels.launchers import Combination, product_launch
-from polarmesh.ortho import triton_path
+from polarmesh.ortho import triton_path, workspace
 
 
 @pytest.fixture(params=["pointers", "tma", "wide"])
@@ -75,8 +75,9 @@ def test_a_long_sum_is_taken_in_runs(gpu, kernel_device, monkeypatch):
 @pytest.mark.parametrize("shape", [(3, 131, 150), (3, 530, 70)])
 def test_the_whole_iteration_in_several_batches(gpu, kernel_device, monkeypatch, shape):
     monkeypatch.setattr(triton_path, "gpu_of", lambda device: gpu)
-    monkeypatch.setattr(triton_path, "WORKSPACE_BYTES", 2**19)
-    monkeypatch.setattr(triton_path, "_KEPT_WORKSPACE_BYTES", 0)
+    monkeypatch.setattr(workspace, "_LANE_BYTES", 2**18)
+    monkeypatch.setattr(workspace, "_LANES", 2)
+    triton_path._kept_graph.cache_clear()
     x = torch.randn(shape, device=kernel_device)
     assert error(pm.orthogonalize(x, backend="triton"), pm.orthogonalize(x.double())) < 1e-2
 

@@ -35,6 +35,18 @@ def test_a_kept_graph_follows_new_tensors_and_streams():
     assert error(torch.stack(results), pm.orthogonalize(inputs.double())) < 1e-2
 
 
+def test_kept_graphs_hold_no_memory_and_survive_its_reuse():
+    x = torch.randn(40, 768, 768, device="cuda")
+    expected = pm.orthogonalize(x)
+    before = torch.cuda.memory_allocated()
+    for _ in range(4):
+        assert torch.equal(pm.orthogonalize(x), expected)
+        torch.full((2**27,), torch.nan, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.equal(pm.orthogonalize(x), expected)
+    assert torch.cuda.memory_allocated() <= before + 2**12
+
+
 def test_inside_a_users_cuda_graph():
     x = torch.randn(4, 100, 200, device="cuda")
     pm.orthogonalize(x)

@@ -17,11 +17,11 @@ SIDES = [1, 16, 100, 256, 512, 768, 1024, 2048, 4096, 16384, 2**17]
 SMALL_SHAPES = [(1, 1), (1, 5), (2, 2), (2, 9), (3, 3), (4, 7), (6, 6), (10, 10), (16, 40)]
 
 
-def programs(name, dtype, processor):
+def plans(name, dtype, processor):
     """A small matrix can sit in a corner of a large one, so it must survive every plan."""
     shapes = itertools.combinations_with_replacement(SIDES, 2)
-    plans = (plan(pm.Schedule.named(name), *shape, ROUNDOFF[dtype], processor) for shape in shapes)
-    return {found.passes: found.program for found in plans if found}.values()
+    every = (plan(pm.Schedule.named(name), *shape, ROUNDOFF[dtype], processor) for shape in shapes)
+    return {found.passes: found for found in every if found}.values()
 
 
 def inputs(count):
@@ -49,10 +49,10 @@ def batches():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", ROUNDOFF)
 def test_default_on_the_torch_path(batches, dtype, device):
-    found = programs("default", dtype, TORCH)
+    found = plans("default", dtype, TORCH)
     assert found
-    for program, x in itertools.product(found, batches):
-        check(x, torch_path.run(program, torch_path.normalise(x.to(device)).to(dtype)), 1.2)
+    for chosen, x in itertools.product(found, batches):
+        check(x, torch_path.run(chosen.program, torch_path.normalise(x.to(device)).to(dtype)), 1.2)
 
 
 @pytest.fixture
@@ -74,8 +74,8 @@ def mirrored(monkeypatch):
 def test_fp16_with_mirrored_triangles(batches, name):
     schedule = pm.Schedule.named(name)
     ceiling = {"default": 1.2, "accurate": 1.01}.get(name, schedule.bounds(0)[1] + 0.04)
-    for program, x in itertools.product(programs(name, torch.float16, TRITON), batches):
-        check(x, torch_path.run(program, torch_path.normalise(x).half()), ceiling)
+    for chosen, x in itertools.product(plans(name, torch.float16, TRITON), batches):
+        check(x, torch_path.run(chosen.program, torch_path.normalise(x).half()), ceiling)
 
 
 @pytest.mark.usefixtures("mirrored")
@@ -96,13 +96,13 @@ def test_a_search_for_bad_inputs_finds_none(shape):
 def test_default_on_the_kernels(batches):
     from polarmesh.ortho import triton_path
 
-    for program, x in itertools.product(programs("default", torch.float16, TRITON), batches):
-        check(x, triton_path.orthogonalize_batch(x.cuda(), program), 1.2)
+    for chosen, x in itertools.product(plans("default", torch.float16, TRITON), batches):
+        check(x, triton_path.orthogonalize_batch(x.cuda(), chosen), 1.2)
         if x.shape[1] in (2, 3, 4):
             # One row to a tile, so that the entries between them are mirrored.
             spread = x.new_zeros(len(x), 128 * x.shape[1], 512, device="cuda")
             spread[:, ::128, : x.shape[2]] = x
-            y = triton_path.orthogonalize_batch(spread, program)
+            y = triton_path.orthogonalize_batch(spread, chosen)
             check(x, y[:, ::128, : x.shape[2]], 1.2)
 
 

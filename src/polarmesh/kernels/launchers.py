@@ -1,12 +1,12 @@
 """Turns tensors into launches of the kernels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from polarmesh.kernels import adamw, normalise, product, table
@@ -30,10 +30,6 @@ class Entries:
     settings: Tensor | None = None
     """Given for an optimizer's step; None to orthogonalise the source into the target."""
 
-    def new_verdicts(self) -> Tensor:
-        shape = len(self.rows), table.VERDICT_WIDTH.value
-        return self.rows.new_empty(shape, dtype=torch.float32)
-
 
 class Combination(NamedTuple):
     """scale * product + sum(weight * addend) + identity * I."""
@@ -52,15 +48,33 @@ def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
     Launch(table.describe_batch, len(rows), arguments, {"num_warps": 1})()
 
 
-def normalise_launches(entries: Entries, verdicts: Tensor, x: Tensor, norm: float) -> list[Launch]:
+def notes_bytes(shape: Sequence[int]) -> int:
+    """The scratch memory that normalising one matrix needs: its verdict and its tiles' sums."""
+    return 4 * int(table.VERDICT_WIDTH.value) + 8 * _tile_count(shape, _tile_of(shape))
+
+
+def verdicts_in(notes: Tensor, count: int) -> Tensor:
+    return notes.view(torch.float32)[: count * table.VERDICT_WIDTH.value]
+
+
+def _tile_of(shape: Sequence[int]) -> tuple[int, int]:
+    rows, cols = shape
+    tile_cols = 32 if cols <= 64 else 1024 if rows <= 16 and cols >= 1024 else 128
+    return _TILE_ELEMENTS // tile_cols, tile_cols
+
+
+def _tile_count(shape: Sequence[int], tile: Sequence[int]) -> int:
+    return math.prod(-(-side // step) for side, step in zip(shape, tile, strict=True))
+
+
+def normalise_launches(entries: Entries, notes: Tensor, x: Tensor, norm: float) -> list[Launch]:
     """Fill the padded fp16 batch `x` with the entries' matrices, scaled to `norm`."""
     rows, cols = entries.shape
     count, padded_rows, padded_cols = x.shape
-    tile_cols = 32 if cols <= 64 else 1024 if rows <= 16 and cols >= 1024 else 128
-    tile_rows = _TILE_ELEMENTS // tile_cols
-    tiles = cdiv(rows, tile_rows) * cdiv(cols, tile_cols)
-    padded_tiles = cdiv(padded_rows, tile_rows) * cdiv(padded_cols, tile_cols)
-    sums = x.new_empty(count * tiles, dtype=torch.float64)
+    tile_rows, tile_cols = tile = _tile_of(entries.shape)
+    tiles, padded_tiles = _tile_count(entries.shape, tile), _tile_count(x.shape[1:], tile)
+    verdicts = verdicts_in(notes, count)
+    sums = notes.view(torch.float64)[verdicts.nbytes // 8 :]
     tables = {"entries": entries.rows, "settings": entries.settings}
     reading = tables | {
         "rows": rows,
@@ -148,7 +162,7 @@ def product_launch(
 
 def adamw_launches(entries: Entries, blocks: Tensor) -> list[Launch]:
     """`blocks` has an int32 row (entry, block) for every `ADAMW_BLOCK` elements of each entry."""
-    verdicts = entries.new_verdicts()
+    verdicts = blocks.new_empty(len(entries.rows), table.VERDICT_WIDTH.value, dtype=torch.float32)
     flags = blocks.new_zeros(len(entries.rows))
     tables = {"entries": entries.rows, "settings": entries.settings, "verdicts": verdicts}
     reading = {

@@ -14,16 +14,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polarmesh.kernels import table
-from polarmesh.kernels.launch import Launch, Replay
+from polarmesh.kernels.launch import Launch, can_capture, capture, run_in_turn
 from polarmesh.kernels.launchers import ADAMW_BLOCK, Entries, adamw_launches
 from polarmesh.optim.cut import Cut, shape_factor
 from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import LossScaling, Work
 from polarmesh.ortho import Schedule, triton_path
 from polarmesh.ortho.planner import Plan, kernel_plan
+from polarmesh.ortho.workspace import Layout, layout_of, spread
 
-_LANES = 4
-_LANE_BYTES = 128 * 2**20
 # A parameter with no gradient stays in the graph this many steps, as experts come and go.
 _PATIENCE = 100
 _ADDRESSES = table.SKIPPED.value + 1
@@ -130,7 +129,9 @@ class _StepGraph:
         self._settings = torch.empty(shape, dtype=torch.float64, device=device)
         self._sent_addresses: Sequence[tuple[int, ...]] = ()
         self._sent_settings: Sequence[tuple[float, ...]] = ()
-        self._replay = Replay(self._lanes(kinds, members), device)
+        self._lanes = self._plan_lanes(kinds, members)
+        self._has_run = False
+        self._captured: torch.cuda.CUDAGraph | None = None
 
     def __call__(
         self,
@@ -145,7 +146,12 @@ class _StepGraph:
             _upload(entries, self._entries)
             self._sent_addresses = addresses
         self._send(settings, scaling)
-        self._replay()
+        if self._has_run and can_capture(self._entries.device):
+            self._captured = self._captured or capture(self._lanes)
+            self._captured.replay()
+        else:
+            run_in_turn(self._lanes)
+            self._has_run = True
 
     def _send(self, settings: Sequence[Settings], scaling: LossScaling) -> None:
         rows = [_settings_row(own) for own in settings]
@@ -161,39 +167,27 @@ class _StepGraph:
                 self._settings[place].copy_(value.reshape(()))
                 self._sent_settings = ()
 
-    def _lanes(
+    def _plan_lanes(
         self, kinds: dict[_Kind, list[_Piece]], members: Sequence[_Member]
     ) -> list[list[Launch]]:
-        """Muon's batches, spread by cost over lanes with a workspace each; then AdamW's lane."""
+        """Muon's lanes, and one for AdamW."""
         adamw: list[Launch] = []
-        batches: list[tuple[float, triton_path.Layout, Entries]] = []
-        counts = [len(pieces) for pieces in kinds.values()]
-        for (kind, pieces), rows in zip(
-            kinds.items(), torch.split(self._entries, counts), strict=True
-        ):
-            common = kind.shape, kind.gradient_dtype, kind.dtype, kind.aligned, self._settings
-            if kind.plan is None:
-                blocks = _adamw_blocks([members[piece.member].shape.numel() for piece in pieces])
-                on_device = _upload(blocks, rows.new_empty(blocks.shape, dtype=torch.int32))
-                adamw += adamw_launches(Entries(rows, *common), on_device)
+        muon: list[tuple[Layout, Entries]] = []
+        tables = self._entries.split_with_sizes([len(pieces) for pieces in kinds.values()])
+        for (kind, pieces), rows in zip(kinds.items(), tables, strict=True):
+            dtypes = kind.gradient_dtype, kind.dtype
+            entries = Entries(rows, kind.shape, *dtypes, kind.aligned, self._settings)
+            if kind.plan is not None:
+                muon.append((layout_of(kind.plan, kind.shape), entries))
                 continue
-            layout = triton_path.layout_of(kind.plan.program, kind.shape)
-            for batch in torch.split(rows, layout.batch_size(len(rows), _LANE_BYTES)):
-                batches.append((len(batch) * kind.plan.cost, layout, Entries(batch, *common)))
-
-        loads = [0.0] * _LANES
-        shares: list[list[tuple[triton_path.Layout, Entries]]] = [[] for _ in loads]
-        for cost, layout, entries in sorted(batches, key=lambda batch: -batch[0]):
-            lightest = loads.index(min(loads))
-            loads[lightest] += cost
-            shares[lightest].append((layout, entries))
-        return [*(self._lane(share) for share in shares if share), adamw]
-
-    def _lane(self, share: Sequence[tuple[triton_path.Layout, Entries]]) -> list[Launch]:
-        elements = max(len(entries.rows) * layout.elements for layout, entries in share)
+            blocks = _adamw_blocks([members[piece.member].shape.numel() for piece in pieces])
+            on_device = _upload(blocks, rows.new_empty(blocks.shape, dtype=torch.int32))
+            adamw += adamw_launches(entries, on_device)
+        lanes = spread([(layout, len(entries.rows)) for layout, entries in muon])
+        elements = sum(lane.elements for lane in lanes)
         workspace = self._entries.new_empty(elements, dtype=torch.float16)
         return [
-            launch for batch in share for launch in triton_path.batch_launches(*batch, workspace)
+            lane for lane in (*triton_path.lane_launches(lanes, muon, workspace), adamw) if lane
         ]
 
 

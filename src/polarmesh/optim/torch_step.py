@@ -16,7 +16,8 @@ from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import LossScaling, Work
 from polarmesh.ortho.torch_path import orthogonalize_batch
 
-_BATCH_ELEMENTS = 2**23
+# A CPU wants a batch that stays in its cache, and a GPU one that makes up for the launches.
+_CPU_BATCH_ELEMENTS, _BATCH_ELEMENTS = 2**20, 2**23
 
 
 class _Part(NamedTuple):
@@ -42,7 +43,8 @@ def torch_step(works: Sequence[Work], settings: Sequence[Settings], scaling: Los
             part = _Part(weights, others[0], others[1], residual, work.state["skipped"])
             batches[work.group, weights.shape, weights.dtype].append(part)
     for (group, shape, _), parts in batches.items():
-        size = max(1, _BATCH_ELEMENTS // shape.numel())
+        elements = _CPU_BATCH_ELEMENTS if parts[0].weights.is_cpu else _BATCH_ELEMENTS
+        size = max(1, elements // shape.numel())
         for start in range(0, len(parts), size):
             _muon(parts[start : start + size], settings[group], scaling)
 

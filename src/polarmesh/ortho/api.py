@@ -57,7 +57,7 @@ def orthogonalize(
 
         if batch.dtype not in KERNEL_DTYPES:
             batch = torch_path.normalise(batch).float()
-        result = triton_path.orthogonalize_batch(batch, found.program)
+        result = triton_path.orthogonalize_batch(batch, found)
     result = result.reshape(x.shape)
     return result.to(x.dtype) if out is None else out.copy_(result)
 

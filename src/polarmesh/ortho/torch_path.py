@@ -63,7 +63,11 @@ def _multiply(product: Product, matrices: dict[int, Tensor], tall: bool) -> dict
     for output in product.outputs:
         last = output is product.outputs[-1]
         total = exact.mul_(output.scale) if last else exact * output.scale
-        results[output.target] = _add(total, output, addends).to(left.dtype)
+        for weight, addend in zip(output.weights, addends, strict=True):
+            total.add_(addend, alpha=weight)
+        if output.identity:
+            total.diagonal(dim1=1, dim2=2).add_(output.identity)
+        results[output.target] = total.to(left.dtype)
     return results
 
 
@@ -88,14 +92,10 @@ def _fused(output: Output, left: Tensor, right: Tensor, addends: list[Tensor]) -
     """A CPU cannot return a bf16 product unrounded, but can add one term before it rounds."""
     first, weight = (addends[0], output.weights[0]) if addends else (left.new_zeros(()), 0.0)
     total = torch.baddbmm(first, left, right, beta=weight, alpha=output.scale)
-    if len(addends) < 2 and not output.identity:
-        return total
-    return _add(total.float(), output, addends, skip=1).to(left.dtype)
-
-
-def _add(total: Tensor, output: Output, addends: list[Tensor], skip: int = 0) -> Tensor:
-    for weight, addend in zip(output.weights[skip:], addends[skip:], strict=True):
+    # The diagonal takes the identity and the other terms in fp32, so that it rounds only once more.
+    diagonal = total.diagonal(dim1=1, dim2=2).float() + output.identity
+    for weight, addend in zip(output.weights[1:], addends[1:], strict=True):
         total.add_(addend, alpha=weight)
-    if output.identity:
-        total.diagonal(dim1=1, dim2=2).add_(output.identity)
+        diagonal.add_(addend.diagonal(dim1=1, dim2=2), alpha=weight)
+    total.diagonal(dim1=1, dim2=2).copy_(diagonal)
     return total

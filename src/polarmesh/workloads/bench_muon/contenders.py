@@ -12,6 +12,7 @@ from polarmesh.optim import Muon
 from polarmesh.ortho import orthogonalize
 from polarmesh.ortho.api import triton_plan
 from polarmesh.ortho.cost import flops
+from polarmesh.ortho.planner import Plan
 from polarmesh.ortho.polynomial import shrink
 from polarmesh.ortho.precision import choose
 from polarmesh.ortho.schedule import PUBLISHED, ScheduleLike, as_schedule
@@ -22,8 +23,8 @@ LR, WEIGHT_DECAY = 1e-3, 0.1
 @dataclass(frozen=True)
 class Contender:
     name: str
-    schedule: ScheduleLike
-    """Its polynomials, to repeat in float64."""
+    schedule: Callable[[int, int], ScheduleLike]
+    """Its polynomials for a short x long matrix, to repeat in float64."""
     flops: Callable[[int, int], float]
     """For a short x long matrix, with a mirrored product at half price."""
     function: Callable[[], Callable[[Tensor], Tensor | list[Tensor]]]
@@ -40,14 +41,17 @@ def contenders(device: torch.device, backend: str) -> list[Contender]:
 def _polarmesh(device: torch.device, backend: str) -> Contender:
     schedule = as_schedule("default")
 
-    def counted(short: int, long: int) -> float:
+    def planned(short: int, long: int) -> tuple[Plan, bool]:
         fused = triton_plan(backend, schedule, (short, long), torch.float32, device)
-        plan = fused or choose(schedule, short, long, torch.float32, device).plan
-        return flops(plan.program, short, long, mirrors=fused is not None)
+        return fused or choose(schedule, short, long, torch.float32, device).plan, fused is not None
+
+    def counted(short: int, long: int) -> float:
+        plan, mirrors = planned(short, long)
+        return flops(plan.program, short, long, mirrors=mirrors)
 
     return Contender(
         "polarmesh",
-        schedule,
+        lambda n, m: [step for steps in planned(n, m)[0].passes for step in steps],
         counted,
         lambda: lambda x: orthogonalize(x, backend=backend),
         lambda params: Muon(
@@ -62,7 +66,7 @@ def _torch() -> Contender:
     a, b, c = PUBLISHED["jordan"][0]
     return Contender(
         "torch.optim.Muon",
-        "jordan",
+        lambda n, m: "jordan",
         lambda n, m: 20 * m * n**2 + 10 * n**3,
         lambda: lambda x: [iterate(matrix, (a, b, c), 5, 1e-7) for matrix in x],
         lambda params: torch.optim.Muon(params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
@@ -93,4 +97,4 @@ def _gram_newton_schulz() -> Contender:
         return 6 * m * n**2 + 14 * n**3 if n >= 256 else 8 * m * n**2 + 28 * n**3
 
     schedule = [shrink(step, 1.05) for step in PUBLISHED["polar_express"]]
-    return Contender("gram-newton-schulz", schedule, counted, function, optimizer)
+    return Contender("gram-newton-schulz", lambda n, m: schedule, counted, function, optimizer)

@@ -160,12 +160,13 @@ def _warmed(
     results: list[Tensor] = []
     first_seconds, peak = measure.warm_up(lambda: results.append(trial.first()), trial.call, device)
     result = results[0].to(sample.device)
+    exact = orthogonalize(sample, contender.schedule(*sorted(sample.shape)))
     return Row(
         case,
         contender.name,
         peak_bytes=None if peak is None else peak - trial.state_bytes,
         first_call_seconds=first_seconds,
-        rounding_error=measure.relative_error(result, orthogonalize(sample, contender.schedule)),
+        rounding_error=measure.relative_error(result, exact),
         polar_error=measure.relative_error(result, polar),
     )
 
