@@ -9,6 +9,7 @@ pytest.importorskip("triton")
 from polarmesh.kernels import tiling
 from polarmesh.kernels.launchers import Combination, product_launch
 from polarmesh.ortho import triton_path, workspace
+from polarmesh.ortho.planner import kernel_plan
 
 
 @pytest.fixture(params=["pointers", "tma", "wide"])
@@ -91,3 +92,16 @@ def test_offsets_past_two_to_the_31(kernel_device):
         assert (
             error(pm.orthogonalize(view, backend="triton"), pm.orthogonalize(view.double())) < 1e-2
         )
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "lanes"),
+    [((768, 768), 200, 4), ((4096, 14336), 9, 2), ((8192, 28672), 5, 1)],
+)
+def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, lanes):
+    layout = workspace.layout_of(kernel_plan(pm.Schedule.named("default"), shape), shape)
+    found = workspace.spread([(layout, count)])
+    dealt = [b.start + k for lane in found for b in lane.batches for k in range(b.size)]
+    assert sorted(dealt) == list(range(count))
+    assert len(found) == lanes
+    assert sum(lane.elements for lane in found) <= max(2**29, layout.elements)

@@ -14,6 +14,8 @@ from polarmesh.ortho.program import last_uses
 # Batches run on this many streams at once. Each has scratch memory of this size, or one matrix's.
 _LANES = 4
 _LANE_BYTES = 128 * 2**20
+# Matrices so large that this leaves fewer lanes fill the GPU without them.
+_MOST_BYTES = 2**30
 _ALIGNMENT = 128
 
 
@@ -86,7 +88,8 @@ def spread(kinds: Sequence[tuple[Layout, int]]) -> list[Lane]:
     def cost(batch: Batch) -> float:
         return batch.size * kinds[batch.kind][0].plan.cost
 
-    loads = [0.0] * min(_LANES, len(batches))
+    largest = max((2 * layout.elements for layout, _ in kinds), default=1)
+    loads = [0.0] * min(_LANES, len(batches), max(1, _MOST_BYTES // largest))
     shares: list[list[Batch]] = [[] for _ in loads]
     for batch in sorted(batches, key=cost, reverse=True):
         lightest = loads.index(min(loads))
