@@ -469,6 +469,33 @@ def forgotten_finish_stops_the_optimizer(world):
 
 
 @case
+def forgotten_finish_in_a_closure(world):
+    model = world.build(mlp)
+    # A fused step leaves no trace in the weights' version counters.
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with world.averager(model) as averager:
+        optimizer.step(lambda: (world.simple_backward(model, world.rank, 0), averager.finish()))
+        world.check_identical(model.parameters())
+        optimizer.zero_grad()
+        with pytest.raises(pm.PolarmeshError, match=r"AdamW\.step\(\).*averager\.finish\(\)"):
+            optimizer.step(lambda: world.simple_backward(model, world.rank, 1))
+
+
+@case
+def a_frozen_parameter_that_is_added_gets_rank_0s_values(world):
+    model = world.build(mlp)
+    with world.averager(model) as averager:
+        for step in range(3):  # added, then replaced twice
+            values = next(model.parameters()).new_full((3,), world.rank + step)
+            model.table = torch.nn.Parameter(values, requires_grad=False)
+            world.simple_backward(model, world.rank, step)
+            averager.finish()
+            assert model.table.tolist() == [step] * 3
+            assert model.table.grad is None
+            model.zero_grad()
+
+
+@case
 def forgotten_finish_with_an_update_by_hand(world):
     model = world.build(mlp)
     with world.averager(model):

@@ -9,7 +9,10 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.hooks import RemovableHandle
 
 from polarmesh.comm import Communicator
@@ -71,6 +74,7 @@ class GradientAverager:
         self._unaveraged = Unaveraged()
         self._syncing = True
         self._trainable: dict[int, Tensor] = {}
+        self._frozen: dict[int, Tensor] = {}
         self._dense: list[Tensor] = []
         self._sparse: list[Tensor] = []
         self._buffer_kinds: list[tuple[torch.Size, torch.dtype]] = []
@@ -176,7 +180,7 @@ class GradientAverager:
         self._buffer_kinds = _kinds(self._survey()[1])
 
     def _survey(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The trainable parameters not yet tracked, and the buffers to broadcast.
+        """The parameters that are new or newly unfrozen, and the buffers to broadcast.
 
         It runs every step, where torch's own iterators, which build names, take much longer.
         """
@@ -189,7 +193,9 @@ class GradientAverager:
                     seen.add(id(child))
                     modules.append(child)
             for p in module._parameters.values():
-                if id(p) not in self._trainable and p is not None and p.requires_grad:
+                if id(p) in self._trainable or p is None:
+                    continue
+                if p.requires_grad or id(p) not in self._frozen:
                     new[id(p)] = p
             for name, buffer in module._buffers.items():
                 if buffer is not None and name not in module._non_persistent_buffers_set:
@@ -197,11 +203,13 @@ class GradientAverager:
         return list(new.values()), list(buffers.values()) if self._broadcast_buffers else []
 
     def _track(self, new: list[Tensor]) -> None:
+        new = [parameter for parameter in new if parameter.requires_grad]
         for parameter in new:
             self._hooks.watch(parameter)
         # A parameter that is frozen later stays, since it may be unfrozen again.
         ever_trainable = {*self._trainable, *map(id, new)}
         self._trainable = {id(p): p for p in self._model.parameters() if id(p) in ever_trainable}
+        self._frozen = {id(p): p for p in self._model.parameters() if id(p) not in ever_trainable}
         sparse = _sparse_weights(self._model)
         self._sparse = [p for p in self._trainable.values() if id(p) in sparse]
         # Until a step has shown better, expect backward to undo the order of definition.
@@ -233,7 +241,12 @@ class _Hooks:
         self.warn_on_removal = False
         self._averager = weakref.ref(averager)
         self._unaveraged = averager._unaveraged
-        self._handles: list[RemovableHandle] = [register_optimizer_step_pre_hook(self._before_step)]
+        self._handles: list[RemovableHandle] = [
+            register_optimizer_step_pre_hook(self._around_step),
+            register_optimizer_step_post_hook(
+                self._around_step
+            ),  # a closure's backward runs inside
+        ]
 
     def watch(self, parameter: Tensor) -> None:
         register: Callable[..., RemovableHandle] = parameter.register_post_accumulate_grad_hook
@@ -255,7 +268,7 @@ class _Hooks:
         if averager is not None:
             averager._on_gradient(parameter)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+    def _around_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
         self._unaveraged.check_step(optimizer)
 
 
