@@ -34,6 +34,9 @@ STEP = BATCH_SCRIPT | {
         (BATCH_SCRIPT | {"SLURM_STEP_ID": "4294967290"}, Launch()),
         (STEP | TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
         (OPEN_MPI | TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
+        (MPICH | {"RANK": "1", "WORLD_SIZE": "2"}, Launch("mpich", 1, 2, 1, 2)),
+        (OPEN_MPI | {"RANK": "2", "WORLD_SIZE": "3"}, Launch("openmpi", 2, 3, 0, 1)),
+        (MPICH | {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "a"}, Launch("torchrun")),
         (STEP | MPICH, Launch("mpich", 1, 2, 1, 2)),
         (STEP | {"PMI_RANK": "9", "PMI_SIZE": "11"}, Launch("slurm", 9, 11, 1, 3)),
     ],
@@ -54,3 +57,8 @@ def test_detect(environ, expected):
 def test_contradictions_name_the_variable(change, message):
     with pytest.raises(ValueError, match=message):
         detect(TORCHRUN | change)
+
+
+def test_a_stale_world_size_does_not_split_an_mpi_job():
+    with pytest.raises(ValueError, match="mpiexec started 2 ranks, but WORLD_SIZE=1"):
+        detect(MPICH | {"RANK": "0", "WORLD_SIZE": "1"})

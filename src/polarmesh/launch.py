@@ -54,6 +54,21 @@ _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 def detect(environ: Mapping[str, str] | None = None) -> Launch:
     """Read the launcher's variables; raise ValueError if they contradict each other."""
     env = os.environ if environ is None else environ
+    launch = _innermost(env)
+    if launch.launcher != "torchrun" or env.get("TORCHELASTIC_RUN_ID"):
+        return launch
+    # Not torchrun itself: scripts set its variables for torch.distributed, and so do containers.
+    outer = _innermost({name: value for name, value in env.items() if name != "RANK"})
+    if outer.under_mpiexec and outer.size > launch.size:
+        raise ValueError(
+            f"mpiexec started {outer.size} ranks, but WORLD_SIZE={launch.size}. "
+            "Unset RANK and WORLD_SIZE, or give them mpiexec's values."
+        )
+    repeats_outer = (launch.rank, launch.size) == (outer.rank, outer.size)
+    return outer if outer.under_mpiexec and repeats_outer else launch
+
+
+def _innermost(env: Mapping[str, str]) -> Launch:
     in_step = _in_slurm_step(env)
     for launcher, names in _VARIABLES.items():
         if not (env.get(names[0]) and env.get(names[1])):

@@ -44,8 +44,12 @@ def test_beside_torch_distributed():
         assert report["totals"] == [3, 3, 1, 2, 3]
 
 
-def test_ranks_that_only_torch_distributed_knows_of(tmp_path):
-    for report in reports("spawned", tmp_path / "store", env={"GLOO_SOCKET_IFNAME": "lo"}):
+@pytest.mark.parametrize(
+    "parent", [{}, {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"}]
+)
+def test_ranks_that_only_torch_distributed_knows_of(tmp_path, parent):
+    env = {"GLOO_SOCKET_IFNAME": "lo", **parent}
+    for report in reports("spawned", tmp_path / "store", env=env):
         assert report["total"] == 3
 
 

@@ -71,9 +71,9 @@ def init(
 
 def _find_place() -> Launch:
     launch = launchers.detect()
-    if launch.launcher is None and rendezvous.torch_is_set_up():
-        # Processes that the user spawned and joined: each taking itself for the only one would
-        # be silently wrong.
+    if rendezvous.torch_is_set_up() and torch.distributed.get_world_size() > launch.size:
+        # Processes that the user spawned and joined. The launcher's variables, if any, are their
+        # parent's, and each taking itself for that one would be silently wrong.
         rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         return Launch(None, rank, size, rank, size)
     return launch
