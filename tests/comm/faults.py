@@ -135,6 +135,17 @@ def frozen_mid_transfer():
         perform(comm, "all_reduce")
 
 
+def stalled_in_a_borrowed_group():
+    torch.distributed.init_process_group("gloo")
+    try:
+        with pm.Communicator.from_process_group(timeout=SHORT, device="cpu") as comm:
+            if IS_CULPRIT:
+                threading.Event().wait()
+            perform(comm, "all_reduce")
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def absent_from_init():
     if IS_CULPRIT:
         raise ZeroDivisionError("before init")

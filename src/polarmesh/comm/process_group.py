@@ -1,5 +1,6 @@
 """Gloo, and any process group borrowed from torch.distributed."""
 
+import atexit
 import contextlib
 import os
 import re
@@ -143,7 +144,13 @@ class GroupTransport(Transport):
         self.group = None  # or the user's destroy_process_group could not free it
 
     def abort(self) -> None:
-        """The group is not ours to end."""
+        """The group is not ours to end, but a call stuck in it must not hold up the exit."""
+        if self._is_gloo and self.group is not None:
+            atexit.register(self._hang_up_at_exit, os.getpid())
+
+    def _hang_up_at_exit(self, process: int) -> None:
+        if os.getpid() == process:  # a forked child shares the sockets, but is no rank
+            _hang_up(self.group)
 
     def _store(self) -> Store:
         return dist.distributed_c10d._get_process_group_store(self.group)
@@ -208,14 +215,9 @@ class GlooTransport(GroupTransport):
         self.group = None
 
     def abort(self) -> None:
-        # Gloo has no abort, but a receive that times out closes every connection of its group.
-        # That fails the pending work here, and wakes the ranks that wait for this one.
         ended, self._ended = self._ended, True
-        for peer in range(0 if ended else self.size):
-            if peer != self.rank:
-                with contextlib.suppress(RuntimeError):
-                    never = self.group.recv([torch.empty(1)], peer, _UNUSED_TAG)
-                    never.wait(timedelta(milliseconds=1))
+        if not ended:
+            _hang_up(self.group)
 
     def _store(self) -> Store:
         return self._own_store
@@ -263,6 +265,17 @@ class _GroupWork:
 
     def done(self) -> bool:
         return bool(self._work.is_completed())
+
+
+def _hang_up(group: Any) -> None:
+    """Gloo has no abort, but a receive that times out closes every connection of its group.
+
+    That fails the pending work here, and wakes the ranks that wait for this one.
+    """
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _network_device(gloo: Any, on_one_host: bool) -> Any:
