@@ -108,6 +108,20 @@ def exit_with_status():
     perform(comm, "all_reduce")
 
 
+def leave_a_split_open(fault):
+    """No uncaught exception here, as in a program that reports errors in its own words."""
+    comm = start(SHORT if fault == "stall" else LONG, None)
+    comm.split(0)
+    if IS_CULPRIT and fault == "stall":
+        threading.Event().wait()
+    if IS_CULPRIT:
+        sys.exit(3)
+    try:
+        perform(comm, "all_reduce")
+    except pm.CommunicationError as error:
+        sys.exit(str(error))
+
+
 def killed():
     with start(LONG, None) as comm:
         if IS_CULPRIT:

@@ -81,6 +81,16 @@ def test_an_early_exit_ends_an_mpi_job():
     assert job.returncode != 0, str(job)
 
 
+@pytest.mark.parametrize(
+    ("backend", "fault"), [("mpi", "stall"), ("mpi", "exit"), ("gloo", "stall"), ("nccl", "stall")]
+)
+def test_a_failed_job_does_not_wait_for_mpi_to_finalize(backend, fault):
+    env = {"POLARMESH_TEST_STAND_IN": "1"} if backend == "nccl" else {}
+    job = run("leave_a_split_open", backend, fault, launcher="mpiexec", env=env)
+    assert job.returncode != 0, str(job)
+    assert "all_reduce failed on rank 0 of 2" in job.stderr, str(job)
+
+
 def test_a_killed_rank_ends_an_mpi_job():
     assert run("killed", "mpi", ranks=3).returncode != 0
 

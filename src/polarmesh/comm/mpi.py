@@ -12,6 +12,7 @@ import math
 import os
 import sys
 import time
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch import Tensor
 from polarmesh.comm.agreement import gather_text
 from polarmesh.comm.runner import exiting_on_exception
 from polarmesh.comm.threads import Ticker
-from polarmesh.comm.transport import Subgroup, Transport, Work, overdue
+from polarmesh.comm.transport import OUT_OF_STEP, Subgroup, Transport, Work, overdue
 from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
 CUDA_AWARE_VARIABLE = "POLARMESH_MPI_CUDA_AWARE"
@@ -40,7 +41,7 @@ class MpiTransport(Transport):
     reducible = frozenset((torch.float32, torch.float64, torch.int32, torch.int64))
     collectives_block = True
 
-    def __init__(self, data: Any, gate: Any, timeout: float, is_split: bool = False) -> None:
+    def __init__(self, data: Any, gate: Any, timeout: float) -> None:
         from mpi4py import MPI
 
         self._mpi: Any = MPI
@@ -69,8 +70,7 @@ class MpiTransport(Transport):
         self._gate_message = [self._someone_left, MPI.UINT8_T]
         self._gate_arguments = (MPI.IN_PLACE, self._gate_message, MPI.MAX)
         self._ended = False
-        self._is_split = is_split
-        self._exit = _Exit(MPI)
+        self._exit = _exit_handler(MPI)
         self._blocked: tuple[str, float] | None = None
         self._watchdog = Ticker("MPI watchdog", self._watch, min(timeout / 4, 1.0))
 
@@ -86,7 +86,7 @@ class MpiTransport(Transport):
         for _ in range(2):
             copy, request = comm.Idup()
             if not _poll(request, timeout):
-                _Exit(mpi).failed = True
+                _exit_handler(mpi).failed = True
                 raise CommunicationTimeoutError(f"copying the MPI communicator: {overdue(timeout)}")
             copies.append(copy)
         return cls(copies[0], copies[1], timeout)
@@ -168,7 +168,7 @@ class MpiTransport(Transport):
         if subgroup is not None:
             color, key = subgroup.members[0], subgroup.members.index(self.rank)
         data, gate = (self._block("split", c.Split, color, key) for c in (self._data, self._gate))
-        return None if subgroup is None else MpiTransport(data, gate, self.timeout, is_split=True)
+        return None if subgroup is None else MpiTransport(data, gate, self.timeout)
 
     def close(self) -> None:
         if self._ended:
@@ -180,12 +180,10 @@ class MpiTransport(Transport):
         self._someone_left[0] = 1
         farewell = self._gate.Iallreduce(*self._gate_arguments)
         if not _poll(farewell, _CLOSE_SECONDS):
-            self._exit.unfinished = (farewell, self._gate_message)  # the others have more to do
+            self._exit.unfinished.append((farewell, self._gate_message))  # others have more to do
             return
         self._data.Free()
         self._gate.Free()
-        if self._is_split:
-            atexit.unregister(self._exit)
 
     def abort(self) -> None:
         self._ended = self._exit.failed = True
@@ -249,7 +247,7 @@ class _Exit:
 
     def __init__(self, mpi: Any) -> None:
         self.failed = False
-        self.unfinished: tuple[Any, object] | None = None
+        self.unfinished: list[tuple[Any, object]] = []
         self.abandoned: list[object] = []
         self._mpi = mpi
         self._process = os.getpid()
@@ -261,11 +259,18 @@ class _Exit:
         mpi = self._mpi
         if os.getpid() != self._process or mpi.Is_finalized() or mpi.COMM_WORLD.Get_size() == 1:
             return
-        if self.failed or exiting_on_exception():
+        if self.failed or OUT_OF_STEP.is_set() or exiting_on_exception():
             set_abort_status(1)
             time.sleep(_LAST_WORDS_SECONDS)
-        elif self.unfinished is not None:
-            _poll(self.unfinished[0], math.inf)  # no longer than MPI_Finalize would wait
+            return
+        for farewell, _ in self.unfinished:
+            _poll(farewell, math.inf)  # no longer than MPI_Finalize would wait
+
+
+@cache
+def _exit_handler(mpi: Any) -> _Exit:
+    """One for the process, as MPI is: it runs after every communicator has closed or failed."""
+    return _Exit(mpi)
 
 
 class _Message:

@@ -18,7 +18,7 @@ from typing import Any
 
 from polarmesh.comm.cuda_streams import CudaStreams
 from polarmesh.comm.threads import Lane, Ticker
-from polarmesh.comm.transport import overdue
+from polarmesh.comm.transport import OUT_OF_STEP, overdue
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import Nccl, Result
 
@@ -135,6 +135,7 @@ class Watchdog:
             return
         message = f"{name} failed on {self._who}: {cause}"
         print(f"polarmesh: error: {message}", file=sys.stderr, flush=True)
+        OUT_OF_STEP.set()
         self.failure = type(cause)(message)
         inside = self.inside
         if inside is None:

@@ -13,7 +13,7 @@ import torch
 from polarmesh.comm.agreement import Call, Disagreement, agree, agree_on_message
 from polarmesh.comm.handle import Handle
 from polarmesh.comm.threads import Lane
-from polarmesh.comm.transport import PAYLOAD_TAG, Transport, Work, complete
+from polarmesh.comm.transport import OUT_OF_STEP, PAYLOAD_TAG, Transport, Work, complete
 from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
 T = TypeVar("T")
@@ -227,6 +227,7 @@ class Runner:
             self._failure = CommunicationError(f"{where}: it was cut short by {error!r}")
         # The ranks are now out of step, so anything further could pair the wrong calls.
         self.stopped = True
+        OUT_OF_STEP.set()
         # Aborting NCCL cuts running kernels short, which only a thread that gets the error may do.
         for each in [self.control] if in_background else self._transports:
             each.abort()

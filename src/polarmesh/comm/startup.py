@@ -22,8 +22,8 @@ from polarmesh.comm.communicator import (
 from polarmesh.comm.probes import BACKENDS, Probe, probe
 from polarmesh.comm.process_group import GlooTransport
 from polarmesh.comm.rendezvous import Meeting, StoreMeeting
-from polarmesh.comm.transport import CPU, Transport
-from polarmesh.errors import BackendUnavailableError, CommunicationError
+from polarmesh.comm.transport import CPU, OUT_OF_STEP, Transport
+from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
 from polarmesh.launch import Launch
 
 
@@ -65,6 +65,8 @@ def init(
     try:
         return _connect(launch, backend, timeout, check, _pick_device(wanted, launch))
     except CommunicationError as error:
+        if isinstance(error, CommunicationTimeoutError):
+            OUT_OF_STEP.set()
         where = f"init failed on rank {launch.rank} of {launch.size}"
         raise type(error)(f"{where}: {error}") from error.__cause__
 

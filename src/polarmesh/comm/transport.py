@@ -1,5 +1,6 @@
 """What a back end must do for a Communicator."""
 
+import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,6 +14,9 @@ CPU = torch.device("cpu")
 
 # Point-to-point channels. They differ from 0, the tag of a borrowed group's own traffic.
 PAYLOAD_TAG, OFFER_TAG, REPLY_TAG = 28781, 28782, 28783
+
+OUT_OF_STEP = threading.Event()
+"""Set once any back end has lost its ranks. MPI, which may only have introduced them, reads it."""
 
 
 class Work(Protocol):
