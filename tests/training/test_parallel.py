@@ -43,9 +43,11 @@ def test_ctrl_c_saves_and_muon_resumes_on_one_rank(train, folder, launcher):
         assert f"saved at step {saved};" in result.stdout
     assert "drifted" not in result.stdout
     resumed = train(f"--resume --out run --steps {saved + 2} --json").summary
-    alone = train(f"{OPTIONS} --steps {saved + 2} --json").summary
-    # Muon may orthogonalise in bf16, which turns a last-bit difference into one of 2**-8.
-    assert resumed["validation_loss"] == pytest.approx(alone["validation_loss"], rel=2**-8)
+    # On the same ranks, because bf16 would make a run on one drift further the later Ctrl-C lands.
+    calm = [*ON_CPU, *OPTIONS.split(), "--steps", str(saved), "--out", "calm"]
+    multirank.run(calm, 2, launcher=launcher).check()
+    expected = train(f"--resume --out calm --steps {saved + 2} --json").summary
+    assert [resumed[key] for key in LOSSES] == [expected[key] for key in LOSSES]
 
 
 def test_a_fault_on_rank_0_alone_ends_every_rank_with_its_message(folder):
