@@ -45,6 +45,7 @@ def test_a_design_meets_its_tolerance_and_can_run(lower, tolerance):
     low, high = sampled_range(schedule, lower)
     assert 1 - tolerance <= low <= high <= 1 + tolerance
     assert plan(schedule, 64, 64, rounding.FP64, TORCH) is not None
+    assert tolerance < 1e-3 or plan(schedule, 64, 64, rounding.FP32, TORCH) is not None
     assert tolerance < 0.01 or kernel_plan(schedule, (64, 64)) is not None
 
 
