@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 import polarmesh as pm
@@ -25,7 +26,8 @@ def compile_launch(launch, capability):
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     keywords = launch.arguments | launch.options
     options, *specialised = kernel._pack_args(backend, keywords, *bind(**keywords))
-    return triton.compile(ASTSource(kernel, *specialised), target, options.__dict__)
+    source = GluonASTSource if kernel.is_gluon() else ASTSource
+    return triton.compile(source(kernel, *specialised), target, options.__dict__)
 
 
 def record_launches(capability):

@@ -65,7 +65,7 @@ def test_full_product(gpu, kernel_device, rows, cols):
 
 
 def test_a_long_sum_is_taken_in_runs(gpu, kernel_device, monkeypatch):
-    monkeypatch.setattr(tiling, "_LONG_SUM", 128)
+    monkeypatch.setattr(tiling, "LONG_SUM", 128)
     monkeypatch.setattr(tiling, "_RUN", 2)
     x = torch.randn(1, 80, 336, device=kernel_device).half()
     out = poisoned(1, 80, 80, device=kernel_device)

@@ -64,9 +64,8 @@ def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
     _DESCRIBERS[kind] = Launch(table.describe_batch, source.shape[0], arguments, {"num_warps": 1})()
 
 
-def notes_bytes(shape: Sequence[int]) -> int:
+def notes_bytes(shape: Sequence[int], padded: Sequence[int]) -> int:
     """The scratch memory that normalising one matrix needs: its verdict and its tiles' sums."""
-    padded = [-(-side // 16) * 16 for side in shape]
     return 4 * int(table.VERDICT_WIDTH.value) + 8 * _tile_count(padded, _tile_of(shape))
 
 

@@ -88,7 +88,7 @@ def measure(
     row, col = _locate(tl.program_id(0) % samples * every, cols, tile_rows, tile_cols)
     entry = entries + index * table.ENTRY_WIDTH
     present = tl.load(entry + table.SOURCE) != 0
-    mask = (row[:, None] < rows) & (col[None, :] < cols) & present
+    mask = table.inside(row, col, (rows, cols), aligned) & present
     offsets = table.tile_offsets(entry, table.SOURCE_STRIDE, row, col, aligned)
     source, direction = direction_at(entry, settings, offsets, mask, dtype, aligned, False)
     tl.store(sums + tl.program_id(0), signed_squares(source, direction))
@@ -201,7 +201,7 @@ def _write(
 ) -> tl.tensor:
     """Write one tile, and return its source."""
     row, col = place
-    mask = (row[:, None] < shape[0]) & (col[None, :] < shape[1]) & live
+    mask = table.inside(row, col, shape, aligned) & live
     offsets = table.tile_offsets(entry, table.SOURCE_STRIDE, row, col, aligned)
     source, direction = direction_at(entry, settings, offsets, mask, dtype, aligned, True)
     value = tl.where(mask, direction * root * root, 0.0)

@@ -147,31 +147,6 @@ def _emit(
         _store(mirror, (index, tl.where(col < row, col, shape[0]), row), shape, rounded.T, tma)
 
 
-@triton.jit
-def _deliver(
-    entries: tl.tensor,
-    verdicts: tl.tensor,
-    at: tl.tuple,
-    shape: tl.tuple,
-    tile: tl.tensor,
-    dtype: tl.constexpr,
-    aligned: tl.constexpr,
-) -> None:
-    """Write a slice of the result to the user's tensor, or with `verdicts`, step the weights."""
-    index, row, col = at
-    entry = entries + index.to(tl.int64) * table.ENTRY_WIDTH
-    down, across = row + tl.arange(0, tile.shape[0]), col + tl.arange(0, tile.shape[1])
-    offsets = table.tile_offsets(entry, table.TARGET_STRIDE, down, across, aligned)
-    mask = (down[:, None] < shape[0]) & (across[None, :] < shape[1])
-    if verdicts is None:
-        tl.store(table.pointer(entry, table.TARGET, dtype, aligned) + offsets, tile.to(dtype), mask)
-    else:
-        verdict = verdicts + index.to(tl.int64) * table.VERDICT_WIDTH
-        mask &= table.is_live(verdict)
-        change = tl.load(verdict + table.STEP_SIZE) * tile
-        table.descend(entry, offsets, mask, tl.load(verdict + table.DECAY), change, dtype, aligned)
-
-
 @triton.jit(do_not_specialize=["tiles"])
 def product(
     left: tl.tensor,
@@ -268,8 +243,9 @@ def product(
             if packed is not None:
                 triangle.store(packed, at, target_rows, value)
             elif out is None:
-                target = (target_rows, target_cols)
-                _deliver(entries, verdicts, at, target, value, dtype, aligned)
+                place = at[1] + tl.arange(0, height), first + tl.arange(0, thin)
+                target = target_rows, target_cols
+                table.deliver(entries, verdicts, index, place, target, value, dtype, aligned)
             else:
                 _emit(out, out_mirror, at, shape, value, tma)
             if twin is not None:

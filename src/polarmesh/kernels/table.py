@@ -72,6 +72,13 @@ def tile_offsets(
 
 
 @triton.jit
+def inside(rows: tl.tensor, cols: tl.tensor, shape: tl.tuple, aligned: tl.constexpr) -> tl.tensor:
+    # Masked accesses are wide only if the compiler can see that a row's length is a multiple of 8.
+    length = shape[1] // 8 * 8 if aligned else shape[1]
+    return (rows[:, None] < shape[0]) & (cols[None, :] < length)
+
+
+@triton.jit
 def locate_block(entries: tl.tensor, blocks: tl.tensor, block: tl.constexpr) -> tl.tuple:
     """This program's entry, its index, and its first element. `blocks` has (entry, block) rows."""
     index = tl.load(blocks + 2 * tl.program_id(0)).to(tl.int64)
@@ -121,6 +128,31 @@ def descend(
     tl.store(weights, rounded, mask)
     if dtype != tl.float32:
         tl.store(residual, value - rounded.to(tl.float32), mask)
+
+
+@triton.jit
+def deliver(
+    entries: tl.tensor,
+    verdicts: tl.tensor,
+    index: tl.tensor,
+    place: tl.tuple,
+    shape: tl.tuple,
+    tile: tl.tensor,
+    dtype: tl.constexpr,
+    aligned: tl.constexpr,
+) -> None:
+    """Write a tile of the result to the user's tensor, or with `verdicts`, step the weights."""
+    down, across = place
+    entry = entries + index.to(tl.int64) * ENTRY_WIDTH
+    offsets = tile_offsets(entry, TARGET_STRIDE, down, across, aligned)
+    mask = inside(down, across, shape, aligned)
+    if verdicts is None:
+        tl.store(pointer(entry, TARGET, dtype, aligned) + offsets, tile.to(dtype), mask)
+    else:
+        verdict = verdicts + index.to(tl.int64) * VERDICT_WIDTH
+        change = tl.load(verdict + STEP_SIZE) * tile
+        mask &= is_live(verdict)
+        descend(entry, offsets, mask, tl.load(verdict + DECAY), change, dtype, aligned)
 
 
 @triton.jit(do_not_specialize=list(range(7)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 # A sum this long is taken in runs of this many steps; see the product kernel.
-_LONG_SUM, _RUN = 2**17, 256
+LONG_SUM, _RUN = 2**17, 256
 # With large tiles for less than this share of the multiprocessors, small ones finish sooner.
 _IDLE = 0.3
 
@@ -16,6 +16,8 @@ class Gpu:
     capability: int
     """Such as 90 for Hopper."""
     multiprocessors: int
+    real: bool = True
+    """False for Triton's interpreter."""
 
     @property
     def tma(self) -> bool:
@@ -30,7 +32,7 @@ class Gpu:
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu(90, 2)  # the interpreter
+        return Gpu(90, 2, real=False)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
@@ -68,7 +70,7 @@ _WIDE = Tiling(128, 256, 64, slices=2, stages=3, warps=8, persistent=True)
 def product_tiling(
     gpu: Gpu, count: int, rows: int, cols: int, depth: int, triangular: bool
 ) -> Tiling:
-    if depth > _LONG_SUM:
+    if depth > LONG_SUM:
         return replace(_TINY, run=_RUN)
     if min(rows, cols) <= 64 or (triangular and max(cols, depth) <= 128):
         return _TINY

@@ -31,7 +31,7 @@ from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import PATIENCE, LossScaling, Work
 from polarmesh.ortho import Schedule, triton_path
 from polarmesh.ortho.planner import Plan, kernel_plan
-from polarmesh.ortho.workspace import Layout, layout_of, spread
+from polarmesh.ortho.workspace import Layout, spread
 
 
 class _Member(NamedTuple):
@@ -184,7 +184,8 @@ class _StepGraph:
             dtypes = kind.gradient_dtype, kind.dtype
             entries = Entries(rows, kind.shape, *dtypes, kind.aligned, self.settings.tensor)
             if kind.plan is not None:
-                muon.append((layout_of(kind.plan, kind.shape), entries))
+                layout = triton_path.layout_for(kind.plan, kind.shape, len(rows), rows.device)
+                muon.append((layout, entries))
                 continue
             sizes = [members[piece.member].shape.numel() for piece in pieces]
             adamw += adamw_launches(entries, tables.blocks_of(sizes, rows.device))
@@ -214,7 +215,7 @@ def _pieces(index: int, member: _Member) -> Iterator[tuple[_Kind, _Piece]]:
         plan = kernel_plan(member.schedule, shape)
         for matrix in range(len(stored)):
             offset = int(stored.storage_offset()) + matrix * stored.stride(0)
-            aligned = member.aligned and (offset | stride) % 8 == 0
+            aligned = member.aligned and (offset | stride | shape[1]) % 8 == 0
             yield _Kind(plan, shape, *dtypes, aligned), _Piece(index, offset, stride, factor)
 
 

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from polarmesh.kernels import table
-from polarmesh.kernels.launch import Action, can_capture, capture, compile_together, run_in_turn
+from polarmesh.kernels.chain import sizes
+from polarmesh.kernels.launch import (
+    Action,
+    Launch,
+    can_capture,
+    capture,
+    compile_together,
+    run_in_turn,
+)
 from polarmesh.kernels.launchers import (
     Combination,
     Entries,
@@ -22,9 +30,27 @@ from polarmesh.kernels.launchers import (
 )
 from polarmesh.kernels.tiling import gpu_of
 from polarmesh.ortho.planner import Plan
-from polarmesh.ortho.program import STORED_NORM
+from polarmesh.ortho.program import STORED_NORM, Program
 from polarmesh.ortho.torch_path import AddUp
-from polarmesh.ortho.workspace import Lane, Layout, aligned_elements, layout_of, spread
+from polarmesh.ortho.workspace import Lane, Layout, Regions, aligned_elements, layout_of, spread
+
+
+def layout_for(plan: Plan, shape: tuple[int, ...], count: int, device: torch.device) -> Layout:
+    """How `count` matrices of this shape lie in scratch memory, which depends on their kernel."""
+    chained = sizes.suits(gpu_of(device), count, min(shape), max(shape)) and _can_chain(
+        plan.program
+    )
+    return layout_of(plan, shape, shape[0] > shape[1], chained)
+
+
+def _can_chain(program: Program) -> bool:
+    """The chain keeps only triangles, and divides each addend's weight by the product's."""
+    return len(program) <= sizes.MOST_PRODUCTS and all(
+        product.kind != "full" and abs(weight) < 2**40 * abs(output.scale)
+        for product in program
+        for output in product.outputs
+        for weight in (0.0, *output.weights)
+    )
 
 
 def lane_launches(
@@ -41,7 +67,7 @@ def lane_launches(
         for kind, start, size in lane.batches:
             layout, entries = kinds[kind]
             batch = replace(entries, rows=entries.rows[start : start + size])
-            launches[-1] += _batch_launches(layout, batch, space, normalised)
+            launches[-1] += _batch_launches(layout, batch, space, normalised, len(lanes) == 1)
     return launches
 
 
@@ -50,18 +76,58 @@ def _batch_launches(
     entries: Entries,
     workspace: Tensor,
     normalised: bool,
+    alone: bool = True,
     add_up: AddUp | None = None,
 ) -> Iterator[Action]:
-    count, program = len(entries.rows), layout.plan.program
-    matrices, notes = layout.matrices(workspace, count), layout.notes(workspace, count)
-    yield from normalise_launches(entries, notes, matrices[0], None if normalised else STORED_NORM)
-    gpu, side = gpu_of(workspace.device), entries.shape[layout.tall]
+    count = len(entries.rows)
+    regions = layout.divide(workspace, count)
+    norm = None if normalised else STORED_NORM
+    yield from normalise_launches(entries, regions.notes, regions.x[:count], norm)
     guessed = guesses_norms(entries) and not normalised
+    if layout.chained:
+        yield from _chain_launches(layout, entries, regions, guessed, alone)
+    else:
+        yield from _product_launches(layout, entries, regions, guessed, add_up)
+
+
+def _chain_launches(
+    layout: Layout, entries: Entries, regions: Regions, guessed: bool, alone: bool
+) -> list[Launch]:
+    from polarmesh.kernels.chain.launcher import Link, Result, chain_launches
+
+    slots, count = layout.slots, len(entries.rows)
+    links = [
+        Link(
+            product.kind,
+            slots[product.left],
+            slots[product.right],
+            tuple(slots[number] for number in product.addends),
+            tuple(
+                Result(slots.get(o.target), o.scale, o.weights, o.identity) for o in product.outputs
+            ),
+            (product.left, product.right).count(0),
+        )
+        for product in layout.plan.program
+    ]
+    sharing = sizes.share_out(gpu_of(regions.x.device), count, min(entries.shape), alone)
+    memory = regions.x, regions.squares, regions.chain_notes
+    verdicts = verdicts_in(regions.notes, count)
+    return chain_launches(
+        links, entries, memory, verdicts, sharing, tall=layout.tall, guessed=guessed
+    )
+
+
+def _product_launches(
+    layout: Layout, entries: Entries, regions: Regions, guessed: bool, add_up: AddUp | None
+) -> Iterator[Action]:
+    count, program = len(entries.rows), layout.plan.program
+    matrices = layout.matrices(regions, count)
+    gpu, side = gpu_of(regions.x.device), entries.shape[layout.tall]
     for product in program:
         left, right = product.operands(matrices, layout.tall)
         if add_up is not None and product.kind == "gram":
             (output,) = product.outputs
-            packed = workspace.new_empty(count, side * (side + 1) // 2, dtype=torch.float32)
+            packed = regions.x.new_empty(count, side * (side + 1) // 2, dtype=torch.float32)
             own = [Combination(None, output.scale)]
             yield product_launch(gpu, left, right, [], own, triangular=True, packed=(packed, side))
             yield functools.partial(add_up, packed)
@@ -78,7 +144,7 @@ def _batch_launches(
             ],
             triangular=product.symmetric,
             entries=entries if product is program[-1] else None,
-            verdicts=verdicts_in(notes, count),
+            verdicts=verdicts_in(regions.notes, count),
             guessed_operands=guessed * (product.left, product.right).count(0),
         )
 
@@ -99,7 +165,7 @@ def orthogonalize_batch(
             return orthogonalize_batch(x.mT, plan).mT
         x = x.contiguous()
     shape, device, aligned = x.shape, x.device, _is_aligned(x)
-    layout, lanes, elements = _recipe(plan, shape)
+    layout, lanes, elements = _recipe(plan, shape, device)
     scratch = _scratch(x, elements)
     out = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
 
@@ -127,17 +193,17 @@ def orthogonalize_batch(
 
 def orthogonalize_strips(x: Tensor, plan: Plan, out: Tensor, tall: bool, add_up: AddUp) -> None:
     """The same for normalised strips. `add_up` adds the other strips' packed Gram matrices."""
-    layout = layout_of(plan, tuple(x.shape[1:]), tall)
+    layout = layout_of(plan, tuple(x.shape[1:]), tall, False)
     scratch = _scratch(x, x.shape[0] * layout.elements)
     with on_device(x.device):
         describe_batch(scratch, x, out)
-        for launch in _batch_launches(layout, *_divide(scratch, x), True, add_up):
+        for launch in _batch_launches(layout, *_divide(scratch, x), True, add_up=add_up):
             launch()
 
 
 @functools.lru_cache(maxsize=256)
-def _recipe(plan: Plan, shape: torch.Size) -> tuple[Layout, list[Lane], int]:
-    layout = layout_of(plan, tuple(shape[1:]))
+def _recipe(plan: Plan, shape: torch.Size, device: torch.device) -> tuple[Layout, list[Lane], int]:
+    layout = layout_for(plan, tuple(shape[1:]), shape[0], device)
     lanes = spread([(layout, shape[0])])
     return layout, lanes, sum(lane.elements for lane in lanes)
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from polarmesh.kernels.chain import sizes
 from polarmesh.kernels.launchers import notes_bytes
 from polarmesh.ortho.planner import Plan
-from polarmesh.ortho.program import last_uses
+from polarmesh.ortho.program import Program, last_uses
 
 # Batches run on this many streams at once. Each has scratch memory of this size, or one matrix's.
 _LANES = 4
@@ -19,42 +20,69 @@ _MOST_BYTES = 2**30
 _ALIGNMENT = 128
 
 
+class Regions(NamedTuple):
+    notes: Tensor
+    chain_notes: Tensor
+    x: Tensor
+    squares: Tensor
+
+
 class Layout:
-    """The scratch memory of one matrix, in fp16 elements. A slot is reused once it is dead."""
+    """The scratch memory of one matrix, in fp16 elements. A slot is reused once it is dead.
 
-    def __init__(self, plan: Plan, shape: tuple[int, ...], tall: bool | None = None) -> None:
-        """For a strip of a larger matrix, say whether that is `tall`."""
-        rows, cols = (-(-side // 16) * 16 for side in shape)
-        self.plan = plan
-        self.tall = shape[0] > shape[1] if tall is None else tall
-        self.elements = self._notes = aligned_elements(notes_bytes(shape))
-        self._slots: dict[int, tuple[int, tuple[int, int]]] = {}
-        free: dict[tuple[int, int], list[int]] = {}
+    A batch has its notes, then its slots of X, then its slots of n x n matrices.
+    """
 
-        def place(number: int, of_shape: tuple[int, int]) -> None:
-            if not free.get(of_shape):
-                free[of_shape] = [self.elements]
-                self.elements += math.prod(of_shape)
-            self._slots[number] = free[of_shape].pop(), of_shape
+    def __init__(self, plan: Plan, shape: tuple[int, ...], tall: bool, chained: bool) -> None:
+        """`tall` is said of the whole matrix, if this is a strip."""
+        self.plan, self.tall, self.chained = plan, tall, chained
+        multiple = sizes.BOX if chained else 16
+        self._x = tuple(-(-side // multiple) * multiple for side in shape)
+        side = self._x[tall]
+        self._square = (sizes.squares_of(side), sizes.SIDE, sizes.SIDE) if chained else (side, side)
+        self._notes = aligned_elements(notes_bytes(shape, self._x))
+        self._chain_notes = aligned_elements(sizes.NOTES_BYTES) if chained else 0
+        self._x_slots, self._square_slots = _assign_slots(plan.program)
+        self.slots = self._x_slots | self._square_slots
+        """For each matrix of the program, which slot of its kind it has."""
+        self._sizes = [
+            self._notes,
+            self._chain_notes,
+            (1 + max(self._x_slots.values())) * math.prod(self._x),
+            (1 + max(self._square_slots.values())) * math.prod(self._square),
+        ]
+        self.elements = sum(self._sizes)
 
-        place(0, (rows, cols))
-        square = (cols if self.tall else rows,) * 2
-        # The last product writes to the user's tensors, and needs no slot.
-        for product, finished in zip(plan.program[:-1], last_uses(plan.program), strict=False):
-            for output in product.outputs:
-                place(output.target, (rows, cols) if product.kind == "apply" else square)
-            for number in finished:
-                offset, of_shape = self._slots[number]
-                free[of_shape].append(offset)
+    def divide(self, workspace: Tensor, count: int) -> Regions:
+        lengths = [count * size for size in self._sizes]
+        notes, chain_notes, x, squares = workspace[: sum(lengths)].split_with_sizes(lengths)
+        return Regions(
+            notes, chain_notes, x.view(-1, *self._x), squares.view(-1, *self._square[-2:])
+        )
 
-    def notes(self, workspace: Tensor, count: int) -> Tensor:
-        return workspace[: count * self._notes]
-
-    def matrices(self, workspace: Tensor, count: int) -> dict[int, Tensor]:
+    def matrices(self, regions: Regions, count: int) -> dict[int, Tensor]:
+        """Each matrix of the program as a batch. The chain's triangles have no such view."""
+        kinds = (self._x_slots, regions.x), (self._square_slots, regions.squares)
         return {
-            number: workspace.narrow(0, count * offset, count * math.prod(shape)).view(-1, *shape)
-            for number, (offset, shape) in self._slots.items()
+            number: region.narrow(0, slot * count, count)
+            for slots, region in kinds
+            for number, slot in slots.items()
         }
+
+
+def _assign_slots(program: Program) -> tuple[dict[int, int], dict[int, int]]:
+    """Those of each X, and those of each n x n matrix."""
+    x_slots: dict[int, int] = {0: 0}
+    square_slots: dict[int, int] = {}
+    dead: set[int] = set()
+    # The last product writes to the user's tensors, and needs no slot.
+    for product, finished in zip(program[:-1], last_uses(program), strict=False):
+        slots = x_slots if product.kind == "apply" else square_slots
+        for output in product.outputs:
+            taken = {slot for number, slot in slots.items() if number not in dead}
+            slots[output.target] = min(set(range(len(taken) + 1)) - taken)
+        dead |= finished
+    return x_slots, square_slots
 
 
 layout_of = functools.lru_cache(maxsize=256)(Layout)

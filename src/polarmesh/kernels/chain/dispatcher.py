@@ -1,0 +1,139 @@
+"""The warp that takes tiles, in the order: group of matrices, product, matrix, tile."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from polarmesh.kernels import table
+from polarmesh.kernels.chain import orders, rings
+from polarmesh.kernels.chain.orders import BOX, SIDE
+from polarmesh.kernels.chain.rings import Ring
+
+_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+# X is covered this many pairs of rows at a time, so that neighbours share operands in L2.
+_BAND = gl.constexpr(8)
+
+
+class Batch(NamedTuple):
+    orders: Any
+    counters: Any
+    """The next ticket, and then the finished squares of each matrix."""
+    verdicts: Any
+    products: Any
+    count: Any
+    group: Any
+    rows: Any
+    cols: Any
+    tall: Any
+    guessed: Any
+
+
+@gluon.jit
+def _field(words: gl.tensor, field: gl.tensor) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, orders.WIDTH, _LANES) == field, words, 0), 0)
+
+
+@gluon.jit
+def _with(words: gl.tensor, field: gl.constexpr, value: gl.tensor) -> gl.tensor:
+    return gl.where(gl.arange(0, orders.WIDTH, _LANES) == field, value, words)
+
+
+@gluon.jit
+def _send(mail: Ring, turn: gl.tensor, words: gl.tensor) -> None:
+    rings.wait_for_room(mail, turn)
+    whole = mail.slots._reinterpret(gl.int32, [mail.full.shape[0], orders.WIDTH], rings.FLAT)
+    rings.place(whole, turn).store(words)
+    rings.signal(mail.full, turn)
+
+
+@gluon.jit
+def _in_triangle(tile: gl.tensor, side: gl.tensor) -> gl.tuple:
+    """Rows are paired from the bottom, so pair p ends at row 2p + even and has p(p + even) before."""
+    even = 1 - side % 2
+    pair = ((gl.sqrt(even + 4.0 * tile + 2.0) - even) * 0.5).to(gl.int32)
+    return 2 * pair + even, tile - pair * (pair + even)
+
+
+@gluon.jit
+def _in_rectangle(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> gl.tuple:
+    first = tile // (_BAND * across) * _BAND
+    band = gl.minimum(gl.cdiv(down, 2) - first, _BAND)
+    within = tile - first * across
+    return 2 * (first + within % band) + 1 - down % 2, within // band
+
+
+@gluon.jit
+def _with_operands(words: gl.tensor, kind: gl.tensor, batch: Batch) -> gl.tensor:
+    tall = batch.tall != 0
+    short, long = gl.where(tall, batch.cols, batch.rows), gl.where(tall, batch.rows, batch.cols)
+    left = gl.where(
+        kind == orders.GRAM, gl.where(tall, orders.ACROSS, orders.ALONG), orders.TRIANGLE
+    )
+    right = left
+    if kind == orders.APPLY:
+        left = gl.where(tall, orders.ALONG, orders.TRIANGLE)
+        right = gl.where(tall, orders.TRIANGLE, orders.ACROSS)
+        if tall:
+            factor, x = _field(words, orders.LEFT), _field(words, orders.RIGHT)
+            words = _with(_with(words, orders.LEFT, x), orders.RIGHT, factor)
+    words = _with(words, orders.STEPS, gl.cdiv(gl.where(kind == orders.GRAM, long, short), BOX))
+    return _with(_with(words, orders.LEFT_FORM, left), orders.RIGHT_FORM, right)
+
+
+@gluon.jit
+def _corrected(words: gl.tensor, batch: Batch, matrix: gl.tensor) -> gl.tensor:
+    inputs = _field(words, orders.INPUTS) * batch.guessed
+    if inputs > 0:
+        correction = gl.load(batch.verdicts + matrix * table.VERDICT_WIDTH + table.CORRECTION)
+        scale = _field(words, orders.SCALE).to(gl.float32, bitcast=True) * correction
+        scale *= gl.where(inputs == 2, correction, 1.0)
+        words = _with(words, orders.SCALE, scale.to(gl.int32, bitcast=True))
+    return words
+
+
+@gluon.jit
+def dispatch(batch: Batch, mail: Ring, wanted: gl.shared_memory_descriptor) -> None:
+    down, across = gl.cdiv(batch.rows, SIDE), gl.cdiv(batch.cols, SIDE)
+    side = gl.where(batch.tall != 0, across, down)
+    triangle_tiles = gl.cdiv(side, 2) * (side // 2 + 1)
+    x_tiles = gl.cdiv(down, 2) * across
+    lane = gl.arange(0, orders.MOST_PRODUCTS, _LANES)
+    used = lane < batch.products
+    applies = gl.load(batch.orders + lane * orders.WIDTH + orders.APPLIES_BEFORE, used, other=0)
+    tiles_before = applies * x_tiles + (lane - applies) * triangle_tiles
+    squares_before = applies * down * across + (lane - applies) * (side * (side + 1) // 2)
+    matrix_tiles = _field(tiles_before, batch.products - 1) + x_tiles
+
+    turn = 0
+    ticket = gl.atomic_add(batch.counters, 1, sem="relaxed")
+    while ticket < batch.count * matrix_tiles:
+        first = ticket // (batch.group * matrix_tiles) * batch.group
+        group = gl.minimum(batch.count - first, batch.group)
+        within = ticket - first * matrix_tiles
+        product = gl.sum((used & (tiles_before * group <= within)).to(gl.int32), 0) - 1
+        within -= _field(tiles_before, product) * group
+        words = gl.load(batch.orders + product * orders.WIDTH + lane, lane < orders.STEPS, other=0)
+        kind = _field(words, orders.KIND)
+        if kind == orders.APPLY:
+            matrix = first + within // x_tiles
+            row, col = _in_rectangle(within % x_tiles, down, across)
+            paired = row > 0
+        else:
+            matrix = first + within // triangle_tiles
+            row, col = _in_triangle(within % triangle_tiles, side)
+            paired = row > col
+        words = _corrected(_with_operands(words, kind, batch), batch, matrix)
+        words = _with(_with(_with(words, orders.MATRIX, matrix), orders.ROW, row), orders.COL, col)
+        words = _with(words, orders.SQUARES, 1 + paired.to(gl.int32))
+
+        needed = _field(squares_before, product)
+        done = 0
+        while done < needed:
+            done = gl.atomic_add(batch.counters + 1 + matrix, 0, sem="acquire")
+        rings.run_ptx("fence.proxy.async.global;")
+        _send(mail, turn, words)
+        rings.wait(wanted, turn)
+        turn += 1
+        ticket = gl.atomic_add(batch.counters, 1, sem="relaxed")
+    _send(mail, turn, gl.zeros([orders.WIDTH], gl.int32, _LANES))

@@ -1,0 +1,44 @@
+"""Where a batch's matrices lie in scratch memory."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from polarmesh.kernels.chain import orders
+
+
+class Scratch(NamedTuple):
+    x: Any
+    """A descriptor of (slots * count, rows, cols)."""
+    squares: Any
+    """A descriptor of (slots * count * triangle, 128, 128)."""
+    count: Any
+    triangle: Any
+    """The squares of one symmetric matrix."""
+
+
+@gluon.jit
+def plane_of(scratch: Scratch, slot: gl.tensor, matrix: gl.tensor) -> gl.tensor:
+    return slot * scratch.count + matrix
+
+
+@gluon.jit
+def square_of(scratch: Scratch, plane: gl.tensor, row: gl.tensor, col: gl.tensor) -> gl.tensor:
+    return plane * scratch.triangle + row * (row + 1) // 2 + col
+
+
+@gluon.jit
+def steps_along(form: gl.tensor, line: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    """For how many steps an operand's line of squares is stored along the sum. Then it turns."""
+    to_diagonal = gl.minimum(2 * line + 2, steps)
+    return gl.where(form == orders.TRIANGLE, to_diagonal, gl.where(form == orders.ALONG, steps, 0))
+
+
+@gluon.jit
+def steps_before(addend: gl.tensor, addends: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    """Addends join the sum a few steps apart, while the other multiplier keeps the cores busy.
+
+    They join late, because tensor cores truncate what they add to a large sum.
+    """
+    return gl.maximum(steps - 3 * (addends - addend), 0)

@@ -1,0 +1,54 @@
+"""Which batches the chain takes, and how it shares them out. This file does not import Gluon."""
+
+from typing import NamedTuple
+
+import triton
+
+from polarmesh.kernels.chain import orders
+from polarmesh.kernels.tiling import LONG_SUM, Gpu
+
+SIDE: int = orders.SIDE.value
+BOX: int = orders.BOX.value
+MOST_PRODUCTS: int = orders.MOST_PRODUCTS.value
+NOTES_BYTES = 4 * (MOST_PRODUCTS * orders.WIDTH.value + 2)
+"""For each matrix: enough for the orders and the counters."""
+
+# Gluon is experimental, so a Triton that the chain has not run on gets the plain kernel.
+_TRITONS = ("3.6.", "3.7.")
+# Tiles for each program between a product and the next of the same matrix, so that none waits.
+_SLACK = 1.5
+_SPARE = 0
+_FEWEST_TILES = 0.5
+_SHORTEST = 65
+
+
+class Sharing(NamedTuple):
+    programs: int
+    group: int
+    """Matrices that advance together. The fewer, the more of their results stay in L2."""
+
+
+def squares_of(side: int) -> int:
+    across = -(-side // SIDE)
+    return across * (across + 1) // 2
+
+
+def _tiles_of(side: int) -> int:
+    across = -(-side // SIDE)
+    return -(-across // 2) * (across // 2 + 1)
+
+
+def suits(gpu: Gpu, count: int, short: int, long: int) -> bool:
+    """Few or small matrices finish sooner in the plain kernel's small tiles."""
+    usable = gpu.capability == 90 and gpu.real and triton.__version__.startswith(_TRITONS)
+    fills = count * _tiles_of(short) >= _FEWEST_TILES * gpu.multiprocessors
+    return usable and fills and short >= _SHORTEST and long <= LONG_SUM
+
+
+def share_out(gpu: Gpu, count: int, short: int, alone: bool) -> Sharing:
+    """Unless it is `alone`, a batch leaves others the multiprocessors that it cannot keep busy."""
+    tiles, programs = _tiles_of(short), gpu.multiprocessors
+    if not alone:
+        programs = max(1, min(programs - _SPARE, int(max(count - 1, 0.75) * tiles / _SLACK)))
+    groups = max(1, count // (1 + int(_SLACK * programs / tiles + 0.99)))
+    return Sharing(programs, -(-count // groups))

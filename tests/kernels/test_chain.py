@@ -1,0 +1,119 @@
+"""The chain, on a Hopper GPU or else in the stand-in for Gluon."""
+
+import pytest
+import torch
+from matrices import error
+from optim_helpers import give_gradients, parameters
+
+import polarmesh as pm
+
+pytest.importorskip("triton")
+
+import gluon_stand_in
+
+from polarmesh.kernels import launchers, tiling
+from polarmesh.kernels.chain import kernel, sizes
+from polarmesh.kernels.launch import Launch
+from polarmesh.ortho import triton_path
+from polarmesh.ortho.planner import kernel_plan
+from polarmesh.ortho.schedule import as_schedule
+from polarmesh.ortho.torch_path import normalise
+from polarmesh.ortho.torch_path import run as run_program
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+
+# The shortest program with a twin, three addends and a second X.
+SHORT = pm.Schedule([pm.Schedule.named("default").forms[0][-1], (1.5, -0.4, -0.1)])
+
+
+@pytest.fixture
+def chains(kernel_device, monkeypatch):
+    """Makes the chain take batches however small, and lists its launches."""
+    if tiling.gpu_of(torch.device(kernel_device)).capability != 90:
+        pytest.skip("needs Hopper")
+    launches, launch_for_real = [], Launch.__call__
+
+    def launch(self):
+        if self.kernel is kernel.chain:
+            launches.append(self)
+            if kernel_device == "cpu":
+                return gluon_stand_in.run(self, seed=len(launches))
+        return launch_for_real(self)
+
+    def scratch(x, elements, allocate=triton_path._scratch):
+        return allocate(x, elements).fill_(-1)  # NaNs, to show any read of what was never written
+
+    monkeypatch.setattr(Launch, "__call__", launch)
+    monkeypatch.setattr(sizes, "suits", lambda *arguments: True)
+    monkeypatch.setattr(triton_path, "_scratch", scratch)
+    torch.manual_seed(0)
+    triton_path._recipe.cache_clear()
+    triton_path._kept_graph.cache_clear()
+    yield launches
+    triton_path._recipe.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("shape", "schedule"),
+    [
+        ((3, 100, 136), "default"),
+        ((1, 130, 900), "default"),
+        ((2, 330, 260), SHORT),
+        ((1, 448, 520), SHORT),
+        ((1, 2200, 136), [(3.4445, -4.775, 2.0315)]),
+    ],
+)
+def test_it_is_as_accurate_as_torchs_products(chains, kernel_device, shape, schedule):
+    x = torch.randn(shape, device=kernel_device)
+    program, normalised = kernel_plan(as_schedule(schedule), shape[1:]).program, normalise(x)
+    results = pm.orthogonalize(x, schedule, "triton")
+    twins, exact = run_program(program, normalised.half()), run_program(program, normalised.double())
+    assert len(chains) == 1
+    for ours, twin, right in zip(results, twins, exact, strict=True):
+        assert error(ours, right) < 1.2 * error(twin, right)
+
+
+def test_the_result_does_not_depend_on_how_tiles_are_shared_out(chains, kernel_device, monkeypatch):
+    x, results = torch.randn(5, 140, 130, device=kernel_device), []
+    for sharing in (1, 5), (3, 2), (9, 1):
+        monkeypatch.setattr(sizes, "share_out", lambda *_, of=sharing: sizes.Sharing(*of))
+        triton_path._kept_graph.cache_clear()
+        results.append(pm.orthogonalize(x, SHORT, "triton"))
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert error(results[0], pm.orthogonalize(x.double(), SHORT)) < 1e-2
+
+
+@pytest.mark.parametrize("shape", [(40, 139), (139, 40)])
+def test_guessed_norms_and_bad_neighbours(chains, kernel_device, monkeypatch, shape):
+    monkeypatch.setattr(launchers, "_GUESS_FROM_BYTES", 0)
+    x = torch.randn(4, *shape, device=kernel_device)
+    x[0, :16] *= 3.0
+    x[1, -1, -1], x[2] = torch.nan, 0.0
+    result, exact = pm.orthogonalize(x, SHORT, "triton"), pm.orthogonalize(x.double(), SHORT)
+    assert max(error(result[0], exact[0]), error(result[3], exact[3])) < 1e-2
+    assert result[1].isnan().all()
+    assert not result[2].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(2, 136, 200), (2, 131, 77)])
+def test_a_step_moves_the_weights_and_skips_a_bad_matrix(chains, kernel_device, dtype, shape):
+    (ours,) = parameters(shape, device=kernel_device, dtype=dtype)
+    start, exact = ours.detach().clone(), ours.detach().cpu().double().requires_grad_()
+    optimizer = pm.Muon([ours], 0.5, schedule=SHORT, backend="triton")
+    give_gradients([ours], 0)
+    ours.grad[1, 0, 0] = torch.inf
+    exact.grad = ours.grad.cpu().double()
+    optimizer.step()
+    pm.Muon([exact], 0.5, schedule=SHORT).step()
+    whole = ours.double() + optimizer.state[ours].get("residual", 0.0)
+    assert len(chains) == 1
+    assert error(whole - start, exact - start.cpu()) < 5e-3
+    assert torch.equal(ours[1], start[1])
+
+
+@pytest.mark.parametrize("schedule", [[(1.5, -0.5, 0.0)], [(1.875, -1.25, 0.375)] * 11])
+def test_programs_that_it_cannot_run_get_the_plain_kernel(chains, kernel_device, schedule):
+    x = torch.randn(16, 16, device=kernel_device)
+    assert error(pm.orthogonalize(x, schedule, "triton"), pm.orthogonalize(x.double(), schedule)) < 1e-2
+    assert not chains
