@@ -16,6 +16,7 @@ from polarmesh.optim.cut import shape_factor
 from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import LossScaling, Work
 from polarmesh.ortho.api import has_own_memory
+from polarmesh.ortho.arena import Arena
 from polarmesh.ortho.precision import choose
 from polarmesh.ortho.program import STORED_NORM
 from polarmesh.ortho.torch_path import batch_size, norms_of, orthogonalize_batch, run
@@ -44,12 +45,14 @@ def torch_step(works: Sequence[Work], settings: Sequence[Settings], scaling: Los
             residual = residuals[k] if residuals else None
             part = _Part(weights, others[0], others[1], residual, work.state["skipped"])
             batches[work.group, weights.shape, weights.dtype].append(part)
+    arena = Arena()
     for (group, shape, _), parts in batches.items():
         size = batch_size(shape, parts[0].weights.device)
         for start in range(0, len(parts), size):
             batch = parts[start : start + size]
-            plain = batch[0].weights.is_cpu and all(has_own_memory(p.weights) for p in batch)
-            if not (plain and _muon_on_cpu(batch, settings[group], scaling)):
+            if batch[0].weights.is_cpu and all(has_own_memory(p.weights) for p in batch):
+                batch = _muon_on_cpu(batch, settings[group], scaling, arena)
+            if batch:
                 _muon(batch, settings[group], scaling)
 
 
@@ -74,32 +77,41 @@ def _muon(parts: Sequence[_Part], settings: Settings, scaling: LossScaling) -> N
         descend(part.weights, part.residual, own[2], own[3])
 
 
-def _muon_on_cpu(parts: Sequence[_Part], settings: Settings, scaling: LossScaling) -> bool:
-    """`_muon`, if every norm is ordinary. Otherwise it changes nothing, and returns False."""
+def _muon_on_cpu(
+    parts: list[_Part], settings: Settings, scaling: LossScaling, arena: Arena
+) -> list[_Part]:
+    """`_muon` for the parts whose norms are ordinary. It returns the others untouched."""
     if scaling.overflowed is not None and scaling.overflowed:
-        return False
+        return parts
     (count, *shape), wide = parts[0].weights.shape, parts[0].momentum.dtype
     choice = choose(settings.schedule, min(shape), max(shape), wide, parts[0].weights.device)
-    batch = parts[0].weights.new_empty(len(parts), count, *shape, dtype=choice.dtype)
-    scratch, gradients = batch.new_empty(count, *shape, dtype=wide), []
-    for part, x in zip(parts, batch, strict=True):
-        gradients.append(_unscaled(part.gradient, wide, scaling))
-        share = settings.momentum ** (2 if settings.nesterov else 1)
-        torch.lerp(gradients[-1], part.momentum, share, out=scratch)
-        norms = norms_of(scratch)
+    scratch, places = arena.lay_out(choice, len(parts) * count, parts[0].momentum)
+    batch = places[0].unflatten(0, (-1, count))
+    share = settings.momentum ** (2 if settings.nesterov else 1)
+    ordinary: list[_Part] = []
+    others = []
+    for part in parts:
+        gradient = _unscaled(part.gradient, wide, scaling)
+        norms = norms_of(torch.lerp(gradient, part.momentum, share, out=scratch))
         # Near `eps` the update may have to fade, and far from 1 the squares leave fp32's range.
         if not all(max(settings.eps, 1e-12) < norm < 1e15 for norm in norms.flatten().tolist()):
-            return False
-        x.copy_(scratch.mul_(STORED_NORM / norms))
+            others.append(part)
+            continue
+        batch[len(ordinary)] = scratch.mul_(STORED_NORM / norms)
+        part.momentum.lerp_(gradient, 1.0 - settings.momentum)  # while both are in the cache
+        ordinary.append(part)
+    if not ordinary:
+        return others
 
-    updates = run(choice.plan.program, batch.flatten(0, 1)).view(batch.shape)
+    if others:
+        places = {number: place[: len(ordinary) * count] for number, place in places.items()}
+    updates = run(choice.plan.program, places[0], places=places)
     lr = float(settings.lr)
     step_size = lr * shape_factor(settings.adjust_lr_fn, *shape)
-    for part, gradient, update in zip(parts, gradients, updates, strict=True):
-        part.momentum.lerp_(gradient, 1.0 - settings.momentum)
+    for part, update in zip(ordinary, updates.unflatten(0, (-1, count)), strict=True):
         change = update if update.dtype == wide else scratch.copy_(update)
         descend(part.weights, part.residual, 1.0 - lr * settings.weight_decay, change, step_size)
-    return True
+    return others
 
 
 def blend(

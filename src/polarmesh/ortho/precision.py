@@ -85,6 +85,18 @@ def _has_bf16_instructions() -> bool:
     capability = torch.backends.cpu.get_cpu_capability()
     if capability.startswith("SVE"):
         return True
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
-    allowed = limit.upper() not in ("AVX512_CORE", "AVX512_CORE_VNNI")
+    allowed = _newest_instructions() not in ("AVX512_CORE", "AVX512_CORE_VNNI")
     return capability == "AVX512" and allowed and torch.cpu._is_avx512_bf16_supported()
+
+
+@functools.cache
+def cpu_has_amx() -> bool:
+    """Whether bf16 products run on Intel's matrix unit, several times faster than on vectors."""
+    limit = _newest_instructions()
+    return torch.cpu._is_amx_tile_supported() and ("AMX" in limit or limit in ("ALL", "DEFAULT"))
+
+
+def _newest_instructions() -> str:
+    """That the user lets oneDNN use."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
+    return (limit or "ALL").upper()

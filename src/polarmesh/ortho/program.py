@@ -123,6 +123,23 @@ def last_uses(program: Program) -> list[set[int]]:
     return [{n for n in p.inputs if last[n] == index} for index, p in enumerate(program)]
 
 
+def slots_of(program: Program, products: int) -> tuple[dict[int, int], dict[int, int]]:
+    """Slots for the input and the first `products` results: each X's, and each n x n matrix's.
+
+    A slot is used again once its matrix is dead.
+    """
+    x_slots: dict[int, int] = {0: 0}
+    square_slots: dict[int, int] = {}
+    dead: set[int] = set()
+    for product, finished in zip(program[:products], last_uses(program), strict=False):
+        slots = x_slots if product.kind == "apply" else square_slots
+        for output in product.outputs:
+            taken = {slot for number, slot in slots.items() if number not in dead}
+            slots[output.target] = min(set(range(len(taken) + 1)) - taken)
+        dead |= finished
+    return x_slots, square_slots
+
+
 class _Factor(NamedTuple):
     """scale * matrix + gain * I."""
 

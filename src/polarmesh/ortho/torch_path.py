@@ -2,15 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from polarmesh.ortho import bf16_products
 from polarmesh.ortho.precision import choose
-from polarmesh.ortho.program import STORED_NORM, Output, Product, Program, last_uses
+from polarmesh.ortho.program import STORED_NORM, Product, Program, last_uses
 from polarmesh.ortho.schedule import Schedule
 
+CPUB = 2**20
 AddUp = Callable[[Tensor], None]
 
 _LONGEST_SUM = {torch.float32: 1024, torch.float16: 2**16}
@@ -25,7 +27,7 @@ def orthogonalize_batch(x: Tensor, schedule: Schedule, norm_floor: Tensor | None
 
 def batch_size(shape: Sequence[int], device: torch.device) -> int:
     """A CPU wants a batch that stays in its cache, and a GPU one that makes up for the launches."""
-    return max(1, (2**20 if device.type == "cpu" else 2**23) // math.prod(shape))
+    return max(1, (CPUB if device.type == "cpu" else 2**23) // math.prod(shape))
 
 
 def normalise(x: Tensor, norm_floor: Tensor | None = None) -> Tensor:
@@ -57,12 +59,16 @@ def norms_of(x: Tensor) -> Tensor:
 
 
 def run(
-    program: Program, x: Tensor, tall: bool | None = None, add_grams: AddUp | None = None
+    program: Program,
+    x: Tensor,
+    tall: bool | None = None,
+    add_grams: AddUp | None = None,
+    places: Mapping[int, Tensor] | None = None,
 ) -> Tensor:
     """Run `program` on a normalised batch, in the batch's dtype.
 
     For strips of larger matrices, say whether those are `tall`, and how to add the other strips'
-    Gram matrices in place.
+    Gram matrices in place. `places` may offer memory for the results.
     """
     tall = x.shape[1] > x.shape[2] if tall is None else tall
     matrices = {0: x}
@@ -70,7 +76,7 @@ def run(
     with _without_autocast(matrices[0].device.type):
         for product, finished in zip(program, last_uses(program), strict=True):
             add_up = add_grams if product.kind == "gram" else None
-            matrices.update(_multiply(product, matrices, tall, add_up))
+            matrices.update(_multiply(product, matrices, tall, add_up, places or {}))
             for number in finished:
                 del matrices[number]
     return matrices[program[-1].outputs[0].target]
@@ -83,12 +89,21 @@ def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[obj
 
 
 def _multiply(
-    product: Product, matrices: dict[int, Tensor], tall: bool, add_up: AddUp | None
+    product: Product,
+    matrices: dict[int, Tensor],
+    tall: bool,
+    add_up: AddUp | None,
+    places: Mapping[int, Tensor],
 ) -> dict[int, Tensor]:
     left, right = product.operands(matrices, tall)
     addends = [matrices[number] for number in product.addends]
     if left.dtype == torch.bfloat16:
-        return {o.target: _fused(o, left, right, addends) for o in product.outputs}
+        return {
+            o.target: bf16_products.multiply(
+                o, left, right, addends, product.symmetric, places.get(o.target)
+            )
+            for o in product.outputs
+        }
     exact = _wide_product(left, right)
     if add_up is not None:
         add_up(exact)
@@ -119,19 +134,3 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
-
-
-def _fused(output: Output, left: Tensor, right: Tensor, addends: list[Tensor]) -> Tensor:
-    """A CPU cannot return a bf16 product unrounded, but can add one term before it rounds."""
-    terms = list(zip(addends, output.weights, strict=True))
-    first, weight = terms[0] if terms else (left.new_empty(()), 0.0)
-    total = torch.baddbmm(first, left, right, beta=weight, alpha=output.scale)
-    if len(terms) < 2 and not output.identity:
-        return total
-    # The diagonal takes the identity and the other terms in fp32, so that it rounds only once more.
-    diagonal = total.diagonal(dim1=1, dim2=2).float() + output.identity
-    for addend, weight in terms[1:]:
-        total.add_(addend, alpha=weight)
-        diagonal.add_(addend.diagonal(dim1=1, dim2=2), alpha=weight)
-    total.diagonal(dim1=1, dim2=2).copy_(diagonal)
-    return total

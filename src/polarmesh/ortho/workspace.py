@@ -10,7 +10,7 @@ from torch import Tensor
 from polarmesh.kernels.chain import sizes
 from polarmesh.kernels.launchers import notes_bytes
 from polarmesh.ortho.planner import Plan
-from polarmesh.ortho.program import Program, last_uses
+from polarmesh.ortho.program import slots_of
 
 # Batches run on this many streams at once. Each has scratch memory of this size, or one matrix's.
 _LANES = 4
@@ -28,7 +28,7 @@ class Regions(NamedTuple):
 
 
 class Layout:
-    """The scratch memory of one matrix, in fp16 elements. A slot is reused once it is dead.
+    """The scratch memory of one matrix, in fp16 elements.
 
     A batch has its notes, then its slots of X, then its slots of n x n matrices.
     """
@@ -42,7 +42,8 @@ class Layout:
         self._square = (sizes.squares_of(side), sizes.SIDE, sizes.SIDE) if chained else (side, side)
         self._notes = aligned_elements(notes_bytes(shape, self._x))
         self._chain_notes = aligned_elements(sizes.NOTES_BYTES) if chained else 0
-        self._x_slots, self._square_slots = _assign_slots(plan.program)
+        # The last product writes to the user's tensors, and needs no slot.
+        self._x_slots, self._square_slots = slots_of(plan.program, len(plan.program) - 1)
         self.slots = self._x_slots | self._square_slots
         """For each matrix of the program, which slot of its kind it has."""
         self._sizes = [
@@ -68,21 +69,6 @@ class Layout:
             for slots, region in kinds
             for number, slot in slots.items()
         }
-
-
-def _assign_slots(program: Program) -> tuple[dict[int, int], dict[int, int]]:
-    """Those of each X, and those of each n x n matrix."""
-    x_slots: dict[int, int] = {0: 0}
-    square_slots: dict[int, int] = {}
-    dead: set[int] = set()
-    # The last product writes to the user's tensors, and needs no slot.
-    for product, finished in zip(program[:-1], last_uses(program), strict=False):
-        slots = x_slots if product.kind == "apply" else square_slots
-        for output in product.outputs:
-            taken = {slot for number, slot in slots.items() if number not in dead}
-            slots[output.target] = min(set(range(len(taken) + 1)) - taken)
-        dead |= finished
-    return x_slots, square_slots
 
 
 layout_of = functools.lru_cache(maxsize=256)(Layout)

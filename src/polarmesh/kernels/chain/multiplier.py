@@ -18,7 +18,7 @@ from polarmesh.kernels.chain.rings import Ring, number, word
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 # The result crosses shared memory in fp16, so it goes scaled clear of the subnormals.
-MODE = gl.constexpr(int(__import__('os').environ.get('MODE', 0)))
+MODE = gl.constexpr(int(__import__("os").environ.get("MODE", 0)))
 _LIFT = gl.constexpr(1024.0)
 
 
