@@ -80,7 +80,9 @@ class Pointer:
 
     def load(self, mask=True, other=0):
         memory, places, mask = self.reach(mask)
-        return Value(torch.full_like(mask, other, dtype=self.dtype).masked_scatter(mask, memory[places]))
+        return Value(
+            torch.full_like(mask, other, dtype=self.dtype).masked_scatter(mask, memory[places])
+        )
 
     def store(self, value, mask=True):
         memory, places, mask = self.reach(mask)
@@ -284,7 +286,9 @@ WORDS = {
     "store": Pointer.store,
     "to_tensor": Value,
     "static_range": range,
-    **{name: getattr(tl, name) for name in ("float16", "float32", "int32", "int64", "pointer_type")},
+    **{
+        name: getattr(tl, name) for name in ("float16", "float32", "int32", "int64", "pointer_type")
+    },
     **dict.fromkeys(("multiple_of", "convert_layout", "num_warps"), same),
     **dict.fromkeys(("BlockedLayout", "SliceLayout", "MBarrierLayout"), same),
     **dict.fromkeys(("fence_async_shared", "barrier", "thread_barrier"), same),
@@ -300,7 +304,9 @@ def translate(thing, language, modules):
             return types.SimpleNamespace(**names_in(vars(thing), language, modules))
         return language
     if hasattr(thing, "fn"):
-        return types.FunctionType(thing.fn.__code__, names_in(thing.fn.__globals__, language, modules))
+        return types.FunctionType(
+            thing.fn.__code__, names_in(thing.fn.__globals__, language, modules)
+        )
     if isinstance(thing, types.FunctionType) and thing.__module__.startswith("triton"):
         return getattr(language, thing.__name__, thing)
     return thing

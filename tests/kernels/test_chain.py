@@ -67,7 +67,10 @@ def test_it_is_as_accurate_as_torchs_products(chains, kernel_device, shape, sche
     x = torch.randn(shape, device=kernel_device)
     program, normalised = kernel_plan(as_schedule(schedule), shape[1:]).program, normalise(x)
     results = pm.orthogonalize(x, schedule, "triton")
-    twins, exact = run_program(program, normalised.half()), run_program(program, normalised.double())
+    twins, exact = (
+        run_program(program, normalised.half()),
+        run_program(program, normalised.double()),
+    )
     assert len(chains) == 1
     for ours, twin, right in zip(results, twins, exact, strict=True):
         assert error(ours, right) < 1.2 * error(twin, right)
@@ -115,5 +118,8 @@ def test_a_step_moves_the_weights_and_skips_a_bad_matrix(chains, kernel_device, 
 @pytest.mark.parametrize("schedule", [[(1.5, -0.5, 0.0)], [(1.875, -1.25, 0.375)] * 11])
 def test_programs_that_it_cannot_run_get_the_plain_kernel(chains, kernel_device, schedule):
     x = torch.randn(16, 16, device=kernel_device)
-    assert error(pm.orthogonalize(x, schedule, "triton"), pm.orthogonalize(x.double(), schedule)) < 1e-2
+    assert (
+        error(pm.orthogonalize(x, schedule, "triton"), pm.orthogonalize(x.double(), schedule))
+        < 1e-2
+    )
     assert not chains

@@ -20,7 +20,7 @@ def gpu(request, kernel_device, monkeypatch):
     if request.param == "wide":  # otherwise only for matrices too large to interpret
         monkeypatch.setattr(tiling, "_PAIRED", tiling._WIDE)
     torch.manual_seed(0)
-    return tiling.Gpu(capability, multiprocessors=3)
+    return tiling.Gpu(capability, multiprocessors=3, runs_gluon=False)
 
 
 def check(out, exact):
@@ -78,6 +78,7 @@ def test_the_whole_iteration_in_several_batches(gpu, kernel_device, monkeypatch,
     monkeypatch.setattr(triton_path, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(workspace, "_LANE_BYTES", 2**18)
     monkeypatch.setattr(workspace, "_LANES", 2)
+    triton_path._recipe.cache_clear()
     triton_path._kept_graph.cache_clear()
     x = torch.randn(shape, device=kernel_device)
     assert error(pm.orthogonalize(x, backend="triton"), pm.orthogonalize(x.double())) < 1e-2
@@ -94,14 +95,16 @@ def test_offsets_past_two_to_the_31(kernel_device):
         )
 
 
+@pytest.mark.parametrize("chained", [False, True])
 @pytest.mark.parametrize(
     ("shape", "count", "lanes"),
     [((768, 768), 200, 4), ((4096, 14336), 9, 2), ((8192, 28672), 5, 1)],
 )
-def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, lanes):
-    layout = workspace.layout_of(kernel_plan(pm.Schedule.named("default"), shape), shape)
-    found = workspace.spread([(layout, count)])
+def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, lanes, chained):
+    plan = kernel_plan(pm.Schedule.named("default"), shape)
+    layout = workspace.layout_of(plan, shape, False, chained)
+    found = workspace.spread([(layout, count)], tiling.Gpu(90, 132))
     dealt = [b.start + k for lane in found for b in lane.batches for k in range(b.size)]
     assert sorted(dealt) == list(range(count))
-    assert len(found) == lanes
+    assert len(found) == (1 if chained else lanes)
     assert sum(lane.elements for lane in found) <= max(2**29, layout.elements)

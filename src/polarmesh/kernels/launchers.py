@@ -21,6 +21,7 @@ _GUESS_FROM_BYTES = 2**25
 # A prime, so that the sample does not fall in one column of tiles.
 _SAMPLE_EVERY = 61
 _REDO_PROGRAMS = 1024
+_NOTE_WIDTHS = table.VERDICT_WIDTH.value, table.GUESS_WIDTH.value
 _DESCRIBERS: dict[object, Any] = {}
 
 
@@ -64,13 +65,23 @@ def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
     _DESCRIBERS[kind] = Launch(table.describe_batch, source.shape[0], arguments, {"num_warps": 1})()
 
 
+class Notes(NamedTuple):
+    """What normalising a batch works out."""
+
+    verdicts: Tensor
+    guesses: Tensor
+    sums: Tensor
+
+
 def notes_bytes(shape: Sequence[int], padded: Sequence[int]) -> int:
-    """The scratch memory that normalising one matrix needs: its verdict and its tiles' sums."""
-    return 4 * int(table.VERDICT_WIDTH.value) + 8 * _tile_count(padded, _tile_of(shape))
+    """The scratch memory for one matrix's notes."""
+    return 4 * sum(_NOTE_WIDTHS) + 8 * _tile_count(padded, _tile_of(shape))
 
 
-def verdicts_in(notes: Tensor, count: int) -> Tensor:
-    return notes.view(torch.float32)[: count * table.VERDICT_WIDTH.value]
+def notes_in(memory: Tensor, count: int) -> Notes:
+    numbers, lengths = memory.view(torch.float32), [count * width for width in _NOTE_WIDTHS]
+    verdicts, guesses, sums = numbers.split_with_sizes([*lengths, len(numbers) - sum(lengths)])
+    return Notes(verdicts, guesses, sums.view(torch.float64))
 
 
 def _tile_of(shape: Sequence[int]) -> tuple[int, int]:
@@ -86,19 +97,17 @@ def _tile_count(shape: Sequence[int], tile: Sequence[int]) -> int:
 def guesses_norms(entries: Entries) -> bool:
     """Whether normalising leaves a correction for the products of its result."""
     nbytes = len(entries.rows) * math.prod(entries.shape) * entries.source_dtype.itemsize
-    return entries.settings is None and nbytes >= _GUESS_FROM_BYTES
+    return nbytes >= _GUESS_FROM_BYTES
 
 
 def normalise_launches(
-    entries: Entries, notes: Tensor, x: Tensor, norm: float | None
+    entries: Entries, notes: Notes, x: Tensor, norm: float | None
 ) -> list[Launch]:
     """Fill the padded fp16 batch `x` with the entries' matrices, scaled to `norm` if given."""
     rows, cols = entries.shape
     count, padded_rows, padded_cols = x.shape
     tile_rows, tile_cols = tile = _tile_of(entries.shape)
     tiles, padded_tiles = _tile_count(entries.shape, tile), _tile_count(x.shape[1:], tile)
-    verdicts = verdicts_in(notes, count)
-    sums = notes.view(torch.float64)[verdicts.nbytes // 8 :]
     tables = {"entries": entries.rows, "settings": entries.settings}
     reading = tables | {
         "rows": rows,
@@ -109,30 +118,34 @@ def normalise_launches(
         "tile_cols": tile_cols,
     }
     padding = {"x": x, "padded_rows": padded_rows, "padded_cols": padded_cols}
-    writing = reading | padding | {"verdicts": verdicts, "sums": None, "helpers": None}
+    writing = reading | padding | dict.fromkeys(("guesses", "sums", "helpers"))
 
     def prepare(programs: int, **special: object) -> Launch:
-        return Launch(normalise.prepare, count * programs, writing | special)
+        arguments = writing | {"verdicts": notes.verdicts} | special
+        return Launch(normalise.prepare, count * programs, arguments)
 
-    def conclude(parts: int, target: float, guessed: bool) -> Launch:
-        summing = {"sums": sums, "verdicts": verdicts, "tiles": parts, "block": 1024}
-        return Launch(
-            normalise.conclude, count, tables | summing | {"norm": target, "guessed": guessed}
-        )
+    def add_up(kernel: object, parts: int, target: float) -> Launch:
+        summing = {"tiles": parts, "norm": target, "block": 4096}
+        return Launch(kernel, count, tables | notes._asdict() | summing, {"num_warps": 8})
 
     if norm is None:
         return [prepare(padded_tiles, verdicts=None)]
     every = _SAMPLE_EVERY if guesses_norms(entries) else 1
     samples = -(-tiles // every)
+    read = samples if entries.settings is None else tiles
     launches = [
-        Launch(normalise.measure, count * samples, reading | {"sums": sums, "every": every}),
-        conclude(samples, norm * math.sqrt(samples / tiles), guessed=False),
+        Launch(normalise.measure, count * read, reading | {"sums": notes.sums, "every": every}),
+        add_up(normalise.conclude, read, norm * math.sqrt(samples / tiles)),
     ]
     if every == 1:
         return [*launches, prepare(padded_tiles)]
     helpers = max(1, _REDO_PROGRAMS // count)
-    redo = conclude(padded_tiles, norm, guessed=True), prepare(helpers, helpers=helpers)
-    return [*launches, prepare(padded_tiles, sums=sums), *redo]
+    return [
+        *launches,
+        prepare(padded_tiles, sums=notes.sums),
+        add_up(normalise.review, padded_tiles, norm),
+        prepare(helpers, helpers=helpers, guesses=notes.guesses),
+    ]
 
 
 def product_launch(
@@ -144,7 +157,7 @@ def product_launch(
     *,
     triangular: bool,
     entries: Entries | None = None,
-    verdicts: Tensor | None = None,
+    notes: Notes | None = None,
     guessed_operands: int = 0,
     packed: tuple[Tensor, int] | None = None,
 ) -> Launch:
@@ -194,14 +207,14 @@ def product_launch(
         arguments[f"{name}_mirror"] = tiled(combination.out, thin, height) if triangular else None
         arguments[f"{prefix}scale"] = combination.scale
         arguments |= {f"{prefix}weight{k}": w for k, w in enumerate(combination.weights)}
-    if guessed_operands:
-        arguments |= {"guesses": verdicts, "guessed_operands": guessed_operands}
+    if notes and guessed_operands:
+        arguments |= {"guesses": notes.guesses, "guessed_operands": guessed_operands}
     if packed:
         arguments["packed"], arguments["target_rows"] = packed
     if entries:
         arguments |= {
             "entries": entries.rows,
-            "verdicts": None if entries.settings is None else verdicts,
+            "verdicts": notes.verdicts if notes and entries.settings is not None else None,
             "target_rows": entries.shape[0],
             "target_cols": entries.shape[1],
             "dtype": TRITON_DTYPES[entries.target_dtype],

@@ -42,7 +42,7 @@ def measure(
     """Each block's `signed_squares`."""
     entry, _, offsets, mask = _locate(entries, blocks, block, aligned)
     mask &= tl.load(entry + table.SOURCE) != 0
-    source, direction = direction_at(entry, settings, offsets, mask, dtype, aligned, False)
+    source, direction = direction_at(entry, settings, offsets, mask, dtype, aligned, False, False)
     tl.store(sums + tl.program_id(0), signed_squares(source, direction))
 
 
@@ -61,7 +61,7 @@ def pack(
     entry, counted, offsets, inside = _locate(entries, blocks, block, aligned)
     verdict = verdicts + tl.load(entry + table.MATRIX) * table.VERDICT_WIDTH
     mask = inside & table.is_live(verdict)
-    _, direction = direction_at(entry, settings, offsets, mask, dtype, aligned, True)
+    _, direction = direction_at(entry, settings, offsets, mask, dtype, aligned, True, False)
     root, place = tl.load(verdict + table.FACTOR), _place(entry, table.SENT)
     value = tl.where(mask, direction * root * root, 0.0)
     tl.store(buffer + place + counted, value.to(tl.float16), inside & (place >= 0))

@@ -194,7 +194,7 @@ def product(
 
     `twin` is a second combination of the same product. With `entries` in place of `out`, the result
     goes straight to the users' tensors, and with `packed`, to fp32 triangles. `guesses` has the
-    verdicts of operands whose norm was guessed. Arguments that are not needed are None.
+    corrections of operands whose norm was guessed. Arguments that are not needed are None.
     """
     thin: tl.constexpr = width // slices
     shape, sizes = (rows, cols), (rows, cols, depth)
@@ -219,7 +219,7 @@ def product(
 
         own_scale = scale
         if guesses is not None:
-            correction = tl.load(guesses + index * table.VERDICT_WIDTH + table.CORRECTION)
+            correction = tl.load(guesses + index * table.GUESS_WIDTH + table.CORRECTION)
             own_scale *= correction * correction if guessed_operands == 2 else correction
         parts = _slices(total, slices)
         for part in tl.static_range(slices):

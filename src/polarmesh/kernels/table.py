@@ -45,10 +45,13 @@ LIVE = tl.constexpr(0)  # 1 if the entry takes this step
 DECAY = tl.constexpr(1)  # what multiplies the weights
 STEP_SIZE = tl.constexpr(2)  # what multiplies the update
 FACTOR = tl.constexpr(3)  # Muon: the root of the normaliser. AdamW: the second bias correction
-# Where there are no weights to step, their two columns serve a guessed norm:
-GUESS = DECAY  # the FACTOR that the matrix was written with
-CORRECTION = STEP_SIZE  # what must still multiply it
 VERDICT_WIDTH = tl.constexpr(4)
+
+# A guess: one fp32 row for each matrix that was scaled before its norm was known.
+GUESSED = tl.constexpr(0)  # the FACTOR that it was written with; -1 if it takes no step
+CORRECTION = tl.constexpr(1)  # what must still multiply it
+MISSED = tl.constexpr(2)  # 1 if it must be written again
+GUESS_WIDTH = tl.constexpr(4)
 
 
 @triton.jit

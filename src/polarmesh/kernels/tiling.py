@@ -16,7 +16,7 @@ class Gpu:
     capability: int
     """Such as 90 for Hopper."""
     multiprocessors: int
-    real: bool = True
+    runs_gluon: bool = True
     """False for Triton's interpreter."""
 
     @property
@@ -32,7 +32,7 @@ class Gpu:
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu(90, 2, real=False)
+        return Gpu(90, 2, runs_gluon=False)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 

@@ -25,6 +25,7 @@ from polarmesh.kernels.launch import (
     run_side_by_side,
 )
 from polarmesh.kernels.launchers import Entries, adamw_launches
+from polarmesh.kernels.tiling import gpu_of
 from polarmesh.optim import tables
 from polarmesh.optim.cut import Cut, shape_factor
 from polarmesh.optim.groups import Settings
@@ -189,7 +190,8 @@ class _StepGraph:
                 continue
             sizes = [members[piece.member].shape.numel() for piece in pieces]
             adamw += adamw_launches(entries, tables.blocks_of(sizes, rows.device))
-        lanes = spread([(layout, len(entries.rows)) for layout, entries in muon])
+        gpu = gpu_of(self.entries.tensor.device)
+        lanes = spread([(layout, len(entries.rows)) for layout, entries in muon], gpu)
         elements = sum(lane.elements for lane in lanes)
         if self.workspace is None or len(self.workspace) != elements:
             self.workspace = self.entries.tensor.new_empty(elements, dtype=torch.float16)

@@ -26,7 +26,6 @@ from polarmesh.kernels.launchers import (
     normalise_launches,
     product_launch,
     unpack_launch,
-    verdicts_in,
 )
 from polarmesh.kernels.tiling import gpu_of
 from polarmesh.ortho.planner import Plan
@@ -67,7 +66,7 @@ def lane_launches(
         for kind, start, size in lane.batches:
             layout, entries = kinds[kind]
             batch = replace(entries, rows=entries.rows[start : start + size])
-            launches[-1] += _batch_launches(layout, batch, space, normalised, len(lanes) == 1)
+            launches[-1] += _batch_launches(layout, batch, space, normalised)
     return launches
 
 
@@ -76,7 +75,6 @@ def _batch_launches(
     entries: Entries,
     workspace: Tensor,
     normalised: bool,
-    alone: bool = True,
     add_up: AddUp | None = None,
 ) -> Iterator[Action]:
     count = len(entries.rows)
@@ -85,13 +83,13 @@ def _batch_launches(
     yield from normalise_launches(entries, regions.notes, regions.x[:count], norm)
     guessed = guesses_norms(entries) and not normalised
     if layout.chained:
-        yield from _chain_launches(layout, entries, regions, guessed, alone)
+        yield from _chain_launches(layout, entries, regions, guessed)
     else:
         yield from _product_launches(layout, entries, regions, guessed, add_up)
 
 
 def _chain_launches(
-    layout: Layout, entries: Entries, regions: Regions, guessed: bool, alone: bool
+    layout: Layout, entries: Entries, regions: Regions, guessed: bool
 ) -> list[Launch]:
     from polarmesh.kernels.chain.launcher import Link, Result, chain_launches
 
@@ -109,11 +107,10 @@ def _chain_launches(
         )
         for product in layout.plan.program
     ]
-    sharing = sizes.share_out(gpu_of(regions.x.device), count, min(entries.shape), alone)
+    sharing = sizes.share_out(gpu_of(regions.x.device), count, min(entries.shape))
     memory = regions.x, regions.squares, regions.chain_notes
-    verdicts = verdicts_in(regions.notes, count)
     return chain_launches(
-        links, entries, memory, verdicts, sharing, tall=layout.tall, guessed=guessed
+        links, entries, memory, regions.notes, sharing, tall=layout.tall, guessed=guessed
     )
 
 
@@ -144,7 +141,7 @@ def _product_launches(
             ],
             triangular=product.symmetric,
             entries=entries if product is program[-1] else None,
-            verdicts=verdicts_in(regions.notes, count),
+            notes=regions.notes,
             guessed_operands=guessed * (product.left, product.right).count(0),
         )
 
@@ -197,14 +194,14 @@ def orthogonalize_strips(x: Tensor, plan: Plan, out: Tensor, tall: bool, add_up:
     scratch = _scratch(x, x.shape[0] * layout.elements)
     with on_device(x.device):
         describe_batch(scratch, x, out)
-        for launch in _batch_launches(layout, *_divide(scratch, x), True, add_up=add_up):
+        for launch in _batch_launches(layout, *_divide(scratch, x), True, add_up):
             launch()
 
 
 @functools.lru_cache(maxsize=256)
 def _recipe(plan: Plan, shape: torch.Size, device: torch.device) -> tuple[Layout, list[Lane], int]:
     layout = layout_for(plan, tuple(shape[1:]), shape[0], device)
-    lanes = spread([(layout, shape[0])])
+    lanes = spread([(layout, shape[0])], gpu_of(device))
     return layout, lanes, sum(lane.elements for lane in lanes)
 
 

@@ -1,6 +1,7 @@
 """Where the kernels keep a program's matrices, and how batches share the scratch memory."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from polarmesh.kernels.chain import sizes
-from polarmesh.kernels.launchers import notes_bytes
+from polarmesh.kernels.launchers import Notes, notes_bytes, notes_in
+from polarmesh.kernels.tiling import Gpu
 from polarmesh.ortho.planner import Plan
 from polarmesh.ortho.program import slots_of
 
@@ -17,11 +19,13 @@ _LANES = 4
 _LANE_BYTES = 128 * 2**20
 # Matrices so large that this leaves fewer lanes fill the GPU without them.
 _MOST_BYTES = 2**30
+# The chain fills the GPU by itself, and does best on one stream with large batches.
+_CHAIN_BYTES = 512 * 2**20
 _ALIGNMENT = 128
 
 
 class Regions(NamedTuple):
-    notes: Tensor
+    notes: Notes
     chain_notes: Tensor
     x: Tensor
     squares: Tensor
@@ -38,7 +42,7 @@ class Layout:
         self.plan, self.tall, self.chained = plan, tall, chained
         multiple = sizes.BOX if chained else 16
         self._x = tuple(-(-side // multiple) * multiple for side in shape)
-        side = self._x[tall]
+        self.side = side = self._x[tall]
         self._square = (sizes.squares_of(side), sizes.SIDE, sizes.SIDE) if chained else (side, side)
         self._notes = aligned_elements(notes_bytes(shape, self._x))
         self._chain_notes = aligned_elements(sizes.NOTES_BYTES) if chained else 0
@@ -58,7 +62,10 @@ class Layout:
         lengths = [count * size for size in self._sizes]
         notes, chain_notes, x, squares = workspace[: sum(lengths)].split_with_sizes(lengths)
         return Regions(
-            notes, chain_notes, x.view(-1, *self._x), squares.view(-1, *self._square[-2:])
+            notes_in(notes, count),
+            chain_notes,
+            x.view(-1, *self._x),
+            squares.view(-1, *self._square[-2:]),
         )
 
     def matrices(self, regions: Regions, count: int) -> dict[int, Tensor]:
@@ -92,25 +99,36 @@ class Lane(NamedTuple):
     elements: int
 
 
-def spread(kinds: Sequence[tuple[Layout, int]]) -> list[Lane]:
+def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Lane]:
     """Cut each kind's count of matrices into even batches, and deal them to lanes by cost."""
-    batches = []
+    chained: list[Batch] = []
+    plain: list[Batch] = []
     for kind, (layout, count) in enumerate(kinds):
-        pieces = -(-count // max(1, _LANE_BYTES // (2 * layout.elements)))
-        size = -(-count // pieces)
-        batches += [Batch(kind, at, min(size, count - at)) for at in range(0, count, size)]
+        pieces = -(-count // _most_in_a_batch(layout, gpu))
+        ends = itertools.pairwise(count * piece // pieces for piece in range(pieces + 1))
+        batches = chained if layout.chained else plain
+        batches += [Batch(kind, start, stop - start) for start, stop in ends]
 
     def cost(batch: Batch) -> float:
         return batch.size * kinds[batch.kind][0].plan.cost
 
-    largest = max((2 * layout.elements for layout, _ in kinds), default=1)
-    loads = [0.0] * min(_LANES, len(batches), max(1, _MOST_BYTES // largest))
+    largest = max((2 * kinds[batch.kind][0].elements for batch in plain), default=1)
+    loads = [0.0] * min(_LANES, len(plain), max(1, _MOST_BYTES // largest))
     shares: list[list[Batch]] = [[] for _ in loads]
-    for batch in sorted(batches, key=cost, reverse=True):
+    for batch in sorted(plain, key=cost, reverse=True):
         lightest = loads.index(min(loads))
         loads[lightest] += cost(batch)
         shares[lightest].append(batch)
     return [
         Lane(share, max(batch.size * kinds[batch.kind][0].elements for batch in share))
-        for share in shares
+        for share in (*shares, chained)
+        if share
     ]
+
+
+def _most_in_a_batch(layout: Layout, gpu: Gpu) -> int:
+    nbytes = 2 * layout.elements
+    if not layout.chained:
+        return max(1, _LANE_BYTES // nbytes)
+    wanted = min(sizes.smallest_group(gpu, layout.side), _MOST_BYTES // nbytes)
+    return max(1, _CHAIN_BYTES // nbytes, wanted)

@@ -19,7 +19,7 @@ class Batch(NamedTuple):
     orders: Any
     counters: Any
     """The next ticket, and then the finished squares of each matrix."""
-    verdicts: Any
+    guesses: Any
     products: Any
     count: Any
     group: Any
@@ -85,7 +85,7 @@ def _with_operands(words: gl.tensor, kind: gl.tensor, batch: Batch) -> gl.tensor
 def _corrected(words: gl.tensor, batch: Batch, matrix: gl.tensor) -> gl.tensor:
     inputs = _field(words, orders.INPUTS) * batch.guessed
     if inputs > 0:
-        correction = gl.load(batch.verdicts + matrix * table.VERDICT_WIDTH + table.CORRECTION)
+        correction = gl.load(batch.guesses + matrix * table.GUESS_WIDTH + table.CORRECTION)
         scale = _field(words, orders.SCALE).to(gl.float32, bitcast=True) * correction
         scale *= gl.where(inputs == 2, correction, 1.0)
         words = _with(words, orders.SCALE, scale.to(gl.int32, bitcast=True))

@@ -14,6 +14,7 @@ from polarmesh.kernels.chain.storer import store
 REGISTERS = 128
 """A thread's at launch. The single warps then give most of theirs to the multipliers."""
 
+OWN = gl.constexpr(int(__import__("os").environ.get("OWN", 5)))
 _SIZES = [
     "products", "count", "group", "triangle", "rows", "cols", "tall", "guessed", "target_rows",
     "target_cols",
@@ -28,6 +29,7 @@ def chain(
     counters: gl.tensor,
     entries: gl.tensor,
     verdicts: gl.tensor,
+    guesses: gl.tensor,
     products: gl.tensor,
     count: gl.tensor,
     group: gl.tensor,
@@ -44,13 +46,17 @@ def chain(
 ) -> None:
     """One binary serves every shape and program."""
     # These 14 slots of 16 KiB are all the shared memory that Hopper has.
-    lower, upper, common = rings.box_ring(5, 1), rings.box_ring(5, 1), rings.box_ring(4, 2)
+    lower, upper, common = (
+        rings.box_ring(OWN, 1),
+        rings.box_ring(OWN, 1),
+        rings.box_ring(14 - 2 * OWN, 2),
+    )
     mail, wanted = rings.mail_ring(4, 7), rings.barriers(1, 1)
     lower_staged, upper_staged = rings.barriers(5, 1), rings.barriers(5, 1)
     fence_async_shared()
 
     scratch = Scratch(x, squares, count, triangle)
-    batch = Batch(orders, counters, verdicts, products, count, group, rows, cols, tall, guessed)
+    batch = Batch(orders, counters, guesses, products, count, group, rows, cols, tall, guessed)
     target = Target(entries, verdicts, target_rows, target_cols)
     gl.warp_specialize(
         [

@@ -11,7 +11,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from polarmesh.kernels.chain import kernel, orders, rings
 from polarmesh.kernels.chain.sizes import BOX, Sharing, squares_of
 from polarmesh.kernels.launch import TRITON_DTYPES, Launch
-from polarmesh.kernels.launchers import Entries
+from polarmesh.kernels.launchers import Entries, Notes
 
 _KINDS = {"gram": orders.GRAM, "symmetric": orders.SYMMETRIC, "apply": orders.APPLY}
 
@@ -42,22 +42,23 @@ def chain_launches(
     links: Sequence[Link],
     entries: Entries,
     memory: tuple[Tensor, Tensor, Tensor],
-    verdicts: Tensor,
+    notes: Notes,
     sharing: Sharing,
     *,
     tall: bool,
     guessed: bool,
 ) -> list[Launch]:
     """`memory` is the slots of X, the slots of squares, and room for the orders and counters."""
-    x, squares, notes = memory
+    x, squares, spare = memory
     count, (_, rows, cols) = len(entries.rows), x.shape
-    words = notes.view(torch.int32)
+    words = spare.view(torch.int32)
     tables = {"orders": words, "counters": words[len(links) * orders.WIDTH.value :], "count": count}
     arguments = tables | {
         "x": TensorDescriptor.from_tensor(x, [1, BOX, BOX], rings.COPIED.value),
         "squares": TensorDescriptor.from_tensor(squares, [1, BOX, BOX], rings.COPIED.value),
         "entries": entries.rows,
-        "verdicts": verdicts,
+        "verdicts": notes.verdicts,
+        "guesses": notes.guesses,
         "products": len(links),
         "group": sharing.group,
         "triangle": squares_of(cols if tall else rows),

@@ -10,7 +10,7 @@ from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.rings import Ring, word
 
 # The next tile is asked for this many steps before it is needed: about as long as dispatch takes.
-_NOTICE = gl.constexpr(5)
+_NOTICE = gl.constexpr(int(__import__("os").environ.get("NOTICE", 5)))
 
 
 @gluon.jit

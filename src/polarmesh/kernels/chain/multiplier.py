@@ -18,7 +18,6 @@ from polarmesh.kernels.chain.rings import Ring, number, word
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 # The result crosses shared memory in fp16, so it goes scaled clear of the subnormals.
-MODE = gl.constexpr(int(__import__("os").environ.get("MODE", 0)))
 _LIFT = gl.constexpr(1024.0)
 
 
@@ -62,33 +61,15 @@ def _multiply(
                 right = rings.place(common.slots, common_at + step).permute((1, 0))
             else:
                 right = rings.side_by_side(common, common_at + step)
-            if MODE == 0:
-                pending = (
-                    warpgroup_mma(above, right, upper, is_async=True),
-                    warpgroup_mma(below, right, lower, is_async=True),
-                )
-                upper, lower = warpgroup_mma_wait(2, deps=pending)
-                if step > start:
-                    _release(own, at + step - 1, common, common_at + step - 1)
-            elif MODE == 1:
-                upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
-                if step > start:
-                    _release(own, at + step - 1, common, common_at + step - 1)
-                pending = (
-                    warpgroup_mma(above, right, upper, is_async=True),
-                    warpgroup_mma(below, right, lower, is_async=True),
-                )
-                upper, lower = warpgroup_mma_wait(2, deps=pending)
-            else:
-                pending = (
-                    warpgroup_mma(above, right, upper, is_async=True),
-                    warpgroup_mma(below, right, lower, is_async=True),
-                )
-                upper, lower = warpgroup_mma_wait(0, deps=pending)
-                _release(own, at + step, common, common_at + step)
-        if MODE != 2:
-            upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
-            _release(own, at + stop - 1, common, common_at + stop - 1)
+            pending = (
+                warpgroup_mma(above, right, upper, is_async=True),
+                warpgroup_mma(below, right, lower, is_async=True),
+            )
+            upper, lower = warpgroup_mma_wait(2, deps=pending)
+            if step > start:
+                _release(own, at + step - 1, common, common_at + step - 1)
+        upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
+        _release(own, at + stop - 1, common, common_at + stop - 1)
     return upper, lower
 
 

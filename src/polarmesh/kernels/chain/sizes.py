@@ -1,5 +1,6 @@
 """Which batches the chain takes, and how it shares them out. This file does not import Gluon."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -17,8 +18,7 @@ NOTES_BYTES = 4 * (MOST_PRODUCTS * orders.WIDTH.value + 2)
 _TRITONS = ("3.6.", "3.7.")
 # Tiles for each program between a product and the next of the same matrix, so that none waits.
 _SLACK = 1.5
-_SPARE = 0
-_FEWEST_TILES = 0.5
+_FEWEST_TILES = 0.7
 _SHORTEST = 65
 
 
@@ -40,15 +40,16 @@ def _tiles_of(side: int) -> int:
 
 def suits(gpu: Gpu, count: int, short: int, long: int) -> bool:
     """Few or small matrices finish sooner in the plain kernel's small tiles."""
-    usable = gpu.capability == 90 and gpu.real and triton.__version__.startswith(_TRITONS)
+    usable = gpu.capability == 90 and gpu.runs_gluon and triton.__version__.startswith(_TRITONS)
     fills = count * _tiles_of(short) >= _FEWEST_TILES * gpu.multiprocessors
     return usable and fills and short >= _SHORTEST and long <= LONG_SUM
 
 
-def share_out(gpu: Gpu, count: int, short: int, alone: bool) -> Sharing:
-    """Unless it is `alone`, a batch leaves others the multiprocessors that it cannot keep busy."""
-    tiles, programs = _tiles_of(short), gpu.multiprocessors
-    if not alone:
-        programs = max(1, min(programs - _SPARE, int(max(count - 1, 0.75) * tiles / _SLACK)))
-    groups = max(1, count // (1 + int(_SLACK * programs / tiles + 0.99)))
-    return Sharing(programs, -(-count // groups))
+def smallest_group(gpu: Gpu, short: int) -> int:
+    """The fewest matrices that keep every multiprocessor busy."""
+    return 1 + math.ceil(_SLACK * gpu.multiprocessors / _tiles_of(short))
+
+
+def share_out(gpu: Gpu, count: int, short: int) -> Sharing:
+    groups = max(1, count // smallest_group(gpu, short))
+    return Sharing(gpu.multiprocessors, -(-count // groups))
