@@ -47,7 +47,7 @@ def torch_step(works: Sequence[Work], settings: Sequence[Settings], scaling: Los
             batches[work.group, weights.shape, weights.dtype].append(part)
     arena = Arena()
     for (group, shape, _), parts in batches.items():
-        size = batch_size(shape, parts[0].weights.device)
+        size = batch_size(len(parts), shape, parts[0].weights.device)
         for start in range(0, len(parts), size):
             batch = parts[start : start + size]
             if batch[0].weights.is_cpu and all(has_own_memory(p.weights) for p in batch):

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from polarmesh.ortho.bf16_products import SPARE, spare_elements
 from polarmesh.ortho.precision import Choice
 from polarmesh.ortho.program import slots_of
 
@@ -26,14 +27,16 @@ class Arena:
         They are valid until the next call.
         """
         program, (_, *shape) = choice.plan.program, like.shape
-        x_slots, square_slots = slots_of(program, len(program) * (choice.dtype == torch.bfloat16))
-        spare, xs, squares = self._carve(
+        (short, long), narrow = sorted(shape), choice.dtype == torch.bfloat16
+        x_slots, square_slots = slots_of(program, narrow * len(program))
+        twin, xs, squares, spare = self._carve(
             (like.dtype, like.shape),
             (choice.dtype, (len(set(x_slots.values())), count, *shape)),
-            (choice.dtype, (len(set(square_slots.values())), count, min(shape), min(shape))),
+            (choice.dtype, (len(set(square_slots.values())), count, short, short)),
+            (choice.dtype, (count, narrow * spare_elements(short, long))),
         )
-        places = {number: xs[slot] for number, slot in x_slots.items()}
-        return spare, places | {number: squares[slot] for number, slot in square_slots.items()}
+        places = {number: xs[slot] for number, slot in x_slots.items()} | {SPARE: spare}
+        return twin, places | {number: squares[slot] for number, slot in square_slots.items()}
 
     def _carve(self, *kinds: tuple[torch.dtype, tuple[int, ...]]) -> list[Tensor]:
         sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in kinds]

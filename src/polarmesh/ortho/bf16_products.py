@@ -1,92 +1,97 @@
 """A program's products in bf16 on a CPU, which can add one term to a product before it rounds."""
 
-import itertools
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from polarmesh.ortho.precision import cpu_has_amx
-from polarmesh.ortho.program import Output
+from polarmesh.ortho.program import Output, Product
 
-_LOWEST_STRIP, _MOST_STRIPS = 96, 8
-# The multiply-adds, for each thread, that make up for the cost of another call.
-_WORTH_A_CALL = 4e6
-# The length of a sum that takes longer than mirroring its result.
-_WORTH_MIRRORING = 256
-_AMX_SPEEDUP = 6
-VARIANT = 0
+SPARE = -1
+"""Among a program's places, the key of `spare_elements` of room for each matrix."""
 
-_Strips = list[tuple[int, int]]
+# Smaller blocks cost more in copies than they save. AMX multiplies faster, and copies no faster.
+_SMALLEST_BLOCK, _SMALLEST_AMX_BLOCK = 96, 512
+_MOST_STRIPS = 8
+
+
+def spare_elements(short: int, long: int) -> int:
+    return short * long + short * short // 2 if _strip_count(short) > 1 else 0
 
 
 def multiply(
-    output: Output,
-    left: Tensor,
-    right: Tensor,
-    addends: list[Tensor],
-    symmetric: bool,
-    total: Tensor | None,
-) -> Tensor:
-    """One result of a product, into `total` if given. The first addend is the one that cancels most of it."""
-    terms = list(zip(addends, output.weights, strict=True))
-    strips = _strips(*left.shape[1:]) if symmetric else []
-    first, weight = terms[0] if terms else (left.new_empty(()), 0.0)
-    total = left.new_empty(*left.shape[:2], right.shape[2]) if total is None else total
-    if len(strips) < 2:
-        torch.baddbmm(first, left, right, beta=weight, alpha=output.scale, out=total)
+    product: Product, matrices: Mapping[int, Tensor], tall: bool, places: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
+    """The product's results, in their `places` if they have any."""
+    left, right = product.operands(matrices, tall)
+    addends = [matrices[number] for number in product.addends]
+    count, side, depth = left.shape
+    by_blocks = product.left == product.right and _strip_count(side) > 1
+    results = {}
+    for output in product.outputs:
+        total = places.get(output.target)
+        total = left.new_empty(count, side, right.shape[2]) if total is None else total
+        # The first addend is the one that cancels most of the product.
+        first, weight = (addends[0], output.weights[0]) if addends else (total, 0.0)
+        if by_blocks:
+            spare = places.get(SPARE)
+            spare = left.new_empty(count, spare_elements(side, depth)) if spare is None else spare
+            _square_by_blocks(total, first, weight, left, output.scale, spare.flatten())
+        else:
+            torch.baddbmm(first, left, right, beta=weight, alpha=output.scale, out=total)
+        if len(addends) > 1 or output.identity:
+            _add_the_rest(total, output, addends)
+        results[output.target] = total
+    return results
+
+
+def _strip_count(side: int) -> int:
+    smallest = _SMALLEST_AMX_BLOCK if cpu_has_amx() else _SMALLEST_BLOCK
+    counts = [k for k in range(1, _MOST_STRIPS + 1) if side % k == 0 and side // k >= smallest]
+    # oneDNN works on 64 columns at a time.
+    return max(counts, key=lambda k: (side // k % ALIGN == 0 and k > 1, k), default=1)
+ALIGN=64
+
+def _square_by_blocks(
+    total: Tensor, addend: Tensor, weight: float, x: Tensor, scale: float, spare: Tensor
+) -> None:
+    """total <- weight * addend + scale * x @ x^T from one triangle: torch has no such product.
+
+    The blocks on one diagonal, of all matrices, are one batch: each call costs as much as a block.
+    """
+    count, side, depth = x.shape
+    strips = _strip_count(side)
+    height = side // strips
+    room, block_room = spare[: x.numel()], spare[x.numel() :]
+    if x.stride(2) == 1:
+        rows = room.view(strips, count, height, depth)
     else:
-        _by_strips(first, weight, left, right, output.scale, strips, total)
-    if len(terms) < 2 and not output.identity:
-        return total
-    # The diagonal takes the identity and the other terms in fp32, so that it rounds only once more.
+        rows = room.view(strips, count, depth, height).mT
+    rows.copy_(x.unflatten(1, (strips, height)).transpose(0, 1))
+
+    def diagonal(matrices: Tensor, below: int) -> Tensor:
+        grid = matrices.view(count, strips, height, strips, height)
+        return grid.diagonal(-below, 1, 3).permute(3, 0, 1, 2)
+
+    for below in range(strips):
+        lower, upper = rows[below:], rows[: strips - below]
+        blocks = block_room[: len(lower) * count * height**2].view(-1, count, height, height)
+        if weight:
+            blocks.copy_(diagonal(addend, below))
+        blocks.flatten(0, 1).baddbmm_(
+            lower.flatten(0, 1), upper.flatten(0, 1).mT, beta=weight, alpha=scale
+        )
+        diagonal(total, below).copy_(blocks)
+        if below:
+            diagonal(total, -below).copy_(blocks.mT)
+
+
+def _add_the_rest(total: Tensor, output: Output, addends: list[Tensor]) -> None:
+    """The diagonal takes the identity and these terms in fp32, so that it rounds only once more."""
     own = total.diagonal(dim1=1, dim2=2)
     diagonal = own.float().add_(output.identity)
-    for addend, weight in terms[1:]:
+    for addend, weight in zip(addends[1:], output.weights[1:], strict=True):
         total.add_(addend, alpha=weight)
         diagonal.add_(addend.diagonal(dim1=1, dim2=2), alpha=weight)
     own.copy_(diagonal)
-    return total
-
-
-def _by_strips(
-    addend: Tensor,
-    weight: float,
-    left: Tensor,
-    right: Tensor,
-    scale: float,
-    strips: _Strips,
-    total: Tensor,
-) -> None:
-    """A symmetric product from one triangle, which torch cannot do by itself."""
-    # Matrix by matrix, because torch would copy a batch's strips before multiplying them.
-    for own, term, rows, columns in zip(total, addend.expand_as(total), left, right, strict=True):
-        for start, stop in strips:
-            down, across = (
-                (slice(start, None), slice(start, stop))
-                if VARIANT & 1
-                else (slice(start, stop), slice(stop))
-            )
-            if VARIANT & 2:
-                torch.addmm(
-                    term[down, across],
-                    rows[down],
-                    columns[:, across],
-                    beta=weight,
-                    alpha=scale,
-                    out=own[down, across],
-                )
-            else:
-                own[down, across] = torch.addmm(
-                    term[down, across], rows[down], columns[:, across], beta=weight, alpha=scale
-                )
-    for start, stop in strips[1:]:
-        total[:, :start, start:stop] = total[:, start:stop, :start].mT
-
-
-def _strips(side: int, depth: int) -> _Strips:
-    """The ranges of rows in which to compute a triangle: as many as are worth their calls."""
-    work = depth / (_AMX_SPEEDUP if cpu_has_amx() else 1)
-    calls = int(side * side / 2 * work / torch.get_num_threads() / _WORTH_A_CALL)
-    count = min(calls, side // _LOWEST_STRIP, _MOST_STRIPS) if work >= _WORTH_MIRRORING else 1
-    height = -(-side // (32 * max(count, 1))) * 32
-    return list(itertools.pairwise([*range(0, side, height), side]))

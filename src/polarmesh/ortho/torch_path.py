@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from polarmesh.ortho import bf16_products
-from polarmesh.ortho.precision import choose
+from polarmesh.ortho.precision import choose, cpu_has_fast_bf16
 from polarmesh.ortho.program import STORED_NORM, Product, Program, last_uses
 from polarmesh.ortho.schedule import Schedule
 
-CPUB = 2**20
+CPUB = 2**22
 AddUp = Callable[[Tensor], None]
 
 _LONGEST_SUM = {torch.float32: 1024, torch.float16: 2**16}
@@ -25,9 +25,15 @@ def orthogonalize_batch(x: Tensor, schedule: Schedule, norm_floor: Tensor | None
     return run(choice.plan.program, normalise(x, norm_floor).to(choice.dtype))
 
 
-def batch_size(shape: Sequence[int], device: torch.device) -> int:
-    """A CPU wants a batch that stays in its cache, and a GPU one that makes up for the launches."""
-    return max(1, (CPUB if device.type == "cpu" else 2**23) // math.prod(shape))
+def batch_size(count: int, shape: Sequence[int], device: torch.device) -> int:
+    """For even batches of `count` matrices.
+
+    A CPU wants one that stays in its cache, unless its products are so quick that the calls count.
+    A GPU wants one that makes up for the launches.
+    """
+    elements = 2**23 if device.type != "cpu" else CPUB if cpu_has_fast_bf16() else 2**20
+    batches = -(-count // max(1, elements // math.prod(shape)))
+    return -(-count // batches) if count else 1
 
 
 def normalise(x: Tensor, norm_floor: Tensor | None = None) -> Tensor:
@@ -95,15 +101,10 @@ def _multiply(
     add_up: AddUp | None,
     places: Mapping[int, Tensor],
 ) -> dict[int, Tensor]:
+    if matrices[product.left].dtype == torch.bfloat16:
+        return bf16_products.multiply(product, matrices, tall, places)
     left, right = product.operands(matrices, tall)
     addends = [matrices[number] for number in product.addends]
-    if left.dtype == torch.bfloat16:
-        return {
-            o.target: bf16_products.multiply(
-                o, left, right, addends, product.symmetric, places.get(o.target)
-            )
-            for o in product.outputs
-        }
     exact = _wide_product(left, right)
     if add_up is not None:
         add_up(exact)

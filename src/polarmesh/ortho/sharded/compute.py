@@ -31,7 +31,7 @@ def compute(task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator]) -
 
         triton_path.orthogonalize_batch(x, method.plan, out, normalised=True)
     else:
-        size = torch_path.batch_size(x.shape[1:], x.device)
+        size = torch_path.batch_size(len(x), x.shape[1:], x.device)
         for start in range(0, len(x), size):
             whole = _widened(x[start : start + size], method.dtype, ())
             out[start : start + size] = torch_path.run(method.plan.program, whole)
