@@ -51,7 +51,10 @@ def _strip_count(side: int) -> int:
     counts = [k for k in range(1, _MOST_STRIPS + 1) if side % k == 0 and side // k >= smallest]
     # oneDNN works on 64 columns at a time.
     return max(counts, key=lambda k: (side // k % ALIGN == 0 and k > 1, k), default=1)
-ALIGN=64
+
+
+ALIGN = 64
+
 
 def _square_by_blocks(
     total: Tensor, addend: Tensor, weight: float, x: Tensor, scale: float, spare: Tensor

@@ -13,6 +13,7 @@ from polarmesh.kernels.chain.sizes import BOX, Sharing, squares_of
 from polarmesh.kernels.launch import TRITON_DTYPES, Launch
 from polarmesh.kernels.launchers import Entries, Notes
 
+SHARE = 1
 _KINDS = {"gram": orders.GRAM, "symmetric": orders.SYMMETRIC, "apply": orders.APPLY}
 
 
@@ -103,6 +104,8 @@ def _words(link: Link, applies_before: int) -> tuple[int, ...]:
     put(orders.ADDEND, *link.addends)
     put(orders.APPLIES_BEFORE, applies_before)
     put(orders.INPUTS, link.inputs)
+    put(orders.ALIKE, int(link.kind != "apply" and link.left == link.right) * SHARE)
+    put(orders.LENT, int(link.addends[:1] == (link.left,)) * SHARE)
     put(orders.IDENTITY, _bits(out.identity))
     put_result(orders.SCALE, orders.WEIGHT, out)
     for twin in twins:

@@ -8,9 +8,10 @@ from polarmesh.kernels.chain import orders, places, rings
 from polarmesh.kernels.chain.orders import BOX, SIDE
 from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.rings import Ring, word
+from polarmesh.kernels.chain.square import Square, square_in, steps_before
 
 # The next tile is asked for this many steps before it is needed: about as long as dispatch takes.
-_NOTICE = gl.constexpr(int(__import__("os").environ.get("NOTICE", 5)))
+_NOTICE = gl.constexpr(5)
 
 
 @gluon.jit
@@ -75,37 +76,33 @@ def load_right(
 
 
 @gluon.jit
-def _addend_square(
-    scratch: Scratch, mail: Ring, turn: gl.tensor, addend: gl.tensor, row: gl.tensor
+def _addend_place(
+    scratch: Scratch, mail: Ring, turn: gl.tensor, square: Square, addend: gl.tensor
 ) -> gl.tensor:
     slot, matrix = word(mail, turn, orders.ADDEND + addend), word(mail, turn, orders.MATRIX)
-    plane = places.plane_of(scratch, slot, matrix)
-    return places.square_of(scratch, plane, row, word(mail, turn, orders.COL))
+    return places.square_of(scratch, places.plane_of(scratch, slot, matrix), square.row, square.col)
 
 
 @gluon.jit
 def _load_square(
-    scratch: Scratch, mail: Ring, turn: gl.tensor, ring: Ring, at: gl.tensor, row: gl.tensor
+    scratch: Scratch, mail: Ring, turn: gl.tensor, ring: Ring, at: gl.tensor, square: Square
 ) -> gl.tensor:
-    steps, matrix = word(mail, turn, orders.STEPS), word(mail, turn, orders.MATRIX)
-    plane = places.plane_of(scratch, word(mail, turn, orders.LEFT), matrix)
-    operand = word(mail, turn, orders.LEFT_FORM), plane, row
-    twinned = word(mail, turn, orders.TWIN) != orders.NONE
-    addends = gl.where(twinned, 0, word(mail, turn, orders.ADDENDS))
+    slot, matrix = word(mail, turn, orders.LEFT), word(mail, turn, orders.MATRIX)
+    operand = word(mail, turn, orders.LEFT_FORM), places.plane_of(scratch, slot, matrix), square.row
     start = 0
-    for addend in range(addends + 1):
-        stop = places.steps_before(addend, addends, steps)
+    for addend in range(square.lent, square.addends + 1):
+        stop = square.has_left * steps_before(square, addend)
         at = _load_steps(ring, at, scratch, operand, start, stop)
         start = stop
-        if addend < addends:
-            square = _addend_square(scratch, mail, turn, addend, row)
+        if addend < square.addends:  # in halves of columns, as if it were two steps
+            place = _addend_place(scratch, mail, turn, square, addend)
             for half in range(2):
-                _fill(ring, at + half, scratch.squares, (square, half * BOX, 0), False)
+                _fill(ring, at + half, scratch.squares, (place, 0, half * BOX), True)
             at += 2
-    if twinned:  # each half of the two results takes the place of that half of an addend
-        for slot in range(4):
-            square = _addend_square(scratch, mail, turn, slot % 2, row)
-            _fill(ring, at + slot, scratch.squares, (square, slot // 2 * BOX, 0), False)
+    if square.twinned:  # in halves of rows, each of which a result then overwrites
+        for part in range(4):
+            place = _addend_place(scratch, mail, turn, square, part % 2)
+            _fill(ring, at + part, scratch.squares, (place, part // 2 * BOX, 0), False)
         at += 4
     else:
         for half in range(2):
@@ -121,7 +118,7 @@ def load_left(scratch: Scratch, mail: Ring, ring: Ring, second: gl.constexpr) ->
     steps = rings.receive(mail, turn)
     while steps > 0:
         if second < word(mail, turn, orders.SQUARES):
-            at = _load_square(scratch, mail, turn, ring, at, word(mail, turn, orders.ROW) - second)
+            at = _load_square(scratch, mail, turn, ring, at, square_in(mail, turn, second))
         rings.signal(mail.empty, turn)
         turn += 1
         steps = rings.receive(mail, turn)

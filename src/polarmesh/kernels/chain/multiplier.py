@@ -10,146 +10,136 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from polarmesh.kernels import table
-from polarmesh.kernels.chain import orders, places, rings
+from polarmesh.kernels.chain import orders, places, results, rings
 from polarmesh.kernels.chain.orders import BOX, SIDE
+from polarmesh.kernels.chain.results import BOX_SUMS, SUMS, Target
 from polarmesh.kernels.chain.rings import Ring, number, word
-
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-_BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-# The result crosses shared memory in fp16, so it goes scaled clear of the subnormals.
-_LIFT = gl.constexpr(1024.0)
+from polarmesh.kernels.chain.square import Square, slots_before_results, square_in, steps_before
 
 
-class Target(NamedTuple):
-    entries: Any
-    verdicts: Any
-    rows: Any
-    cols: Any
+class _Operands(NamedTuple):
+    """The two rings, and the positions from which to count steps in them."""
+
+    own: Any
+    at: Any
+    common: Any
+    common_at: Any
+    has_left: Any
 
 
 @gluon.jit
-def _release(own: Ring, at: gl.tensor, common: Ring, common_at: gl.tensor) -> None:
-    rings.signal(own.empty, at)
-    rings.signal(common.empty, common_at)
+def _left(operands: _Operands, step: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait for a step of both operands, and return the left one's two boxes."""
+    rings.wait(operands.common.full, operands.common_at + step)
+    if operands.has_left != 0:
+        rings.wait(operands.own.full, operands.at + step)
+        boxes = rings.boxes(operands.own, operands.at + step)
+    else:
+        boxes = rings.boxes(operands.common, operands.common_at + step)
+    return boxes
+
+
+@gluon.jit
+def _release(operands: _Operands, step: gl.tensor) -> None:
+    rings.signal(operands.common.empty, operands.common_at + step)
+    if operands.has_left != 0:
+        rings.signal(operands.own.empty, operands.at + step)
 
 
 @gluon.jit
 def _multiply(
     sums: gl.tuple,
-    own: Ring,
-    at: gl.tensor,
-    common: Ring,
-    common_at: gl.tensor,
+    operands: _Operands,
     start: gl.tensor,
     stop: gl.tensor,
     left_along: gl.constexpr,
     right_along: gl.constexpr,
 ) -> gl.tuple:
-    """Add steps [start, stop), whose operands are at those offsets from the two positions."""
     upper, lower = sums
     if start < stop:
         for step in range(start, stop):
-            rings.wait(own.full, at + step)
-            rings.wait(common.full, common_at + step)
-            left = rings.boxes(own, at + step)
+            left, at = _left(operands, step), operands.common_at + step
             if left_along:
                 above, below = left.index(0), left.index(1)
             else:
                 above, below = left.index(0).permute((1, 0)), left.index(1).permute((1, 0))
             if right_along:
-                right = rings.place(common.slots, common_at + step).permute((1, 0))
+                right = rings.place(operands.common.slots, at).permute((1, 0))
             else:
-                right = rings.side_by_side(common, common_at + step)
+                right = rings.side_by_side(operands.common, at)
             pending = (
                 warpgroup_mma(above, right, upper, is_async=True),
                 warpgroup_mma(below, right, lower, is_async=True),
             )
             upper, lower = warpgroup_mma_wait(2, deps=pending)
             if step > start:
-                _release(own, at + step - 1, common, common_at + step - 1)
+                _release(operands, step - 1)
         upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
-        _release(own, at + stop - 1, common, common_at + stop - 1)
+        _release(operands, stop - 1)
     return upper, lower
 
 
 @gluon.jit
-def _add(sums: gl.tensor, weight: gl.tensor, own: Ring, at: gl.tensor) -> gl.tensor:
-    rings.wait(own.full, at)
-    sums += weight * rings.side_by_side(own, at).load(_SUMS).to(gl.float32)
-    fence_async_shared()
-    rings.signal(own.empty, at)
-    return sums
+def _addend_slots(
+    operands: _Operands, square: Square, addend: gl.tensor, step: gl.tensor
+) -> gl.tuple:
+    """Wait for an addend that joins before `step`, and return its two halves of columns."""
+    if addend < square.lent:
+        # A last square may have one step. The rest of it is padding, and gets that step again.
+        halves = _left(operands, step), _left(operands, gl.minimum(step + 1, square.steps - 1))
+    else:
+        at = operands.at + square.has_left * step
+        rings.wait(operands.own.full, at)
+        rings.wait(operands.own.full, at + 1)
+        halves = rings.boxes(operands.own, at), rings.boxes(operands.own, at + 1)
+    return halves
 
 
 @gluon.jit
-def _stage(
-    sums: gl.tensor,
-    scale: gl.tensor,
-    identity: gl.tensor,
-    half: gl.constexpr,
+def _add(sums: gl.tensor, weights: gl.tuple, halves: gl.tuple, box: gl.constexpr) -> gl.tensor:
+    parts = results.split_columns(sums)
+    first = parts[0] + weights[0] * halves[0].index(box).load(BOX_SUMS).to(gl.float32)
+    second = parts[1] + weights[1] * halves[1].index(box).load(BOX_SUMS).to(gl.float32)
+    joined = gl.join(first, second).permute(0, 2, 1).reshape(BOX, SIDE)
+    return gl.convert_layout(joined, SUMS, assert_trivial=True)
+
+
+@gluon.jit
+def _sum(
+    square: Square,
+    mail: Ring,
+    turn: gl.tensor,
     own: Ring,
     at: gl.tensor,
-) -> None:
-    value = scale * sums
-    if identity != 0.0:
-        down = half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, _SUMS))
-        across = gl.arange(0, SIDE, gl.SliceLayout(0, _SUMS))
-        value += gl.where(down[:, None] == across[None, :], identity, 0.0)
-    rings.wait(own.full, at)
-    rings.side_by_side(own, at).store(value.to(gl.float16))
-
-
-@gluon.jit
-def _stage_twins(sums: gl.tensor, mail: Ring, turn: gl.tensor, own: Ring, at: gl.tensor) -> None:
-    """Box by box, or the sums and both addends would not fit in registers."""
-    scale, twin_scale = number(mail, turn, orders.SCALE), number(mail, turn, orders.TWIN_SCALE)
-    weights = number(mail, turn, orders.WEIGHT), number(mail, turn, orders.WEIGHT + 1)
-    twins = number(mail, turn, orders.TWIN_WEIGHT), number(mail, turn, orders.TWIN_WEIGHT + 1)
-    parts = gl.split(sums.reshape(BOX, 2, BOX).permute(0, 2, 1))
-    rings.wait(own.full, at)
-    rings.wait(own.full, at + 1)
-    for box in gl.static_range(2):
-        part = gl.convert_layout(parts[box], _BOX_SUMS, assert_trivial=True)
-        first, second = rings.boxes(own, at).index(box), rings.boxes(own, at + 1).index(box)
-        a, b = first.load(_BOX_SUMS).to(gl.float32), second.load(_BOX_SUMS).to(gl.float32)
-        first.store((scale * (part + weights[0] * a + weights[1] * b)).to(gl.float16))
-        second.store((twin_scale * (part + twins[0] * a + twins[1] * b)).to(gl.float16))
-
-
-@gluon.jit
-def _hand_over(staged: gl.shared_memory_descriptor, halves: gl.tensor) -> None:
-    fence_async_shared()
-    rings.signal(staged, halves)
-
-
-@gluon.jit
-def _deliver(
-    target: Target,
-    corner: gl.tuple,
-    own: Ring,
-    at: gl.tensor,
-    dtype: gl.constexpr,
-    aligned: gl.constexpr,
-    stepping: gl.constexpr,
-) -> None:
-    """Write the staged square to the user's tensor, or step the weights with it."""
-    width: gl.constexpr = SIDE if aligned else BOX
-    pieces: gl.constexpr = SIDE // width
-    layout: gl.constexpr = gl.BlockedLayout([1, 4 if aligned else 1], [1, 32], [4, 1], [1, 0])
-    matrix, row, col = corner
-    verdicts, shape = target.verdicts if stepping else None, (target.rows, target.cols)
-    for half in range(2):
-        staged = rings.place(own.slots, at + half)
-        staged = staged._reinterpret(gl.float16, [pieces, BOX, width], rings.MATRIX)
-        for piece in range(pieces):
-            down = row * SIDE + half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, layout))
-            across = col * SIDE + piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))
-            tile = staged.index(piece).load(layout).to(gl.float32) * (1.0 / _LIFT)
-            place = down, across
-            table.deliver(target.entries, verdicts, matrix, place, shape, tile, dtype, aligned)
-        fence_async_shared()
-        rings.signal(own.empty, at + half)
+    common: Ring,
+    common_at: gl.tensor,
+) -> gl.tuple:
+    """The product and the addends that join it on the way."""
+    # The right operand never turns after the left one does.
+    left_turns = places.steps_along(word(mail, turn, orders.LEFT_FORM), square.row, square.steps)
+    right_turns = places.steps_along(word(mail, turn, orders.RIGHT_FORM), square.col, square.steps)
+    upper, lower = gl.zeros([BOX, SIDE], gl.float32, SUMS), gl.zeros([BOX, SIDE], gl.float32, SUMS)
+    start = 0
+    for addend in range(square.addends + 1):
+        operands = _Operands(own, at, common, common_at, square.has_left)
+        stop = steps_before(square, addend)
+        one_turned = gl.minimum(gl.maximum(right_turns, start), stop)
+        both_turned = gl.minimum(gl.maximum(left_turns, start), stop)
+        sums = _multiply((upper, lower), operands, start, one_turned, True, True)
+        sums = _multiply(sums, operands, one_turned, both_turned, True, False)
+        upper, lower = _multiply(sums, operands, both_turned, stop, False, False)
+        start = stop
+        if addend < square.addends:
+            weight = number(mail, turn, orders.WEIGHT + addend)
+            weights = weight, gl.where(2 * square.col + 1 < square.steps, weight, 0.0)
+            halves = _addend_slots(operands, square, addend, stop)
+            upper, lower = _add(upper, weights, halves, 0), _add(lower, weights, halves, 1)
+            fence_async_shared()
+            if addend >= square.lent:
+                rings.signal(own.empty, at + square.has_left * stop)
+                rings.signal(own.empty, at + square.has_left * stop + 1)
+                at += 2
+    return upper, lower
 
 
 @gluon.jit
@@ -168,51 +158,28 @@ def multiply(
     steps = rings.receive(mail, turn)
     while steps > 0:
         if second < word(mail, turn, orders.SQUARES):
-            row, col = word(mail, turn, orders.ROW) - second, word(mail, turn, orders.COL)
-            # The right operand never turns after the left one does.
-            left_turns = places.steps_along(word(mail, turn, orders.LEFT_FORM), row, steps)
-            right_turns = places.steps_along(word(mail, turn, orders.RIGHT_FORM), col, steps)
-            twinned = word(mail, turn, orders.TWIN) != orders.NONE
-            addends = gl.where(twinned, 0, word(mail, turn, orders.ADDENDS))
-            upper = gl.zeros([BOX, SIDE], gl.float32, _SUMS)
-            lower = gl.zeros([BOX, SIDE], gl.float32, _SUMS)
-            start = 0
-            for addend in range(addends + 1):
-                stop = places.steps_before(addend, addends, steps)
-                one = gl.minimum(gl.maximum(right_turns, start), stop)
-                both = gl.minimum(gl.maximum(left_turns, start), stop)
-                sums = upper, lower
-                sums = _multiply(sums, own, at, common, common_at, start, one, True, True)
-                sums = _multiply(sums, own, at, common, common_at, one, both, True, False)
-                upper, lower = _multiply(sums, own, at, common, common_at, both, stop, False, False)
-                start = stop
-                if addend < addends:
-                    weight = number(mail, turn, orders.WEIGHT + addend)
-                    upper = _add(upper, weight, own, at + stop)
-                    lower = _add(lower, weight, own, at + stop + 1)
-                    at += 2
-            at += steps
-            if twinned:
-                _stage_twins(upper, mail, turn, own, at)
-                _hand_over(staged, halves)
-                _stage_twins(lower, mail, turn, own, at + 2)
-                _hand_over(staged, halves + 1)
-                at += 4
-                halves += 2
+            square = square_in(mail, turn, second)
+            sums = _sum(square, mail, turn, own, at, common, common_at)
+            at += slots_before_results(square)
+            if square.twinned:
+                for half in gl.static_range(2):
+                    results.stage_twins(sums[half], mail, turn, own, at + 2 * half)
+                    results.hand_over(staged, halves + half)
+                at, halves = at + 4, halves + 2
             else:
                 last = word(mail, turn, orders.OUT) == orders.NONE
-                scale = number(mail, turn, orders.SCALE) * gl.where(last, _LIFT, 1.0)
-                identity = gl.where(row == col, number(mail, turn, orders.IDENTITY), 0.0)
-                _stage(upper, scale, identity, 0, own, at)
-                if not last:
-                    _hand_over(staged, halves)
-                _stage(lower, scale, identity, 1, own, at + 1)
+                scale = number(mail, turn, orders.SCALE) * gl.where(last, results.LIFT, 1.0)
+                identity = gl.where(
+                    square.row == square.col, number(mail, turn, orders.IDENTITY), 0.0
+                )
+                for half in gl.static_range(2):
+                    results.stage(sums[half], scale, identity, half, own, at + half)
+                    if not last:
+                        results.hand_over(staged, halves)
+                        halves += 1
                 if last:
-                    corner = word(mail, turn, orders.MATRIX), row, col
-                    _deliver(target, corner, own, at, dtype, aligned, stepping)
-                else:
-                    _hand_over(staged, halves + 1)
-                    halves += 2
+                    corner = word(mail, turn, orders.MATRIX), square.row, square.col
+                    results.deliver(target, corner, own, at, dtype, aligned, stepping)
                 at += 2
         else:
             for step in range(steps):

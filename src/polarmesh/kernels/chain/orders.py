@@ -12,20 +12,22 @@ ADDENDS = tl.constexpr(5)  # how many
 ADDEND = tl.constexpr(6)  # three slots
 APPLIES_BEFORE = tl.constexpr(9)
 INPUTS = tl.constexpr(10)  # how many operands are the batch's input, whose norm may be a guess
+ALIKE = tl.constexpr(11)  # 1 if the operands are one matrix
+LENT = tl.constexpr(12)  # 1 if the first addend is the left operand
 # The bits of fp32 numbers. The result is scale * (product + sum(weight * addend)) + identity * I.
-SCALE = tl.constexpr(11)
-IDENTITY = tl.constexpr(12)
-WEIGHT = tl.constexpr(13)  # three
-TWIN_SCALE = tl.constexpr(16)
-TWIN_WEIGHT = tl.constexpr(17)  # two
+SCALE = tl.constexpr(13)
+IDENTITY = tl.constexpr(14)
+WEIGHT = tl.constexpr(15)  # three
+TWIN_SCALE = tl.constexpr(18)
+TWIN_WEIGHT = tl.constexpr(19)  # two
 # The dispatcher adds:
-STEPS = tl.constexpr(19)  # along the sum; 0 when no tile is left
-MATRIX = tl.constexpr(20)
-ROW = tl.constexpr(21)  # in squares, of the first multiplier; the second has the row above
-COL = tl.constexpr(22)
-SQUARES = tl.constexpr(23)  # 1 if the second multiplier has nothing to do, else 2
-LEFT_FORM = tl.constexpr(24)
-RIGHT_FORM = tl.constexpr(25)
+STEPS = tl.constexpr(21)  # along the sum; 0 when no tile is left
+MATRIX = tl.constexpr(22)
+ROW = tl.constexpr(23)  # in squares, of the first multiplier; the second has the row above
+COL = tl.constexpr(24)
+SQUARES = tl.constexpr(25)  # 1 if the second multiplier has nothing to do, else 2
+LEFT_FORM = tl.constexpr(26)
+RIGHT_FORM = tl.constexpr(27)
 WIDTH = tl.constexpr(32)
 
 NONE = tl.constexpr(-1)

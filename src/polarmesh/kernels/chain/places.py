@@ -33,12 +33,3 @@ def steps_along(form: gl.tensor, line: gl.tensor, steps: gl.tensor) -> gl.tensor
     """For how many steps an operand's line of squares is stored along the sum. Then it turns."""
     to_diagonal = gl.minimum(2 * line + 2, steps)
     return gl.where(form == orders.TRIANGLE, to_diagonal, gl.where(form == orders.ALONG, steps, 0))
-
-
-@gluon.jit
-def steps_before(addend: gl.tensor, addends: gl.tensor, steps: gl.tensor) -> gl.tensor:
-    """Addends join the sum a few steps apart, while the other multiplier keeps the cores busy.
-
-    They join late, because tensor cores truncate what they add to a large sum.
-    """
-    return gl.maximum(steps - 3 * (addends - addend), 0)
