@@ -76,7 +76,8 @@ class FusedStep:
         self._device = device
         self._members: dict[int, _Member] = {}
         self._last_seen: dict[int, int] = {}
-        self._addresses: dict[int, tables.Addresses] = {}
+        self._order: NDArray[np.intp] | None = None
+        """Each member's place among the last call's works, if that call can be repeated."""
         self._steps = 0
         self._graph: _StepGraph | None = None
         self._in_users_graphs: list[_StepGraph] = []
@@ -84,7 +85,7 @@ class FusedStep:
     def __call__(
         self, works: Sequence[Work], settings: Sequence[Settings], scaling: LossScaling
     ) -> None:
-        self._steps += 1
+        self._steps, self._order = self._steps + 1, None
         addresses = {}
         for work in works:
             key, own, weights = id(work.parameter), settings[work.group], work.weights
@@ -102,23 +103,7 @@ class FusedStep:
                 del self._members[key], self._last_seen[key]
                 self._graph = None
 
-        self._addresses = addresses
-        self._run(settings, scaling)
-
-    def can_repeat(self) -> bool:
-        """Not while a parameter is absent, since only full steps count how long it has been."""
-        return len(self._addresses) == len(self._members) and not is_capturing(self._device)
-
-    def repeat(
-        self, gradients: Sequence[int], settings: Sequence[Settings], scaling: LossScaling
-    ) -> None:
-        """The last call's works again, with their gradients at these addresses."""
-        rows = zip(self._addresses.items(), gradients, strict=True)
-        self._addresses = {key: (gradient, *row[1:]) for (key, row), gradient in rows}
-        self._run(settings, scaling)
-
-    def _run(self, settings: Sequence[Settings], scaling: LossScaling) -> None:
-        rows = [self._addresses.get(key, tables.ABSENT) for key in self._members]
+        rows = [addresses.get(key, tables.ABSENT) for key in self._members]
         with triton_path.on_device(self._device):
             if is_capturing(self._device):
                 self._join_users_graph(rows, settings, scaling)
@@ -127,8 +112,23 @@ class FusedStep:
                 self._graph = None  # so that its scratch memory can be reused
                 self._graph = _StepGraph(list(self._members.values()), len(settings), self._device)
             self._graph.entries.send(rows)
-            self._graph.settings.send(settings, scaling)
-            self._graph.run()
+            self._graph.run(settings, scaling)
+        # Not while a parameter is absent, since only full steps count how long it has been.
+        if len(addresses) == len(self._members):
+            places = {key: place for place, key in enumerate(addresses)}
+            self._order = np.array([places[key] for key in self._members], dtype=np.intp)
+
+    def can_repeat(self) -> bool:
+        return self._order is not None and not is_capturing(self._device)
+
+    def repeat(
+        self, gradients: Sequence[int], settings: Sequence[Settings], scaling: LossScaling
+    ) -> None:
+        """The last call's works again, with their gradients at these addresses."""
+        assert self._graph is not None
+        with triton_path.on_device(self._device):
+            self._graph.entries.send_gradients(np.array(gradients, dtype=np.int64)[self._order])
+            self._graph.run(settings, scaling)
 
     def _join_users_graph(
         self, rows: Sequence[tables.Addresses], settings: Sequence[Settings], scaling: LossScaling
@@ -166,7 +166,8 @@ class _StepGraph:
         self._has_run = False
         self._captured: torch.cuda.CUDAGraph | None = None
 
-    def run(self) -> None:
+    def run(self, settings: Sequence[Settings], scaling: LossScaling) -> None:
+        self.settings.send(settings, scaling)
         if self._has_run and can_capture(self.entries.tensor.device):
             self._captured = self._captured or capture(self.lanes)
             self._captured.replay()

@@ -60,15 +60,25 @@ class EntryTable:
         """`members` says whose addresses each entry takes."""
         self._fixed = np.array(fixed, dtype=np.int64).reshape(-1, table.ENTRY_WIDTH.value)
         self._members = np.array(members, dtype=np.intp)
+        self._entries = self._fixed.copy()
         self._sent: Sequence[Addresses] = ()
         self.tensor = torch.empty(self._fixed.shape, dtype=torch.int64, device=device)
 
     def send(self, addresses: Sequence[Addresses]) -> None:
         if addresses != self._sent:
-            bases, entries = np.array(addresses, dtype=np.int64)[self._members], self._fixed.copy()
-            entries[:, : len(ABSENT)] = np.where(bases == 0, 0, bases + entries[:, : len(ABSENT)])
-            _upload(entries, self.tensor)
+            bases, width = np.array(addresses, dtype=np.int64)[self._members], len(ABSENT)
+            self._entries[:, :width] = np.where(bases == 0, 0, bases + self._fixed[:, :width])
+            _upload(self._entries, self.tensor)
             self._sent = addresses
+
+    def send_gradients(self, addresses: NDArray[np.int64]) -> None:
+        """What was last sent, but with every member's gradient at a new address."""
+        column = table.SOURCE.value
+        sources = addresses[self._members] + self._fixed[:, column]
+        if sources.tobytes() != self._entries[:, column].tobytes():
+            self._entries[:, column] = sources
+            _upload(self._entries, self.tensor)
+            self._sent = ()
 
 
 class SettingsTable:
