@@ -16,7 +16,7 @@ import triton.language as tl
 
 from polarmesh.kernels.launch import TRITON_DTYPES
 
-DTYPES = {tl.int32: torch.int32, tl.int64: torch.int64, tl.float64: torch.float64}
+DTYPES = {tl.int32: torch.int32, tl.uint32: torch.int64, tl.int64: torch.int64, tl.float64: torch.float64}
 DTYPES |= {theirs: ours for ours, theirs in TRITON_DTYPES.items()}
 
 
@@ -199,17 +199,18 @@ class Machine:
     def init(self, barrier, arrivals):
         self.barriers[barrier.flat.data_ptr()] = Barrier(arrivals)
 
-    def arrive(self, barrier):
-        self.barriers[barrier.flat.data_ptr()].arrive()
+    def arrive(self, barrier, pred):
+        if pred:
+            self.barriers[barrier.flat.data_ptr()].arrive()
         if self.random.random() < 0.3:
             threading.current_thread().pause()
 
     def expect(self, barrier, nbytes):
         self.barriers[barrier.flat.data_ptr()].arrive(1, nbytes)
 
-    def wait(self, barrier, phase):
+    def wait(self, barrier, phase, pred):
         barrier, phase = self.barriers[barrier.flat.data_ptr()], int(phase)
-        if barrier.phase == phase:
+        if pred and barrier.phase == phase:
             threading.current_thread().pause(lambda: barrier.phase != phase)
 
     def async_copy_global_to_shared(self, source, corner, barrier, box):
@@ -238,9 +239,9 @@ class Machine:
                 place, held = writes.pop()
                 place.copy_(held[: place.shape[0], : place.shape[1]])
 
-    def warpgroup_mma(self, left, right, sums, is_async):
+    def warpgroup_mma(self, left, right, sums, use_acc, is_async):
         later = Value(None)
-        threading.current_thread().products.append((later, left, right, sums))
+        threading.current_thread().products.append((later, left, right, sums if use_acc else Value(0.0)))
         return later
 
     def warpgroup_mma_wait(self, pending, deps):
@@ -283,12 +284,13 @@ WORDS = {
     "join": lambda a, b: Value(torch.stack([raw(a), raw(b)], -1)),
     "arange": lambda start, stop, layout: Value(torch.arange(start, stop, dtype=torch.int32)),
     "zeros": lambda shape, dtype, layout: Value(torch.zeros(shape, dtype=DTYPES[dtype])),
+    "zeros_like": lambda a: Value(torch.zeros_like(raw(a))),
     "load": Pointer.load,
     "store": Pointer.store,
-    "to_tensor": Value,
+    "to_tensor": lambda a: Value(raw(a)),
     "static_range": range,
     **{
-        name: getattr(tl, name) for name in ("float16", "float32", "int32", "int64", "pointer_type")
+        name: getattr(tl, name) for name in ("float16", "float32", "int32", "uint32", "int64", "pointer_type")
     },
     **dict.fromkeys(("multiple_of", "convert_layout", "num_warps"), same),
     **dict.fromkeys(("BlockedLayout", "SliceLayout", "MBarrierLayout"), same),
@@ -306,7 +308,7 @@ def translate(thing, language, modules):
         return language
     if hasattr(thing, "fn"):
         return types.FunctionType(
-            thing.fn.__code__, names_in(thing.fn.__globals__, language, modules)
+            thing.fn.__code__, names_in(thing.fn.__globals__, language, modules), argdefs=thing.fn.__defaults__
         )
     if isinstance(thing, types.FunctionType) and thing.__module__.startswith("triton"):
         return getattr(language, thing.__name__, thing)

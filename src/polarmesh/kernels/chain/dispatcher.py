@@ -64,20 +64,33 @@ def _in_rectangle(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> gl.tup
 
 
 @gluon.jit
-def _with_operands(words: gl.tensor, kind: gl.tensor, batch: Batch) -> gl.tensor:
+def _turn(form: gl.tensor, line: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    """A triangle has a line of squares as a row up to the diagonal, and as a column from there."""
+    return gl.where(form == orders.TRIANGLE, 2 * line + 2, gl.where(form == orders.ALONG, steps, 0))
+
+
+@gluon.jit
+def _with_operands(
+    words: gl.tensor, kind: gl.tensor, batch: Batch, row: gl.tensor, col: gl.tensor
+) -> gl.tensor:
     tall = batch.tall != 0
     short, long = gl.where(tall, batch.cols, batch.rows), gl.where(tall, batch.rows, batch.cols)
     left = gl.where(
         kind == orders.GRAM, gl.where(tall, orders.ACROSS, orders.ALONG), orders.TRIANGLE
     )
     right = left
+    slots = _field(words, orders.LEFT), _field(words, orders.RIGHT)
     if kind == orders.APPLY:
         left = gl.where(tall, orders.ALONG, orders.TRIANGLE)
         right = gl.where(tall, orders.TRIANGLE, orders.ACROSS)
         if tall:
-            factor, x = _field(words, orders.LEFT), _field(words, orders.RIGHT)
-            words = _with(_with(words, orders.LEFT, x), orders.RIGHT, factor)
-    words = _with(words, orders.STEPS, gl.cdiv(gl.where(kind == orders.GRAM, long, short), BOX))
+            words = _with(_with(words, orders.LEFT, slots[1]), orders.RIGHT, slots[0])
+    steps = gl.cdiv(gl.where(kind == orders.GRAM, long, short), BOX)
+    alike = (kind != orders.APPLY) & (slots[0] == slots[1])
+    words = _with(words, orders.WITHOUT_LEFT, gl.where(alike, row - col, orders.NONE))
+    for second in gl.static_range(2):
+        words = _with(words, orders.LEFT_TURN + second, _turn(left, row - second, steps))
+    words = _with(_with(words, orders.RIGHT_TURN, _turn(right, col, steps)), orders.STEPS, steps)
     return _with(_with(words, orders.LEFT_FORM, left), orders.RIGHT_FORM, right)
 
 
@@ -123,7 +136,7 @@ def dispatch(batch: Batch, mail: Ring, wanted: gl.shared_memory_descriptor) -> N
             matrix = first + within // triangle_tiles
             row, col = _in_triangle(within % triangle_tiles, side)
             paired = row > col
-        words = _corrected(_with_operands(words, kind, batch), batch, matrix)
+        words = _corrected(_with_operands(words, kind, batch, row, col), batch, matrix)
         words = _with(_with(_with(words, orders.MATRIX, matrix), orders.ROW, row), orders.COL, col)
         words = _with(words, orders.SQUARES, 1 + paired.to(gl.int32))
 

@@ -15,6 +15,7 @@ from polarmesh.kernels.chain.storer import store
 REGISTERS = 128
 """A thread's at launch. The single warps then give most of theirs to the multipliers."""
 
+OWN = gl.constexpr(int(__import__("os").environ.get("OWN", 4)))
 _SIZES = [
     "products", "count", "group", "triangle", "rows", "cols", "tall", "guessed", "target_rows",
     "target_cols",
@@ -46,9 +47,13 @@ def chain(
 ) -> None:
     """One binary serves every shape and program."""
     # These 14 slots of 16 KiB are all the shared memory that Hopper has.
-    lower, upper, common = rings.box_ring(5, 1), rings.box_ring(5, 1), rings.box_ring(4, 2)
+    lower, upper, common = (
+        rings.box_ring(OWN, 1),
+        rings.box_ring(OWN, 1),
+        rings.box_ring(14 - 2 * OWN, 2),
+    )
     mail, wanted = rings.mail_ring(4, 7), rings.barriers(1, 1)
-    lower_staged, upper_staged = rings.barriers(5, 1), rings.barriers(5, 1)
+    lower_staged, upper_staged = rings.barriers(8, 1), rings.barriers(8, 1)
     fence_async_shared()
 
     scratch = Scratch(x, squares, count, triangle)

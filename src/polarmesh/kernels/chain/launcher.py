@@ -13,7 +13,6 @@ from polarmesh.kernels.chain.sizes import BOX, Sharing, squares_of
 from polarmesh.kernels.launch import TRITON_DTYPES, Launch
 from polarmesh.kernels.launchers import Entries, Notes
 
-SHARE = 1
 _KINDS = {"gram": orders.GRAM, "symmetric": orders.SYMMETRIC, "apply": orders.APPLY}
 
 
@@ -91,7 +90,7 @@ def _words(link: Link, applies_before: int) -> tuple[int, ...]:
         words[int(field) : int(field) + len(values)] = values
 
     def put_result(scale_field: int, weight_field: int, result: Result) -> None:
-        put(scale_field, _bits(result.scale))
+        put(scale_field, _bits(result.scale * (orders.LIFT.value if result.slot is None else 1)))
         put(weight_field, *(_bits(weight / result.scale) for weight in result.weights))
 
     out, *twins = link.results
@@ -100,12 +99,10 @@ def _words(link: Link, applies_before: int) -> tuple[int, ...]:
     put(orders.RIGHT, link.right)
     put(orders.OUT, int(orders.NONE) if out.slot is None else out.slot)
     put(orders.TWIN, int(orders.NONE))
-    put(orders.ADDENDS, len(link.addends))
+    put(orders.ADDENDS, 0 if twins else len(link.addends))
     put(orders.ADDEND, *link.addends)
     put(orders.APPLIES_BEFORE, applies_before)
     put(orders.INPUTS, link.inputs)
-    put(orders.ALIKE, int(link.kind != "apply" and link.left == link.right) * SHARE)
-    put(orders.LENT, int(link.addends[:1] == (link.left,)) * SHARE)
     put(orders.IDENTITY, _bits(out.identity))
     put_result(orders.SCALE, orders.WEIGHT, out)
     for twin in twins:

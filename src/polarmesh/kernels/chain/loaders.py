@@ -39,9 +39,9 @@ def _load_steps(
     start: gl.tensor,
     stop: gl.tensor,
 ) -> gl.tensor:
-    form, plane, line = operand
+    form, plane, line, turn = operand
     for step in range(start, stop):
-        along = step < places.steps_along(form, line, stop)
+        along = step < turn
         if form == orders.TRIANGLE:
             row, col = gl.maximum(line, step // 2), gl.minimum(line, step // 2)
             square, k = places.square_of(scratch, plane, row, col), step % 2 * BOX
@@ -65,7 +65,8 @@ def load_right(
         plane = places.plane_of(
             scratch, word(mail, turn, orders.RIGHT), word(mail, turn, orders.MATRIX)
         )
-        operand = word(mail, turn, orders.RIGHT_FORM), plane, word(mail, turn, orders.COL)
+        form, line = word(mail, turn, orders.RIGHT_FORM), word(mail, turn, orders.COL)
+        operand = form, plane, line, word(mail, turn, orders.RIGHT_TURN)
         rings.signal(mail.empty, turn)
         notice = gl.maximum(steps - _NOTICE, 0)
         at = _load_steps(ring, at, scratch, operand, 0, notice)
@@ -88,18 +89,19 @@ def _load_square(
     scratch: Scratch, mail: Ring, turn: gl.tensor, ring: Ring, at: gl.tensor, square: Square
 ) -> gl.tensor:
     slot, matrix = word(mail, turn, orders.LEFT), word(mail, turn, orders.MATRIX)
-    operand = word(mail, turn, orders.LEFT_FORM), places.plane_of(scratch, slot, matrix), square.row
+    form, plane = word(mail, turn, orders.LEFT_FORM), places.plane_of(scratch, slot, matrix)
+    operand = form, plane, square.row, word(mail, turn, orders.LEFT_TURN + square.second)
     start = 0
-    for addend in range(square.lent, square.addends + 1):
+    for addend in range(square.addends + 1):
         stop = square.has_left * steps_before(square, addend)
         at = _load_steps(ring, at, scratch, operand, start, stop)
         start = stop
-        if addend < square.addends:  # in halves of columns, as if it were two steps
+        if addend < square.addends:
             place = _addend_place(scratch, mail, turn, square, addend)
             for half in range(2):
-                _fill(ring, at + half, scratch.squares, (place, 0, half * BOX), True)
+                _fill(ring, at + half, scratch.squares, (place, half * BOX, 0), False)
             at += 2
-    if square.twinned:  # in halves of rows, each of which a result then overwrites
+    if word(mail, turn, orders.TWIN) != orders.NONE:  # each result overwrites one addend
         for part in range(4):
             place = _addend_place(scratch, mail, turn, square, part % 2)
             _fill(ring, at + part, scratch.squares, (place, part // 2 * BOX, 0), False)

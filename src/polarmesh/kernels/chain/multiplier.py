@@ -1,4 +1,8 @@
-"""The four warps that compute a square, as an upper and a lower half."""
+"""The four warps that compute a square, as an upper and a lower half.
+
+Between two tiles the tensor cores idle, and every instruction misses the cache and takes about six
+cycles. So all that can be worked out beforehand is left to the dispatcher.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,11 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from polarmesh.kernels.chain import orders, places, results, rings
+from polarmesh.kernels.chain import orders, results, rings
 from polarmesh.kernels.chain.orders import BOX, SIDE
-from polarmesh.kernels.chain.results import BOX_SUMS, SUMS, Target
+from polarmesh.kernels.chain.results import SUMS, Target
 from polarmesh.kernels.chain.rings import Ring, number, word
-from polarmesh.kernels.chain.square import Square, slots_before_results, square_in, steps_before
+from polarmesh.kernels.chain.square import slots_before_results, square_in, steps_before
+
+SYNC = gl.constexpr(int(__import__("os").environ.get("SYNC", 0)))
 
 
 class _Operands(NamedTuple):
@@ -28,11 +34,11 @@ class _Operands(NamedTuple):
 
 
 @gluon.jit
-def _left(operands: _Operands, step: gl.tensor) -> gl.shared_memory_descriptor:
+def _wait(operands: _Operands, step: gl.tensor) -> gl.shared_memory_descriptor:
     """Wait for a step of both operands, and return the left one's two boxes."""
+    rings.wait(operands.own.full, operands.at + step, operands.has_left)
     rings.wait(operands.common.full, operands.common_at + step)
-    if operands.has_left != 0:
-        rings.wait(operands.own.full, operands.at + step)
+    if operands.has_left:
         boxes = rings.boxes(operands.own, operands.at + step)
     else:
         boxes = rings.boxes(operands.common, operands.common_at + step)
@@ -40,106 +46,98 @@ def _left(operands: _Operands, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _release(operands: _Operands, step: gl.tensor) -> None:
-    rings.signal(operands.common.empty, operands.common_at + step)
-    if operands.has_left != 0:
-        rings.signal(operands.own.empty, operands.at + step)
+def _release(operands: _Operands, step: gl.tensor, wanted: gl.tensor) -> None:
+    rings.signal(operands.common.empty, operands.common_at + step, wanted)
+    rings.signal(operands.own.empty, operands.at + step, wanted & operands.has_left)
+
+
+@gluon.jit
+def _start_step(
+    sums: gl.tuple,
+    left: gl.shared_memory_descriptor,
+    right: gl.shared_memory_descriptor,
+    left_along: gl.constexpr,
+    continued: gl.tensor,
+) -> gl.tuple:
+    if left_along:
+        above, below = left.index(0), left.index(1)
+    else:
+        above, below = left.index(0).permute((1, 0)), left.index(1).permute((1, 0))
+    pending = (
+        warpgroup_mma(above, right, sums[0], use_acc=continued, is_async=True),
+        warpgroup_mma(below, right, sums[1], use_acc=continued, is_async=True),
+    )
+    return warpgroup_mma_wait(0 if SYNC else 2, deps=pending)
 
 
 @gluon.jit
 def _multiply(
+    sums: gl.tuple, operands: _Operands, turns: gl.tuple, start: gl.tensor, stop: gl.tensor
+) -> gl.tuple:
+    """Add steps [start, stop). The right operand never turns after the left one does."""
+    upper, lower = sums
+    for step in range(start, stop):
+        left, at = _wait(operands, step), operands.common_at + step
+        along = rings.place(operands.common.slots, at).permute((1, 0))
+        across = rings.side_by_side(operands.common, at)
+        if step < turns[1]:
+            upper, lower = _start_step((upper, lower), left, along, True, step > 0)
+        elif step < turns[0]:
+            upper, lower = _start_step((upper, lower), left, across, True, step > 0)
+        else:
+            upper, lower = _start_step((upper, lower), left, across, False, step > 0)
+        if SYNC:
+            _release(operands, step, True)
+        else:
+            _release(operands, step - 1, step > start)
+    if not SYNC:
+        upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
+        _release(operands, stop - 1, stop > start)
+    return upper, lower
+
+
+@gluon.jit
+def _run(
     sums: gl.tuple,
     operands: _Operands,
-    start: gl.tensor,
-    stop: gl.tensor,
+    steps: gl.tuple,
     left_along: gl.constexpr,
     right_along: gl.constexpr,
 ) -> gl.tuple:
     upper, lower = sums
+    start, stop = steps
     if start < stop:
         for step in range(start, stop):
-            left, at = _left(operands, step), operands.common_at + step
-            if left_along:
-                above, below = left.index(0), left.index(1)
-            else:
-                above, below = left.index(0).permute((1, 0)), left.index(1).permute((1, 0))
+            left, at = _wait(operands, step), operands.common_at + step
             if right_along:
                 right = rings.place(operands.common.slots, at).permute((1, 0))
             else:
                 right = rings.side_by_side(operands.common, at)
-            pending = (
-                warpgroup_mma(above, right, upper, is_async=True),
-                warpgroup_mma(below, right, lower, is_async=True),
-            )
-            upper, lower = warpgroup_mma_wait(2, deps=pending)
-            if step > start:
-                _release(operands, step - 1)
+            upper, lower = _start_step((upper, lower), left, right, left_along, step > 0)
+            _release(operands, step - 1, step > start)
         upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
-        _release(operands, stop - 1)
+        _release(operands, stop - 1, True)
     return upper, lower
 
 
 @gluon.jit
-def _addend_slots(
-    operands: _Operands, square: Square, addend: gl.tensor, step: gl.tensor
+def _multiply3(
+    sums: gl.tuple, operands: _Operands, turns: gl.tuple, start: gl.tensor, stop: gl.tensor
 ) -> gl.tuple:
-    """Wait for an addend that joins before `step`, and return its two halves of columns."""
-    if addend < square.lent:
-        # A last square may have one step. The rest of it is padding, and gets that step again.
-        halves = _left(operands, step), _left(operands, gl.minimum(step + 1, square.steps - 1))
-    else:
-        at = operands.at + square.has_left * step
-        rings.wait(operands.own.full, at)
-        rings.wait(operands.own.full, at + 1)
-        halves = rings.boxes(operands.own, at), rings.boxes(operands.own, at + 1)
-    return halves
+    one = gl.minimum(gl.maximum(turns[1], start), stop)
+    both = gl.minimum(gl.maximum(turns[0], start), stop)
+    sums = _run(sums, operands, (start, one), True, True)
+    sums = _run(sums, operands, (one, both), True, False)
+    return _run(sums, operands, (both, stop), False, False)
 
 
 @gluon.jit
-def _add(sums: gl.tensor, weights: gl.tuple, halves: gl.tuple, box: gl.constexpr) -> gl.tensor:
-    parts = results.split_columns(sums)
-    first = parts[0] + weights[0] * halves[0].index(box).load(BOX_SUMS).to(gl.float32)
-    second = parts[1] + weights[1] * halves[1].index(box).load(BOX_SUMS).to(gl.float32)
-    joined = gl.join(first, second).permute(0, 2, 1).reshape(BOX, SIDE)
-    return gl.convert_layout(joined, SUMS, assert_trivial=True)
-
-
-@gluon.jit
-def _sum(
-    square: Square,
-    mail: Ring,
-    turn: gl.tensor,
-    own: Ring,
-    at: gl.tensor,
-    common: Ring,
-    common_at: gl.tensor,
-) -> gl.tuple:
-    """The product and the addends that join it on the way."""
-    # The right operand never turns after the left one does.
-    left_turns = places.steps_along(word(mail, turn, orders.LEFT_FORM), square.row, square.steps)
-    right_turns = places.steps_along(word(mail, turn, orders.RIGHT_FORM), square.col, square.steps)
-    upper, lower = gl.zeros([BOX, SIDE], gl.float32, SUMS), gl.zeros([BOX, SIDE], gl.float32, SUMS)
-    start = 0
-    for addend in range(square.addends + 1):
-        operands = _Operands(own, at, common, common_at, square.has_left)
-        stop = steps_before(square, addend)
-        one_turned = gl.minimum(gl.maximum(right_turns, start), stop)
-        both_turned = gl.minimum(gl.maximum(left_turns, start), stop)
-        sums = _multiply((upper, lower), operands, start, one_turned, True, True)
-        sums = _multiply(sums, operands, one_turned, both_turned, True, False)
-        upper, lower = _multiply(sums, operands, both_turned, stop, False, False)
-        start = stop
-        if addend < square.addends:
-            weight = number(mail, turn, orders.WEIGHT + addend)
-            weights = weight, gl.where(2 * square.col + 1 < square.steps, weight, 0.0)
-            halves = _addend_slots(operands, square, addend, stop)
-            upper, lower = _add(upper, weights, halves, 0), _add(lower, weights, halves, 1)
-            fence_async_shared()
-            if addend >= square.lent:
-                rings.signal(own.empty, at + square.has_left * stop)
-                rings.signal(own.empty, at + square.has_left * stop + 1)
-                at += 2
-    return upper, lower
+def _add(sums: gl.tensor, weight: gl.tensor, own: Ring, at: gl.tensor) -> gl.tensor:
+    rings.wait(own.full, at)
+    addend = rings.side_by_side(own, at).load(SUMS)
+    fence_async_shared()
+    rings.signal(own.empty, at)
+    return sums + weight * addend.to(gl.float32)
 
 
 @gluon.jit
@@ -155,31 +153,49 @@ def multiply(
     stepping: gl.constexpr,
 ) -> None:
     turn, at, common_at, halves = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    # A tile's first step overwrites them.
+    upper, lower = gl.zeros([BOX, SIDE], gl.float32, SUMS), gl.zeros([BOX, SIDE], gl.float32, SUMS)
     steps = rings.receive(mail, turn)
     while steps > 0:
         if second < word(mail, turn, orders.SQUARES):
             square = square_in(mail, turn, second)
-            sums = _sum(square, mail, turn, own, at, common, common_at)
-            at += slots_before_results(square)
-            if square.twinned:
-                for half in gl.static_range(2):
-                    results.stage_twins(sums[half], mail, turn, own, at + 2 * half)
-                    results.hand_over(staged, halves + half)
+            turns = word(mail, turn, orders.LEFT_TURN + second), word(mail, turn, orders.RIGHT_TURN)
+            start, first_at = 0, at
+            for addend in range(square.addends + 1):
+                operands = _Operands(own, at, common, common_at, square.has_left != 0)
+                stop = steps_before(square, addend)
+                if SYNC:
+                    upper, lower = _multiply((upper, lower), operands, turns, start, stop)
+                else:
+                    upper, lower = _multiply3((upper, lower), operands, turns, start, stop)
+                start = stop
+                if addend < square.addends:
+                    weight = number(mail, turn, orders.WEIGHT + addend)
+                    upper = _add(upper, weight, own, at + square.has_left * stop)
+                    lower = _add(lower, weight, own, at + square.has_left * stop + 1)
+                    at += 2
+            at = first_at + slots_before_results(square)
+            if word(mail, turn, orders.TWIN) != orders.NONE:
+                results.stage_twins((upper, lower), mail, turn, own, at, staged, halves)
+                upper, lower = gl.zeros_like(upper), gl.zeros_like(lower)
                 at, halves = at + 4, halves + 2
             else:
-                last = word(mail, turn, orders.OUT) == orders.NONE
-                scale = number(mail, turn, orders.SCALE) * gl.where(last, results.LIFT, 1.0)
+                stored = word(mail, turn, orders.OUT) != orders.NONE
+                scale = number(mail, turn, orders.SCALE)
                 identity = gl.where(
                     square.row == square.col, number(mail, turn, orders.IDENTITY), 0.0
                 )
-                for half in gl.static_range(2):
-                    results.stage(sums[half], scale, identity, half, own, at + half)
-                    if not last:
-                        results.hand_over(staged, halves)
-                        halves += 1
-                if last:
+                results.stage(upper, scale, identity, 0, own, at)
+                results.hand_over(staged, halves, stored)
+                results.stage(lower, scale, identity, 1, own, at + 1)
+                results.hand_over(staged, halves + 1, stored)
+                if stored:
+                    halves += 2
+                else:
                     corner = word(mail, turn, orders.MATRIX), square.row, square.col
                     results.deliver(target, corner, own, at, dtype, aligned, stepping)
+                    # Saying that the sums are dead frees their registers for the delivery.
+                    upper, lower = gl.zeros_like(upper), gl.zeros_like(lower)
                 at += 2
         else:
             for step in range(steps):

@@ -8,26 +8,27 @@ LEFT = tl.constexpr(1)  # each matrix is given by its slot, among the X or the n
 RIGHT = tl.constexpr(2)
 OUT = tl.constexpr(3)  # NONE to deliver the result to the entries
 TWIN = tl.constexpr(4)  # NONE, or a second combination of the product and its two addends
-ADDENDS = tl.constexpr(5)  # how many
+ADDENDS = tl.constexpr(5)  # how many join the sum on the way; twins take theirs at the end
 ADDEND = tl.constexpr(6)  # three slots
 APPLIES_BEFORE = tl.constexpr(9)
 INPUTS = tl.constexpr(10)  # how many operands are the batch's input, whose norm may be a guess
-ALIKE = tl.constexpr(11)  # 1 if the operands are one matrix
-LENT = tl.constexpr(12)  # 1 if the first addend is the left operand
 # The bits of fp32 numbers. The result is scale * (product + sum(weight * addend)) + identity * I.
-SCALE = tl.constexpr(13)
-IDENTITY = tl.constexpr(14)
-WEIGHT = tl.constexpr(15)  # three
-TWIN_SCALE = tl.constexpr(18)
-TWIN_WEIGHT = tl.constexpr(19)  # two
+SCALE = tl.constexpr(11)
+IDENTITY = tl.constexpr(12)
+WEIGHT = tl.constexpr(13)  # three
+TWIN_SCALE = tl.constexpr(16)
+TWIN_WEIGHT = tl.constexpr(17)  # two
 # The dispatcher adds:
-STEPS = tl.constexpr(21)  # along the sum; 0 when no tile is left
-MATRIX = tl.constexpr(22)
-ROW = tl.constexpr(23)  # in squares, of the first multiplier; the second has the row above
-COL = tl.constexpr(24)
-SQUARES = tl.constexpr(25)  # 1 if the second multiplier has nothing to do, else 2
-LEFT_FORM = tl.constexpr(26)
-RIGHT_FORM = tl.constexpr(27)
+STEPS = tl.constexpr(19)  # along the sum; 0 when no tile is left
+MATRIX = tl.constexpr(20)
+ROW = tl.constexpr(21)  # in squares, of the first multiplier; the second has the row above
+COL = tl.constexpr(22)
+SQUARES = tl.constexpr(23)  # 1 if the second multiplier has nothing to do, else 2
+WITHOUT_LEFT = tl.constexpr(24)  # which multiplier, if either, has the right operand as its left
+LEFT_FORM = tl.constexpr(25)
+RIGHT_FORM = tl.constexpr(26)
+LEFT_TURN = tl.constexpr(27)  # two: the step from which the operand is stored across the sum
+RIGHT_TURN = tl.constexpr(29)
 WIDTH = tl.constexpr(32)
 
 NONE = tl.constexpr(-1)
@@ -40,6 +41,8 @@ ALONG = tl.constexpr(0)  # an X whose rows run along the sum
 ACROSS = tl.constexpr(1)
 TRIANGLE = tl.constexpr(2)
 
+# The last result crosses shared memory in fp16, so it goes scaled clear of the subnormals.
+LIFT = tl.constexpr(1024.0)
 MOST_PRODUCTS = tl.constexpr(32)
 SIDE = tl.constexpr(128)
 BOX = tl.constexpr(64)  # the side of what one copy moves, and the length of a step

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from polarmesh.kernels.chain import orders
-
 
 class Scratch(NamedTuple):
     x: Any
@@ -26,10 +24,3 @@ def plane_of(scratch: Scratch, slot: gl.tensor, matrix: gl.tensor) -> gl.tensor:
 @gluon.jit
 def square_of(scratch: Scratch, plane: gl.tensor, row: gl.tensor, col: gl.tensor) -> gl.tensor:
     return plane * scratch.triangle + row * (row + 1) // 2 + col
-
-
-@gluon.jit
-def steps_along(form: gl.tensor, line: gl.tensor, steps: gl.tensor) -> gl.tensor:
-    """For how many steps an operand's line of squares is stored along the sum. Then it turns."""
-    to_diagonal = gl.minimum(2 * line + 2, steps)
-    return gl.where(form == orders.TRIANGLE, to_diagonal, gl.where(form == orders.ALONG, steps, 0))

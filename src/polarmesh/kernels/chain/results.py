@@ -12,9 +12,7 @@ from polarmesh.kernels.chain.orders import BOX, SIDE
 from polarmesh.kernels.chain.rings import Ring, number
 
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-# The result crosses shared memory in fp16, so it goes scaled clear of the subnormals.
-LIFT = gl.constexpr(1024.0)
+_BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
 
 class Target(NamedTuple):
@@ -25,10 +23,10 @@ class Target(NamedTuple):
 
 
 @gluon.jit
-def split_columns(sums: gl.tensor) -> gl.tuple:
+def _split_columns(sums: gl.tensor) -> gl.tuple:
     left, right = gl.split(sums.reshape(BOX, 2, BOX).permute(0, 2, 1))
-    left = gl.convert_layout(left, BOX_SUMS, assert_trivial=True)
-    return left, gl.convert_layout(right, BOX_SUMS, assert_trivial=True)
+    left = gl.convert_layout(left, _BOX_SUMS, assert_trivial=True)
+    return left, gl.convert_layout(right, _BOX_SUMS, assert_trivial=True)
 
 
 @gluon.jit
@@ -50,26 +48,42 @@ def stage(
 
 
 @gluon.jit
-def stage_twins(sums: gl.tensor, mail: Ring, turn: gl.tensor, own: Ring, at: gl.tensor) -> None:
-    """Box by box, or the sums and both addends would not fit in registers."""
+def stage_twins(
+    sums: gl.tuple,
+    mail: Ring,
+    turn: gl.tensor,
+    own: Ring,
+    at: gl.tensor,
+    staged: gl.shared_memory_descriptor,
+    halves: gl.tensor,
+) -> None:
+    """Box by box, in a real loop: moving the sums along costs less than fetching four bodies."""
     scale, twin_scale = number(mail, turn, orders.SCALE), number(mail, turn, orders.TWIN_SCALE)
     weights = number(mail, turn, orders.WEIGHT), number(mail, turn, orders.WEIGHT + 1)
     twins = number(mail, turn, orders.TWIN_WEIGHT), number(mail, turn, orders.TWIN_WEIGHT + 1)
-    parts = split_columns(sums)
-    rings.wait(own.full, at)
-    rings.wait(own.full, at + 1)
-    for box in gl.static_range(2):
-        part = parts[box]
-        first, second = rings.boxes(own, at).index(box), rings.boxes(own, at + 1).index(box)
-        a, b = first.load(BOX_SUMS).to(gl.float32), second.load(BOX_SUMS).to(gl.float32)
+    part, second_part = _split_columns(sums[0])
+    third_part, fourth_part = _split_columns(sums[1])
+    for box in range(4):
+        slot = at + box // 2 * 2
+        rings.wait(own.full, slot)
+        rings.wait(own.full, slot + 1)
+        first, second = (
+            rings.boxes(own, slot).index(box % 2),
+            rings.boxes(own, slot + 1).index(box % 2),
+        )
+        a, b = first.load(_BOX_SUMS).to(gl.float32), second.load(_BOX_SUMS).to(gl.float32)
         first.store((scale * (part + weights[0] * a + weights[1] * b)).to(gl.float16))
         second.store((twin_scale * (part + twins[0] * a + twins[1] * b)).to(gl.float16))
+        hand_over(staged, halves + box // 2, box % 2 == 1)
+        part, second_part, third_part = second_part, third_part, fourth_part
 
 
 @gluon.jit
-def hand_over(staged: gl.shared_memory_descriptor, halves: gl.tensor) -> None:
+def hand_over(
+    staged: gl.shared_memory_descriptor, halves: gl.tensor, wanted: gl.tensor = True
+) -> None:
     fence_async_shared()
-    rings.signal(staged, halves)
+    rings.signal(staged, halves, wanted)
 
 
 @gluon.jit
@@ -94,7 +108,7 @@ def deliver(
         for piece in range(pieces):
             down = row * SIDE + half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, layout))
             across = col * SIDE + piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))
-            tile = staged.index(piece).load(layout).to(gl.float32) * (1.0 / LIFT)
+            tile = staged.index(piece).load(layout).to(gl.float32) * (1.0 / orders.LIFT)
             place = down, across
             table.deliver(target.entries, verdicts, matrix, place, shape, tile, dtype, aligned)
         fence_async_shared()

@@ -47,14 +47,20 @@ def mail_ring(count: gl.constexpr, readers: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def place(of: gl.shared_memory_descriptor, at: gl.tensor) -> gl.shared_memory_descriptor:
-    """The slot or barrier at a position."""
-    return of.index(at % of.shape[0])
+def _lap_and_place(at: gl.tensor, length: gl.constexpr) -> gl.tuple:
+    unsigned = gl.to_tensor(at).to(gl.uint32)  # which divides in fewer instructions
+    return (unsigned // length).to(gl.int32), (unsigned % length).to(gl.int32)
 
 
 @gluon.jit
-def wait(of: gl.shared_memory_descriptor, at: gl.tensor) -> None:
-    mbarrier.wait(place(of, at), at // of.shape[0] % 2)
+def place(of: gl.shared_memory_descriptor, at: gl.tensor) -> gl.shared_memory_descriptor:
+    """The slot or barrier at a position."""
+    return of.index(_lap_and_place(at, of.shape[0])[1])
+
+
+@gluon.jit
+def wait(of: gl.shared_memory_descriptor, at: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.wait(place(of, at), _lap_and_place(at, of.shape[0])[0] & 1, wanted)
 
 
 @gluon.jit
@@ -63,9 +69,9 @@ def wait_for_room(ring: Ring, at: gl.tensor) -> None:
 
 
 @gluon.jit
-def signal(of: gl.shared_memory_descriptor, at: gl.tensor) -> None:
+def signal(of: gl.shared_memory_descriptor, at: gl.tensor, wanted: gl.tensor = True) -> None:
     synchronise()  # one thread arrives for all
-    mbarrier.arrive(place(of, at))
+    mbarrier.arrive(place(of, at), pred=wanted)
 
 
 @gluon.jit
@@ -86,7 +92,7 @@ def side_by_side(ring: Ring, at: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def word(mail: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
     everyone: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    at = turn % mail.full.shape[0] * orders.WIDTH + field
+    at = _lap_and_place(turn, mail.full.shape[0])[1] * orders.WIDTH + field
     return gl.sum(mail.slots.index(at).load(everyone), 0)
 
 

@@ -1,7 +1,7 @@
 """One multiplier's share of a tile, and the slots that it takes in the multiplier's own ring.
 
 They are the steps of the left operand, with two for each addend in between, and then two for each
-result. L2 is what limits the chain, so nothing is loaded that is in a ring already.
+result.
 """
 
 from typing import Any, NamedTuple
@@ -12,38 +12,43 @@ from triton.experimental.gluon import language as gl
 from polarmesh.kernels.chain import orders
 from polarmesh.kernels.chain.rings import Ring, word
 
+STAGGER = gl.constexpr(int(__import__("os").environ.get("STAGGER", 0)))
+
 
 class Square(NamedTuple):
     row: Any
     col: Any
     steps: Any
     has_left: Any
-    """0 on the diagonal of a matrix times its own transpose, where the right operand serves twice."""
-    twinned: Any
+    """0 on the diagonal of a matrix times its own transpose: the right operand serves as both."""
     addends: Any
-    """Those that join the sum on the way. Twins take theirs at the end, in their results' slots."""
-    lent: Any
-    """1 if the first addend is the left operand, and is taken from that operand's slots."""
+    second: Any
 
 
 @gluon.jit
 def square_in(mail: Ring, turn: gl.tensor, second: gl.constexpr) -> Square:
-    row, col = word(mail, turn, orders.ROW) - second, word(mail, turn, orders.COL)
-    has_left = gl.where(row == col, 1 - word(mail, turn, orders.ALIKE), 1)
-    twinned = word(mail, turn, orders.TWIN) != orders.NONE
-    addends = gl.where(twinned, 0, word(mail, turn, orders.ADDENDS))
-    lent = gl.where(twinned, 0, word(mail, turn, orders.LENT))
-    return Square(row, col, word(mail, turn, orders.STEPS), has_left, twinned, addends, lent)
+    """What a warp does not use of it costs nothing."""
+    return Square(
+        word(mail, turn, orders.ROW) - second,
+        word(mail, turn, orders.COL),
+        word(mail, turn, orders.STEPS),
+        (word(mail, turn, orders.WITHOUT_LEFT) != second).to(gl.int32),
+        word(mail, turn, orders.ADDENDS),
+        second,
+    )
 
 
 @gluon.jit
 def steps_before(square: Square, addend: gl.tensor) -> gl.tensor:
-    """Addends join a few steps apart, while the other multiplier keeps the tensor cores busy."""
-    after_loan = square.lent * gl.minimum(2 * square.col + 2, square.steps)
-    spaced = gl.maximum(square.steps - 3 * (square.addends - addend), after_loan)
-    return gl.where(addend < square.lent, 2 * square.col, spaced)
+    """Addends join a few steps apart, and late: tensor cores truncate what they add to a sum."""
+    if STAGGER == 0:
+        return gl.maximum(square.steps - 3 * (square.addends - addend), 1)
+    else:
+        return gl.maximum(
+            square.steps - gl.maximum(4 * (square.addends - addend) - 2 * square.second, 0), 1
+        )
 
 
 @gluon.jit
 def slots_before_results(square: Square) -> gl.tensor:
-    return square.has_left * square.steps + 2 * (square.addends - square.lent)
+    return square.has_left * square.steps + 2 * square.addends

@@ -30,7 +30,10 @@ def _store_half(
     half: gl.tensor,
 ) -> gl.tensor:
     """Of the result, and of its twin if it has one."""
-    results, matrix = 1 + square.twinned.to(gl.int32), word(mail, turn, orders.MATRIX)
+    results, matrix = (
+        gl.where(word(mail, turn, orders.TWIN) == orders.NONE, 1, 2),
+        word(mail, turn, orders.MATRIX),
+    )
     for result in range(results):
         plane = places.plane_of(scratch, word(mail, turn, orders.OUT + result), matrix)
         if word(mail, turn, orders.KIND) == orders.APPLY:
