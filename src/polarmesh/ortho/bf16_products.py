@@ -1,6 +1,6 @@
 """A program's products in bf16 on a CPU, which can add one term to a product before it rounds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,12 +12,12 @@ SPARE = -1
 """Among a program's places, the key of `spare_elements` of room for each matrix."""
 
 # Smaller blocks cost more in copies than they save. AMX multiplies faster, and copies no faster.
-_SMALLEST_BLOCK, _SMALLEST_AMX_BLOCK = 96, 512
+_SMALLEST_BLOCK, _SMALLEST_AMX_BLOCK = 96, 1024
 _MOST_STRIPS = 8
 
 
 def spare_elements(short: int, long: int) -> int:
-    return short * long + short * short // 2 if _strip_count(short) > 1 else 0
+    return short * max(long, 2 * short) + short * short // 2 if _strip_count(short) > 1 else 0
 
 
 def multiply(
@@ -27,7 +27,7 @@ def multiply(
     left, right = product.operands(matrices, tall)
     addends = [matrices[number] for number in product.addends]
     count, side, depth = left.shape
-    by_blocks = product.left == product.right and _strip_count(side) > 1
+    by_blocks = product.symmetric and _strip_count(side) > 1
     results = {}
     for output in product.outputs:
         total = places.get(output.target)
@@ -37,7 +37,8 @@ def multiply(
         if by_blocks:
             spare = places.get(SPARE)
             spare = left.new_empty(count, spare_elements(side, depth)) if spare is None else spare
-            _square_by_blocks(total, first, weight, left, output.scale, spare.flatten())
+            operands = (left,) if product.left == product.right else (left, right.mT)
+            _add_by_blocks(total, first, weight, operands, output.scale, spare.flatten())
         else:
             torch.baddbmm(first, left, right, beta=weight, alpha=output.scale, out=total)
         if len(addends) > 1 or output.identity:
@@ -56,30 +57,32 @@ def _strip_count(side: int) -> int:
 ALIGN = 64
 
 
-def _square_by_blocks(
-    total: Tensor, addend: Tensor, weight: float, x: Tensor, scale: float, spare: Tensor
+def _add_by_blocks(
+    total: Tensor, addend: Tensor, weight: float, operands: Sequence[Tensor], scale: float, spare: Tensor
 ) -> None:
-    """total <- weight * addend + scale * x @ x^T from one triangle: torch has no such product.
+    """total <- weight * addend + scale * A @ B^T from one triangle: torch has no such product.
 
-    The blocks on one diagonal, of all matrices, are one batch: each call costs as much as a block.
+    `operands` are A and B, or one for both. The blocks on one diagonal, of all matrices, are one
+    batch, since a call costs about as much as a block.
     """
-    count, side, depth = x.shape
+    count, side, depth = operands[0].shape
     strips = _strip_count(side)
-    height = side // strips
-    room, block_room = spare[: x.numel()], spare[x.numel() :]
-    if x.stride(2) == 1:
-        rows = room.view(strips, count, height, depth)
-    else:
-        rows = room.view(strips, count, depth, height).mT
-    rows.copy_(x.unflatten(1, (strips, height)).transpose(0, 1))
+    height, cut = side // strips, []
+    for operand in operands:
+        room, spare = spare[: operand.numel()], spare[operand.numel() :]
+        if operand.stride(2) == 1:
+            rows = room.view(strips, count, height, depth)
+        else:
+            rows = room.view(strips, count, depth, height).mT
+        cut.append(rows.copy_(operand.unflatten(1, (strips, height)).transpose(0, 1)))
 
     def diagonal(matrices: Tensor, below: int) -> Tensor:
         grid = matrices.view(count, strips, height, strips, height)
         return grid.diagonal(-below, 1, 3).permute(3, 0, 1, 2)
 
     for below in range(strips):
-        lower, upper = rows[below:], rows[: strips - below]
-        blocks = block_room[: len(lower) * count * height**2].view(-1, count, height, height)
+        lower, upper = cut[0][below:], cut[-1][: strips - below]
+        blocks = spare[: len(lower) * count * height**2].view(-1, count, height, height)
         if weight:
             blocks.copy_(diagonal(addend, below))
         blocks.flatten(0, 1).baddbmm_(

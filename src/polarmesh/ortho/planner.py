@@ -42,16 +42,18 @@ def plan(
     """The plan for a `short` x `long` matrix, or None if the precision is too low for the schedule.
 
     The form is picked by shape alone, as the GPU would pick it, so that every device and precision
-    that can run it computes the same polynomial.
+    that can run it computes the same polynomial. Another takes the cheapest that it can run.
     """
 
     def gpu_cost(form: tuple[Step, ...]) -> float:
         found = _cheapest(schedule, form, short, long, rounding.FP16, TRITON)
         return found.cost if found else float("inf")
 
-    forms = sorted(schedule.forms, key=gpu_cost) if schedule.alternatives else schedule.forms
-    plans = (_cheapest(schedule, form, short, long, roundoff, processor) for form in forms)
-    return next(filter(None, plans), None)
+    usual = min(schedule.forms, key=gpu_cost) if schedule.alternatives else schedule.steps
+    if found := _cheapest(schedule, usual, short, long, roundoff, processor):
+        return found
+    others = (_cheapest(schedule, form, short, long, roundoff, processor) for form in schedule.forms)
+    return min(filter(None, others), key=lambda candidate: candidate.cost, default=None)
 
 
 def kernel_plan(schedule: Schedule, shape: Sequence[int]) -> Plan | None:

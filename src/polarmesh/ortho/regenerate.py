@@ -15,8 +15,10 @@ def design_default() -> Schedule:
         fit_form([[9], [17], [17]], 1.15e-3, rounding.FP16),
         # Two passes of the Gram iteration, for long ones.
         fit_form([[3, 17], [3, 17]], 1.25e-3, rounding.FP16),
-        # The least memory traffic, and the one that is stable in bf16.
+        # The least memory traffic, and stable in bf16.
         fit_form([[5], [9], [9], [9]], 1e-3, rounding.BF16),
+        # For long matrices in bf16.
+        fit_form([[3, 9], [3, 9], [9]], 1e-3, rounding.BF16),
     )
     return Schedule(first, tuple(others), tolerance=0.17)
 
