@@ -63,6 +63,7 @@ def compile_together(lanes: Lanes, device: torch.device) -> None:
     new = [launch for variant, launch in variants.items() if variant not in _COMPILED]
     if len(new) < 2:
         return
+    new.sort(key=lambda launch: not launch.kernel.is_gluon())  # the chain takes the longest
 
     def build(launch: Launch) -> None:
         with torch.cuda.device(device):
