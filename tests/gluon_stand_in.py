@@ -39,6 +39,9 @@ class Value:
     def __getitem__(self, index):
         return Value(self.data[index])
 
+    def item(self):
+        return Value(self.data.item())
+
     def reshape(self, *shape):
         return Value(self.data.reshape(shape))
 
@@ -54,7 +57,7 @@ class Value:
         return Value(torch.as_tensor(self.data).to(DTYPES[dtype]))
 
 
-for name in "add sub mul floordiv mod and_ lt le gt ge eq ne".split():
+for name in "add sub mul floordiv mod and_ or_ rshift lt le gt ge eq ne".split():
     op, name = getattr(operator, name), name.rstrip("_")
     setattr(Value, f"__{name}__", lambda a, b, op=op: Value(op(a.data, raw(b))))
     setattr(Value, f"__r{name}__", lambda a, b, op=op: Value(op(raw(b), a.data)))

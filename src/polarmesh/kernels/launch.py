@@ -70,8 +70,11 @@ def compile_together(lanes: Lanes, device: torch.device) -> None:
             compiled = launch.kernel.warmup(grid=(1,), **launch.arguments, **launch.options)
             compiled[1, 1, 1]  # builds its launcher and loads it
 
-    triton.runtime.driver.active.get_current_target()  # starts the driver once, on this thread
     with ThreadPoolExecutor(min(len(new), os.cpu_count() or 1)) as pool:
+        # Triton hashes its own files and builds its driver on first use, in every thread that asks.
+        hashed = pool.submit(getattr(triton.runtime.cache, "triton_key", lambda: None))
+        triton.runtime.driver.active.get_current_target()
+        hashed.result()
         list(pool.map(build, new))
     _COMPILED.update(variants)
 

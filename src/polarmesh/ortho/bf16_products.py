@@ -58,7 +58,12 @@ ALIGN = 64
 
 
 def _add_by_blocks(
-    total: Tensor, addend: Tensor, weight: float, operands: Sequence[Tensor], scale: float, spare: Tensor
+    total: Tensor,
+    addend: Tensor,
+    weight: float,
+    operands: Sequence[Tensor],
+    scale: float,
+    spare: Tensor,
 ) -> None:
     """total <- weight * addend + scale * A @ B^T from one triangle: torch has no such product.
 

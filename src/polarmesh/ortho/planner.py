@@ -52,7 +52,9 @@ def plan(
     usual = min(schedule.forms, key=gpu_cost) if schedule.alternatives else schedule.steps
     if found := _cheapest(schedule, usual, short, long, roundoff, processor):
         return found
-    others = (_cheapest(schedule, form, short, long, roundoff, processor) for form in schedule.forms)
+    others = (
+        _cheapest(schedule, form, short, long, roundoff, processor) for form in schedule.forms
+    )
     return min(filter(None, others), key=lambda candidate: candidate.cost, default=None)
 
 

@@ -64,34 +64,25 @@ def _in_rectangle(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> gl.tup
 
 
 @gluon.jit
-def _turn(form: gl.tensor, line: gl.tensor, steps: gl.tensor) -> gl.tensor:
-    """A triangle has a line of squares as a row up to the diagonal, and as a column from there."""
-    return gl.where(form == orders.TRIANGLE, 2 * line + 2, gl.where(form == orders.ALONG, steps, 0))
-
-
-@gluon.jit
 def _with_operands(
     words: gl.tensor, kind: gl.tensor, batch: Batch, row: gl.tensor, col: gl.tensor
 ) -> gl.tensor:
-    tall = batch.tall != 0
-    short, long = gl.where(tall, batch.cols, batch.rows), gl.where(tall, batch.rows, batch.cols)
-    left = gl.where(
-        kind == orders.GRAM, gl.where(tall, orders.ACROSS, orders.ALONG), orders.TRIANGLE
-    )
-    right = left
-    slots = _field(words, orders.LEFT), _field(words, orders.RIGHT)
-    if kind == orders.APPLY:
-        left = gl.where(tall, orders.ALONG, orders.TRIANGLE)
-        right = gl.where(tall, orders.TRIANGLE, orders.ACROSS)
-        if tall:
-            words = _with(_with(words, orders.LEFT, slots[1]), orders.RIGHT, slots[0])
-    steps = gl.cdiv(gl.where(kind == orders.GRAM, long, short), BOX)
-    alike = (kind != orders.APPLY) & (slots[0] == slots[1])
+    tall, gram, applies = batch.tall != 0, kind == orders.GRAM, kind == orders.APPLY
+    left, right = _field(words, orders.LEFT), _field(words, orders.RIGHT)
+    alike = (left == right) & (kind != orders.APPLY)
     words = _with(words, orders.WITHOUT_LEFT, gl.where(alike, row - col, orders.NONE))
-    for second in gl.static_range(2):
-        words = _with(words, orders.LEFT_TURN + second, _turn(left, row - second, steps))
-    words = _with(_with(words, orders.RIGHT_TURN, _turn(right, col, steps)), orders.STEPS, steps)
-    return _with(_with(words, orders.LEFT_FORM, left), orders.RIGHT_FORM, right)
+    if applies & tall:  # X is on the left
+        words = _with(_with(words, orders.LEFT, right), orders.RIGHT, left)
+    steps = gl.cdiv(gl.where(gram == tall, batch.rows, batch.cols), BOX)
+    left_is_x, right_is_x = gram | (applies & tall), gram | (applies & (batch.tall == 0))
+    words = _with(words, orders.LEFT_IS_TRIANGLE, gl.where(left_is_x, 0, 1))
+    words = _with(words, orders.RIGHT_IS_TRIANGLE, gl.where(right_is_x, 0, 1))
+    # An X lies one way throughout. A triangle has a line as a row up to the diagonal, then a column.
+    x_turn = gl.where(gram == tall, 0, steps)
+    words = _with(words, orders.LEFT_TURN, gl.where(left_is_x, x_turn, 2 * row + 2))
+    words = _with(words, orders.LEFT_TURN + 1, gl.where(left_is_x, x_turn, 2 * row))
+    words = _with(words, orders.RIGHT_TURN, gl.where(right_is_x, x_turn, 2 * col + 2))
+    return _with(words, orders.STEPS, steps)
 
 
 @gluon.jit

@@ -1,5 +1,7 @@
 """The warps that fill the rings, in the order in which the multipliers empty them."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
@@ -8,10 +10,18 @@ from polarmesh.kernels.chain import orders, places, rings
 from polarmesh.kernels.chain.orders import BOX, SIDE
 from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.rings import Ring, word
-from polarmesh.kernels.chain.square import Square, square_in, steps_before
+from polarmesh.kernels.chain.square import Square, square_in, steps_between
 
 # The next tile is asked for this many steps before it is needed: about as long as dispatch takes.
 _NOTICE = gl.constexpr(5)
+
+
+class _Operand(NamedTuple):
+    is_triangle: Any
+    plane: Any
+    line: Any
+    """Which 128 rows of the left operand, or columns of the right one."""
+    turn: Any
 
 
 @gluon.jit
@@ -25,34 +35,26 @@ def _fill(
     mbarrier.expect(full, 2 * source.block_type.nbytes)
     tma.async_copy_global_to_shared(source, [plane, row, col], full, boxes.index(0))
     down = gl.where(along, BOX, 0)
-    tma.async_copy_global_to_shared(
-        source, [plane, row + down, col + BOX - down], full, boxes.index(1)
-    )
+    second = [plane, row + down, col + BOX - down]
+    tma.async_copy_global_to_shared(source, second, full, boxes.index(1))
 
 
 @gluon.jit
-def _load_steps(
-    ring: Ring,
-    at: gl.tensor,
-    scratch: Scratch,
-    operand: gl.tuple,
-    start: gl.tensor,
-    stop: gl.tensor,
-) -> gl.tensor:
-    form, plane, line, turn = operand
-    for step in range(start, stop):
-        along = step < turn
-        if form == orders.TRIANGLE:
-            row, col = gl.maximum(line, step // 2), gl.minimum(line, step // 2)
-            square, k = places.square_of(scratch, plane, row, col), step % 2 * BOX
-            corner = square, gl.where(along, 0, k), gl.where(along, k, 0)
-            _fill(ring, at, scratch.squares, corner, along)
-        else:
-            own, k = line * SIDE, step * BOX
-            corner = plane, gl.where(along, own, k), gl.where(along, k, own)
-            _fill(ring, at, scratch.x, corner, along)
-        at += 1
-    return at
+def _load_step(
+    ring: Ring, at: gl.tensor, scratch: Scratch, operand: _Operand, step: gl.tensor
+) -> None:
+    source, plane, own, k = scratch.x, operand.plane, operand.line * SIDE, step * BOX
+    if operand.is_triangle:
+        row, col = gl.maximum(operand.line, step >> 1), gl.minimum(operand.line, step >> 1)
+        source, plane = scratch.squares, places.square_of(scratch, plane, row, col)
+        own, k = gl.to_tensor(0), (step & 1) * BOX
+    along = step < operand.turn
+    _fill(ring, at, source, (plane, gl.where(along, own, k), gl.where(along, k, own)), along)
+
+
+@gluon.jit
+def _plane(scratch: Scratch, mail: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
+    return places.plane_of(scratch, word(mail, turn, field), word(mail, turn, orders.MATRIX))
 
 
 @gluon.jit
@@ -62,55 +64,48 @@ def load_right(
     turn, at = gl.to_tensor(0), gl.to_tensor(0)
     steps = rings.receive(mail, turn)
     while steps > 0:
-        plane = places.plane_of(
-            scratch, word(mail, turn, orders.RIGHT), word(mail, turn, orders.MATRIX)
+        operand = _Operand(
+            word(mail, turn, orders.RIGHT_IS_TRIANGLE) != 0,
+            _plane(scratch, mail, turn, orders.RIGHT),
+            word(mail, turn, orders.COL),
+            word(mail, turn, orders.RIGHT_TURN),
         )
-        form, line = word(mail, turn, orders.RIGHT_FORM), word(mail, turn, orders.COL)
-        operand = form, plane, line, word(mail, turn, orders.RIGHT_TURN)
         rings.signal(mail.empty, turn)
-        notice = gl.maximum(steps - _NOTICE, 0)
-        at = _load_steps(ring, at, scratch, operand, 0, notice)
-        rings.signal(wanted, turn)
-        at = _load_steps(ring, at, scratch, operand, notice, steps)
+        for step in range(steps):
+            rings.signal(wanted, turn, step == gl.maximum(steps - _NOTICE, 0))
+            _load_step(ring, at + step, scratch, operand, step)
+        at += steps
         turn += 1
         steps = rings.receive(mail, turn)
-
-
-@gluon.jit
-def _addend_place(
-    scratch: Scratch, mail: Ring, turn: gl.tensor, square: Square, addend: gl.tensor
-) -> gl.tensor:
-    slot, matrix = word(mail, turn, orders.ADDEND + addend), word(mail, turn, orders.MATRIX)
-    return places.square_of(scratch, places.plane_of(scratch, slot, matrix), square.row, square.col)
 
 
 @gluon.jit
 def _load_square(
     scratch: Scratch, mail: Ring, turn: gl.tensor, ring: Ring, at: gl.tensor, square: Square
 ) -> gl.tensor:
-    slot, matrix = word(mail, turn, orders.LEFT), word(mail, turn, orders.MATRIX)
-    form, plane = word(mail, turn, orders.LEFT_FORM), places.plane_of(scratch, slot, matrix)
-    operand = form, plane, square.row, word(mail, turn, orders.LEFT_TURN + square.second)
-    start = 0
+    operand = _Operand(
+        word(mail, turn, orders.LEFT_IS_TRIANGLE) != 0,
+        _plane(scratch, mail, turn, orders.LEFT),
+        square.row,
+        word(mail, turn, orders.LEFT_TURN + square.second),
+    )
+    twinned = word(mail, turn, orders.TWIN) != orders.NONE
     for addend in range(square.addends + 1):
-        stop = square.has_left * steps_before(square, addend)
-        at = _load_steps(ring, at, scratch, operand, start, stop)
-        start = stop
-        if addend < square.addends:
-            place = _addend_place(scratch, mail, turn, square, addend)
-            for half in range(2):
-                _fill(ring, at + half, scratch.squares, (place, half * BOX, 0), False)
-            at += 2
-    if word(mail, turn, orders.TWIN) != orders.NONE:  # each result overwrites one addend
-        for part in range(4):
-            place = _addend_place(scratch, mail, turn, square, part % 2)
-            _fill(ring, at + part, scratch.squares, (place, part // 2 * BOX, 0), False)
-        at += 4
-    else:
-        for half in range(2):
-            rings.wait_for_room(ring, at + half)
-            rings.signal(ring.full, at + half)
-        at += 2
+        start, stop = steps_between(square, addend)
+        for step in range(square.has_left * start, square.has_left * stop):
+            _load_step(ring, at, scratch, operand, step)
+            at += 1
+        # Twins' addends come in turns, half by half, and the results then overwrite them.
+        for part in range(gl.where(twinned, 4, gl.where(addend < square.addends, 2, 0))):
+            which, half = gl.where(twinned, part & 1, addend), gl.where(twinned, part >> 1, part)
+            plane = _plane(scratch, mail, turn, orders.ADDEND + which)
+            place = places.square_of(scratch, plane, square.row, square.col)
+            _fill(ring, at, scratch.squares, (place, half * BOX, 0), False)
+            at += 1
+    for _ in range(gl.where(twinned, 0, 2)):
+        rings.wait_for_room(ring, at)
+        rings.signal(ring.full, at)
+        at += 1
     return at
 
 

@@ -18,7 +18,7 @@ from polarmesh.kernels.chain import orders, results, rings
 from polarmesh.kernels.chain.orders import BOX, SIDE
 from polarmesh.kernels.chain.results import SUMS, Target
 from polarmesh.kernels.chain.rings import Ring, number, word
-from polarmesh.kernels.chain.square import slots_before_results, square_in, steps_before
+from polarmesh.kernels.chain.square import slots_before_results, square_in, steps_between
 
 SYNC = gl.constexpr(int(__import__("os").environ.get("SYNC", 0)))
 
@@ -160,15 +160,14 @@ def multiply(
         if second < word(mail, turn, orders.SQUARES):
             square = square_in(mail, turn, second)
             turns = word(mail, turn, orders.LEFT_TURN + second), word(mail, turn, orders.RIGHT_TURN)
-            start, first_at = 0, at
+            first_at = at
             for addend in range(square.addends + 1):
                 operands = _Operands(own, at, common, common_at, square.has_left != 0)
-                stop = steps_before(square, addend)
+                start, stop = steps_between(square, addend)
                 if SYNC:
                     upper, lower = _multiply((upper, lower), operands, turns, start, stop)
                 else:
                     upper, lower = _multiply3((upper, lower), operands, turns, start, stop)
-                start = stop
                 if addend < square.addends:
                     weight = number(mail, turn, orders.WEIGHT + addend)
                     upper = _add(upper, weight, own, at + square.has_left * stop)

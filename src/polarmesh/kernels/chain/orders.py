@@ -25,8 +25,8 @@ ROW = tl.constexpr(21)  # in squares, of the first multiplier; the second has th
 COL = tl.constexpr(22)
 SQUARES = tl.constexpr(23)  # 1 if the second multiplier has nothing to do, else 2
 WITHOUT_LEFT = tl.constexpr(24)  # which multiplier, if either, has the right operand as its left
-LEFT_FORM = tl.constexpr(25)
-RIGHT_FORM = tl.constexpr(26)
+LEFT_IS_TRIANGLE = tl.constexpr(25)
+RIGHT_IS_TRIANGLE = tl.constexpr(26)
 LEFT_TURN = tl.constexpr(27)  # two: the step from which the operand is stored across the sum
 RIGHT_TURN = tl.constexpr(29)
 WIDTH = tl.constexpr(32)
@@ -36,10 +36,6 @@ NONE = tl.constexpr(-1)
 GRAM = tl.constexpr(0)
 SYMMETRIC = tl.constexpr(1)
 APPLY = tl.constexpr(2)
-# Forms of an operand.
-ALONG = tl.constexpr(0)  # an X whose rows run along the sum
-ACROSS = tl.constexpr(1)
-TRIANGLE = tl.constexpr(2)
 
 # The last result crosses shared memory in fp16, so it goes scaled clear of the subnormals.
 LIFT = tl.constexpr(1024.0)

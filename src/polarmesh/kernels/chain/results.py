@@ -13,6 +13,8 @@ from polarmesh.kernels.chain.rings import Ring, number
 
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_WIDE_ACCESSES = gl.constexpr(gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
+_SINGLE_ACCESSES = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 
 
 class Target(NamedTuple):
@@ -97,19 +99,18 @@ def deliver(
     stepping: gl.constexpr,
 ) -> None:
     """Write the staged square to the user's tensor, or step the weights with it."""
-    width: gl.constexpr = SIDE if aligned else BOX
-    pieces: gl.constexpr = SIDE // width
-    layout: gl.constexpr = gl.BlockedLayout([1, 4 if aligned else 1], [1, 32], [4, 1], [1, 0])
+    layout: gl.constexpr = _WIDE_ACCESSES if aligned else _SINGLE_ACCESSES
     matrix, row, col = corner
+    rings.synchronise()  # each thread reads what others staged
     verdicts, shape = target.verdicts if stepping else None, (target.rows, target.cols)
-    for half in range(2):
-        staged = rings.place(own.slots, at + half)
-        staged = staged._reinterpret(gl.float16, [pieces, BOX, width], rings.MATRIX)
-        for piece in range(pieces):
-            down = row * SIDE + half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, layout))
-            across = col * SIDE + piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))
-            tile = staged.index(piece).load(layout).to(gl.float32) * (1.0 / orders.LIFT)
-            place = down, across
-            table.deliver(target.entries, verdicts, matrix, place, shape, tile, dtype, aligned)
+    for box in range(4):
+        half, beside = box >> 1, box & 1
+        tile = rings.boxes(own, at + half).index(beside).load(layout)
         fence_async_shared()
-        rings.signal(own.empty, at + half)
+        rings.signal(own.empty, at + half, beside == 1)
+        down = row * SIDE + half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, layout))
+        across = col * SIDE + beside * BOX + gl.arange(0, BOX, gl.SliceLayout(0, layout))
+        result = tile.to(gl.float32) * (1.0 / orders.LIFT)
+        table.deliver(
+            target.entries, verdicts, matrix, (down, across), shape, result, dtype, aligned
+        )

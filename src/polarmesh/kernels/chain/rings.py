@@ -93,7 +93,7 @@ def side_by_side(ring: Ring, at: gl.tensor) -> gl.shared_memory_descriptor:
 def word(mail: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
     everyone: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     at = _lap_and_place(turn, mail.full.shape[0])[1] * orders.WIDTH + field
-    return gl.sum(mail.slots.index(at).load(everyone), 0)
+    return mail.slots.index(at).load(everyone).item()
 
 
 @gluon.jit

@@ -12,8 +12,6 @@ from triton.experimental.gluon import language as gl
 from polarmesh.kernels.chain import orders
 from polarmesh.kernels.chain.rings import Ring, word
 
-STAGGER = gl.constexpr(int(__import__("os").environ.get("STAGGER", 0)))
-
 
 class Square(NamedTuple):
     row: Any
@@ -39,14 +37,14 @@ def square_in(mail: Ring, turn: gl.tensor, second: gl.constexpr) -> Square:
 
 
 @gluon.jit
-def steps_before(square: Square, addend: gl.tensor) -> gl.tensor:
-    """Addends join a few steps apart, and late: tensor cores truncate what they add to a sum."""
-    if STAGGER == 0:
-        return gl.maximum(square.steps - 3 * (square.addends - addend), 1)
-    else:
-        return gl.maximum(
-            square.steps - gl.maximum(4 * (square.addends - addend) - 2 * square.second, 0), 1
-        )
+def steps_between(square: Square, addend: gl.tensor) -> gl.tuple:
+    """The range of steps that this addend follows. The one after the last follows the rest.
+
+    They join a few steps apart, and late, since tensor cores truncate what they add to a large sum.
+    """
+    stop = square.steps - 3 * (square.addends - addend)
+    # Not carried from the range before: Triton 3.6 drops a carried value that is only a loop's bound.
+    return gl.where(addend == 0, 0, gl.maximum(stop - 3, 1)), gl.maximum(stop, 1)
 
 
 @gluon.jit

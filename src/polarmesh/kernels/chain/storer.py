@@ -12,40 +12,21 @@ from polarmesh.kernels.chain.square import Square, slots_before_results, square_
 
 
 @gluon.jit
-def _drain(ring: Ring, at: gl.tensor, target: tma.tensor_descriptor, corner: gl.tuple) -> None:
-    plane, row, col = corner
-    boxes = rings.boxes_to_copy(ring, at)
-    for box in gl.static_range(2):
-        tma.async_copy_shared_to_global(target, [plane, row, col + box * BOX], boxes.index(box))
-
-
-@gluon.jit
 def _store_half(
     scratch: Scratch,
-    mail: Ring,
-    turn: gl.tensor,
-    ring: Ring,
-    at: gl.tensor,
+    plane: gl.tensor,
+    is_x: gl.tensor,
     square: Square,
     half: gl.tensor,
-) -> gl.tensor:
-    """Of the result, and of its twin if it has one."""
-    results, matrix = (
-        gl.where(word(mail, turn, orders.TWIN) == orders.NONE, 1, 2),
-        word(mail, turn, orders.MATRIX),
-    )
-    for result in range(results):
-        plane = places.plane_of(scratch, word(mail, turn, orders.OUT + result), matrix)
-        if word(mail, turn, orders.KIND) == orders.APPLY:
-            corner = plane, square.row * SIDE + half * BOX, square.col * SIDE
-            _drain(ring, at + result, scratch.x, corner)
-        else:
-            place = places.square_of(scratch, plane, square.row, square.col)
-            _drain(ring, at + result, scratch.squares, (place, half * BOX, 0))
+    boxes: gl.shared_memory_descriptor,
+) -> None:
+    target, row, col = scratch.x, square.row * SIDE + half * BOX, square.col * SIDE
+    if not is_x:
+        plane = places.square_of(scratch, plane, square.row, square.col)
+        target, row, col = scratch.squares, half * BOX, gl.to_tensor(0)
+    tma.async_copy_shared_to_global(target, [plane, row, col], boxes.index(0))
+    tma.async_copy_shared_to_global(target, [plane, row, col + BOX], boxes.index(1))
     tma.store_wait(0)
-    for result in range(results):
-        rings.signal(ring.empty, at + result)
-    return at + results
 
 
 @gluon.jit
@@ -70,16 +51,22 @@ def store(
     steps = rings.receive(mail, turn)
     while steps > 0:
         if second < word(mail, turn, orders.SQUARES):
-            square = square_in(mail, turn, second)
+            square, matrix = square_in(mail, turn, second), word(mail, turn, orders.MATRIX)
+            is_x = word(mail, turn, orders.KIND) == orders.APPLY
+            twins = gl.where(word(mail, turn, orders.TWIN) == orders.NONE, 0, 1)
             at += slots_before_results(square)
-            if word(mail, turn, orders.OUT) == orders.NONE:
-                at += 2  # the multiplier delivers these itself
-            else:
-                for half in range(2):
+            if word(mail, turn, orders.OUT) != orders.NONE:  # or the multiplier delivers it
+                for part in range(2 + 2 * twins):
+                    half, slot = part >> twins, word(mail, turn, orders.OUT + (part & twins))
+                    plane = places.plane_of(scratch, slot, matrix)
                     rings.wait(staged, halves + half)
-                    at = _store_half(scratch, mail, turn, ring, at, square, half)
+                    _store_half(
+                        scratch, plane, is_x, square, half, rings.boxes_to_copy(ring, at + part)
+                    )
+                    rings.signal(ring.empty, at + part)
                 halves += 2
-                _count_as_done(counters + 1 + word(mail, turn, orders.MATRIX))
+                _count_as_done(counters + 1 + matrix)
+            at += 2 + 2 * twins
         rings.signal(mail.empty, turn)
         turn += 1
         steps = rings.receive(mail, turn)
