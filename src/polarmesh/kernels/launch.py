@@ -61,7 +61,7 @@ def compile_together(lanes: Lanes, device: torch.device) -> None:
     launches = (action for lane in lanes for action in lane if isinstance(action, Launch))
     variants = {(device, launch.variant()): launch for launch in launches}
     new = [launch for variant, launch in variants.items() if variant not in _COMPILED]
-    if len(new) < 2:
+    if not new:
         return
     new.sort(key=lambda launch: not launch.kernel.is_gluon())  # the chain takes the longest
 
@@ -70,13 +70,22 @@ def compile_together(lanes: Lanes, device: torch.device) -> None:
             compiled = launch.kernel.warmup(grid=(1,), **launch.arguments, **launch.options)
             compiled[1, 1, 1]  # builds its launcher and loads it
 
-    with ThreadPoolExecutor(min(len(new), os.cpu_count() or 1)) as pool:
+    with _without_line_info(), ThreadPoolExecutor(min(len(new), os.cpu_count() or 1)) as pool:
         # Triton hashes its own files and builds its driver on first use, in every thread that asks.
         hashed = pool.submit(getattr(triton.runtime.cache, "triton_key", lambda: None))
         triton.runtime.driver.active.get_current_target()
         hashed.result()
         list(pool.map(build, new))
     _COMPILED.update(variants)
+
+
+@contextlib.contextmanager
+def _without_line_info() -> Iterator[None]:
+    """It takes a quarter of the time to compile. TRITON_DISABLE_LINE_INFO=0 keeps it."""
+    with triton.knobs.compilation.scope():
+        if "TRITON_DISABLE_LINE_INFO" not in os.environ:
+            triton.knobs.compilation.disable_line_info = True
+        yield
 
 
 def run_in_turn(lanes: Lanes) -> None:

@@ -44,7 +44,7 @@ def stage(
     if identity != 0.0:
         down = half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, SUMS))
         across = gl.arange(0, SIDE, gl.SliceLayout(0, SUMS))
-        value += gl.where(down[:, None] == across[None, :], identity, 0.0)
+        value = gl.where(down[:, None] == across[None, :], value + identity, value)
     rings.wait(own.full, at)
     rings.side_by_side(own, at).store(value.to(gl.float16))
 
