@@ -8,6 +8,7 @@ the same matrices and the same AdamW settings, so only the iteration and its spe
 
 import argparse
 import json
+import multiprocessing
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from polarmesh.workloads.training.text import Windows, read_text
 
 LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 8, 8, 512, 256, 32
 RATES = 5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3
+NAMES = "polarmesh", "torch.optim.Muon", "AdamW"
 SEEDS = 0, 1, 2
 READINGS = 10
 BETAS = 0.9, 0.95
@@ -67,24 +69,27 @@ def train(name, lr, seed, steps, windows, device):
     return curve
 
 
+def sweep(name, steps, windows, device):
+    """The final loss at each learning rate."""
+    return {lr: round(train(name, lr, 0, steps, windows, device)[-1][1], 4) for lr in RATES}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--text", type=Path, help="default: Python's standard library")
     options = parser.parse_args()
-    device, text = (
-        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
-        read_text(options.text),
-    )
-    windows, results = Windows(text, CONTEXT), {}
-    for name in "polarmesh", "torch.optim.Muon", "AdamW":
-        train(name, RATES[0], 0, 3, windows, device)  # compiles the kernels
-        sweep = {lr: train(name, lr, 0, options.steps, windows, device) for lr in RATES}
-        best = min(sweep, key=lambda lr: sweep[lr][-1][1])
-        curves = [sweep[best]]
-        curves += [train(name, best, seed, options.steps, windows, device) for seed in SEEDS[1:]]
-        finals = {lr: round(curve[-1][1], 4) for lr, curve in sweep.items()}
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    text, results = read_text(options.text), {}
+    setting = options.steps, Windows(text, CONTEXT), device
+    # The sweeps are not timed, so they share the GPU.
+    with multiprocessing.get_context("spawn").Pool(len(NAMES)) as pool:
+        sweeps = pool.starmap(sweep, [(name, *setting) for name in NAMES])
+    for name, finals in zip(NAMES, sweeps, strict=True):
+        best = min(finals, key=finals.get)
+        train(name, best, 0, 3, *setting[1:])  # compiles the kernels
+        curves = [train(name, best, seed, *setting) for seed in SEEDS]
         results[name] = {"sweep": finals, "lr": best, "curves": curves}
         print(name, finals, [(round(t, 2), round(loss, 4)) for *_, (t, loss) in curves], flush=True)
         options.out.write_text(json.dumps({"text_bytes": len(text.data), "optimizers": results}))

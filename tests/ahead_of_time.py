@@ -3,6 +3,7 @@
 It is a program of its own because a process cannot both interpret and compile kernels.
 """
 
+import contextlib
 import json
 import sys
 from unittest import mock
@@ -30,17 +31,18 @@ def compile_launch(launch, capability):
     return triton.compile(source(kernel, *specialised), target, options.__dict__)
 
 
-def record_launches(capability):
+def record_launches(gpu):
     shapes = {(2048, 2048): torch.float32, (3072, 768): torch.bfloat16, (64,): torch.float32}
     params = [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes.items()]
     for param in params:
         param.grad = torch.zeros_like(param)
     launches = []
-    with (
-        mock.patch("polarmesh.ortho.api.resolve_backend", return_value="triton"),
-        mock.patch("polarmesh.ortho.triton_path.gpu_of", return_value=Gpu(capability, 64)),
-        mock.patch.object(Launch, "__call__", lambda launch: launches.append(launch)),
-    ):
+    with contextlib.ExitStack() as stack:
+        for module in "ortho.triton_path", "ortho.chain_path", "optim.fused_step":
+            stack.enter_context(mock.patch(f"polarmesh.{module}.gpu_of", return_value=gpu))
+        resolve = mock.patch("polarmesh.ortho.api.resolve_backend", return_value="triton")
+        stack.enter_context(resolve)
+        stack.enter_context(mock.patch.object(Launch, "__call__", lambda it: launches.append(it)))
         pm.Muon(params, backend="triton").step()
         pm.orthogonalize(torch.zeros(7, 13), [(1.5, -0.5, 0.0)], "triton")
         pm.orthogonalize(torch.zeros(2048, 64, 64), [(1.5, -0.5, 0.0)], "triton")
@@ -49,7 +51,8 @@ def record_launches(capability):
 
 def main(capability):
     kernels = {}
-    for launch in record_launches(capability):
+    gpus = Gpu(capability, 64, runs_gluon=False), Gpu(capability, 64)
+    for launch in {it.variant(): it for gpu in gpus for it in record_launches(gpu)}.values():
         kernel = compile_launch(launch, capability)
         ptx = kernel.asm["ptx"]
         kernels[kernel.hash] = {

@@ -16,7 +16,12 @@ import triton.language as tl
 
 from polarmesh.kernels.launch import TRITON_DTYPES
 
-DTYPES = {tl.int32: torch.int32, tl.uint32: torch.int64, tl.int64: torch.int64, tl.float64: torch.float64}
+DTYPES = {
+    tl.int32: torch.int32,
+    tl.uint32: torch.int64,
+    tl.int64: torch.int64,
+    tl.float64: torch.float64,
+}
 DTYPES |= {theirs: ours for ours, theirs in TRITON_DTYPES.items()}
 
 
@@ -57,7 +62,22 @@ class Value:
         return Value(torch.as_tensor(self.data).to(DTYPES[dtype]))
 
 
-for name in "add sub mul floordiv mod and_ or_ rshift lt le gt ge eq ne".split():
+for name in [
+    "add",
+    "sub",
+    "mul",
+    "floordiv",
+    "mod",
+    "and_",
+    "or_",
+    "rshift",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+]:
     op, name = getattr(operator, name), name.rstrip("_")
     setattr(Value, f"__{name}__", lambda a, b, op=op: Value(op(a.data, raw(b))))
     setattr(Value, f"__r{name}__", lambda a, b, op=op: Value(op(raw(b), a.data)))
@@ -244,7 +264,9 @@ class Machine:
 
     def warpgroup_mma(self, left, right, sums, use_acc, is_async):
         later = Value(None)
-        threading.current_thread().products.append((later, left, right, sums if use_acc else Value(0.0)))
+        threading.current_thread().products.append(
+            (later, left, right, sums if use_acc else Value(0.0))
+        )
         return later
 
     def warpgroup_mma_wait(self, pending, deps):
@@ -293,7 +315,8 @@ WORDS = {
     "to_tensor": lambda a: Value(raw(a)),
     "static_range": range,
     **{
-        name: getattr(tl, name) for name in ("float16", "float32", "int32", "uint32", "int64", "pointer_type")
+        name: getattr(tl, name)
+        for name in ("float16", "float32", "int32", "uint32", "int64", "pointer_type")
     },
     **dict.fromkeys(("multiple_of", "convert_layout", "num_warps"), same),
     **dict.fromkeys(("BlockedLayout", "SliceLayout", "MBarrierLayout"), same),
@@ -311,7 +334,9 @@ def translate(thing, language, modules):
         return language
     if hasattr(thing, "fn"):
         return types.FunctionType(
-            thing.fn.__code__, names_in(thing.fn.__globals__, language, modules), argdefs=thing.fn.__defaults__
+            thing.fn.__code__,
+            names_in(thing.fn.__globals__, language, modules),
+            argdefs=thing.fn.__defaults__,
         )
     if isinstance(thing, types.FunctionType) and thing.__module__.startswith("triton"):
         return getattr(language, thing.__name__, thing)

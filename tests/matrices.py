@@ -3,9 +3,26 @@
 import torch
 
 import polarmesh as pm
+from polarmesh.ortho.cost import TORCH, TRITON
+from polarmesh.ortho.planner import plan
+from polarmesh.ortho.precision import ROUNDOFF
 
 FINE = pm.Schedule([(1.875, -1.25, 0.375)] * 8, tolerance=1e-4)
 """It promises more than fp16 can keep."""
+
+EVERY_DEFAULT_FORM = [
+    ((768, 768), torch.float16),
+    ((4096, 4096), torch.float16),
+    ((2048, 8192), torch.float16),
+    ((768, 768), torch.bfloat16),
+    ((768, 3072), torch.bfloat16),
+]
+
+
+def default_plan(shape, dtype):
+    """The kernels' in fp16, and a CPU's in bf16."""
+    processor = TRITON if dtype == torch.float16 else TORCH
+    return plan(pm.Schedule.named("default"), *shape, ROUNDOFF[dtype], processor)
 
 
 def error(result, reference):

@@ -25,6 +25,19 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 # The shortest program with a twin, three addends and a second X.
 SHORT = pm.Schedule([pm.Schedule.named("default").forms[0][-1], (1.5, -0.4, -0.1)])
 
+# Each is compiled on its own. The stand-in treats them all alike, so a CPU runs only two.
+every_binary = pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (torch.float32, (2, 136, 200)),
+        (torch.bfloat16, (2, 131, 77)),
+        pytest.param(torch.float32, (2, 391, 277), marks=pytest.mark.gpu),
+        pytest.param(torch.bfloat16, (2, 392, 456), marks=pytest.mark.gpu),
+        pytest.param(torch.float16, (2, 456, 392), marks=pytest.mark.gpu),
+        pytest.param(torch.float16, (2, 277, 391), marks=pytest.mark.gpu),
+    ],
+)
+
 
 @pytest.fixture
 def chains(kernel_device, monkeypatch):
@@ -98,8 +111,15 @@ def test_guessed_norms_and_bad_neighbours(chains, kernel_device, monkeypatch, sh
     assert not result[2].any()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(2, 136, 200), (2, 131, 77)])
+@every_binary
+def test_every_dtype_and_alignment_is_delivered(chains, kernel_device, dtype, shape):
+    x = torch.randn(shape, device=kernel_device).to(dtype)
+    exact = pm.orthogonalize(x.double(), SHORT)
+    assert error(pm.orthogonalize(x, SHORT, "triton"), exact) < 5e-3
+    assert len(chains) == 1
+
+
+@every_binary
 def test_a_step_moves_the_weights_and_skips_a_bad_matrix(chains, kernel_device, dtype, shape):
     (ours,) = parameters(shape, device=kernel_device, dtype=dtype)
     start, exact = ours.detach().clone(), ours.detach().cpu().double().requires_grad_()
@@ -123,3 +143,62 @@ def test_programs_that_it_cannot_run_get_the_plain_kernel(chains, kernel_device,
         < 1e-2
     )
     assert not chains
+
+
+def test_it_takes_batches_that_fill_a_hopper_gpu_on_a_known_triton(monkeypatch):
+    hopper = tiling.Gpu(90, 132)
+    assert sizes.suits(hopper, 48, 768, 768)
+    assert sizes.suits(hopper, 1, 4096, 14336)
+    for gpu, *batch in [
+        (hopper, 1, 768, 3072),
+        (hopper, 1000, 64, 2048),
+        (hopper, 1000, 128, 2**17 + 1),
+        (tiling.Gpu(80, 108), 48, 768, 768),
+        (tiling.Gpu(100, 148), 48, 768, 768),
+    ]:
+        assert not sizes.suits(gpu, *batch)
+    monkeypatch.setattr("triton.__version__", "3.60.0")
+    assert not sizes.suits(hopper, 48, 768, 768)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(48, 768, 768), (5, 2048, 2048), (12, 3072, 768), (5, 1111, 4099), (300, 128, 704)]
+)
+def test_two_at_once_repeat_exactly(shape):
+    """Each then has only some of the multiprocessors, and its tiles go in another order."""
+    inputs, streams = torch.randn(2, *shape, device="cuda"), [torch.cuda.Stream() for _ in range(2)]
+    expected = [pm.orthogonalize(x) for x in inputs]
+    exact = pm.orthogonalize(inputs[0].double())
+    twin = pm.orthogonalize(inputs[0], backend="torch")
+    assert error(expected[0], exact) < 1.2 * error(twin, exact)
+    differences = torch.zeros(2, dtype=torch.int64, device="cuda")
+    torch.cuda.synchronize()
+    for _ in range(100):
+        for x, right, stream, count in zip(inputs, expected, streams, differences, strict=True):
+            with torch.cuda.stream(stream):
+                count += (pm.orthogonalize(x) != right).sum()
+    torch.cuda.synchronize()
+    assert not differences.any()
+
+
+@pytest.mark.gpu
+def test_large_steps_follow_the_torch_path_with_gradients_missing_and_in_a_users_graph():
+    def train(backend):
+        params = parameters(*[(768, 768)] * 16, *[(1536, 512)] * 16, device="cuda")
+        start, optimizer = (
+            torch.cat([p.detach().flatten() for p in params]),
+            pm.Muon(params, 0.01, backend=backend),
+        )
+        for step, present in enumerate([params, params, params, params[::2], params]):
+            optimizer.zero_grad()
+            give_gradients(present, step)
+            optimizer.step()
+        if backend == "triton":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                optimizer.step()
+        for _ in range(2):
+            graph.replay() if backend == "triton" else optimizer.step()
+        return torch.cat([p.detach().flatten() for p in params]) - start
+
+    assert error(train("triton"), train("torch")) < 5e-3

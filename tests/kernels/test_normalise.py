@@ -6,6 +6,8 @@ from matrices import error
 
 import polarmesh as pm
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+
 
 @pytest.mark.parametrize("schedule", ["default", [(1.5, -0.5, 0.0)]])
 @pytest.mark.parametrize("tall", [False, True])
@@ -39,7 +41,6 @@ def stepped(device, gradients, momentum, **options):
     return weights.cpu(), state["momentum_buffer"].cpu(), int(state["skipped"])
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_a_step_with_a_guessed_norm_gives_the_measured_ones(kernel_device, monkeypatch, nesterov):
     gradients, momentum = torch.randn(2, 12, 21, 139, generator=torch.Generator().manual_seed(0))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from matrices import error
@@ -62,6 +64,16 @@ def test_full_product(gpu, kernel_device, rows, cols):
     out = poisoned(2, rows, cols, device=kernel_device)
     product_launch(gpu, left, right, [], [Combination(out, 1.0)], triangular=False)()
     check(out, left.double() @ right.double())
+
+
+def test_the_tiles_for_an_idle_gpu(kernel_device):
+    idle = replace(tiling.gpu_of(torch.device(kernel_device)), multiprocessors=132)
+    x = torch.randn(1, 80, 528, device=kernel_device).half()
+    out = poisoned(1, 80, 80, device=kernel_device)
+    launch = product_launch(idle, x, x.mT, [], [Combination(out, 1.0)], triangular=False)
+    launch()
+    assert launch.arguments["step"] == (128 if idle.roomy else 64)
+    check(out, x.double() @ x.double().mT)
 
 
 def test_a_long_sum_is_taken_in_runs(gpu, kernel_device, monkeypatch):

@@ -172,14 +172,14 @@ def test_inside_torch_compile():
     assert torch.equal(compiled(x), 2 * pm.orthogonalize(x + 1))
 
 
-@pytest.mark.parametrize("shape", [(130, 150), (300, 128)])
+@pytest.mark.parametrize(("shape", "form"), [((130, 150), 2), ((300, 128), 2), ((128, 512), 3)])
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
-def test_bf16_on_the_cpu(monkeypatch, shape, scale):
+def test_bf16_on_the_cpu(monkeypatch, shape, form, scale):
     monkeypatch.setattr(precision, "cpu_has_fast_bf16", lambda: True)
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     y = pm.orthogonalize(x * scale)
     assert torch.equal(y, y.bfloat16().float())
-    stable_form = pm.Schedule(pm.Schedule.named("default").forms[-1])
+    stable_form = pm.Schedule(pm.Schedule.named("default").forms[form])
     assert error(y, through_svd(x, stable_form)) < 8 * 2**-8
 
 

@@ -1,15 +1,11 @@
 """Accuracy where it matters: Gaussian matrices hide both error and instability."""
 
 import pytest
-import torch
-from matrices import error, through_svd
+from matrices import EVERY_DEFAULT_FORM, default_plan, error, through_svd
 
 import polarmesh as pm
 from polarmesh.ortho import torch_path
-from polarmesh.ortho.cost import TORCH
-from polarmesh.ortho.planner import kernel_plan, plan
 from polarmesh.ortho.polynomial import shrink
-from polarmesh.ortho.precision import ROUNDOFF
 from polarmesh.ortho.schedule import PUBLISHED
 from polarmesh.workloads.training.model import GPT, summed_loss
 from polarmesh.workloads.training.text import Windows, read_text
@@ -45,13 +41,9 @@ def test_default_is_nearer_the_polar_factor_than_the_peer(momenta, path):
     check(momenta, lambda x: pm.orthogonalize(x.to(path.device), backend=path.backend))
 
 
-@pytest.mark.parametrize("shape", [(768, 768), (4096, 4096), (2048, 8192), None])
-def test_so_is_each_method_in_its_lowest_precision(momenta, shape):
-    default = pm.Schedule.named("default")
-    dtype = torch.float16 if shape else torch.bfloat16
-    found = (
-        kernel_plan(default, shape) if shape else plan(default, 768, 768, ROUNDOFF[dtype], TORCH)
-    )
+@pytest.mark.parametrize(("shape", "dtype"), EVERY_DEFAULT_FORM)
+def test_so_is_each_method_in_its_lowest_precision(momenta, shape, dtype):
+    found = default_plan(shape, dtype)
     check(
         momenta, lambda x: torch_path.run(found.program, torch_path.normalise(x[None]).to(dtype))[0]
     )

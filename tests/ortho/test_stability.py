@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 import torch
-from matrices import awkward, singular_values, with_spectrum
+from matrices import EVERY_DEFAULT_FORM, awkward, default_plan, singular_values, with_spectrum
 
 import polarmesh as pm
 from polarmesh.ortho import torch_path
 from polarmesh.ortho.cost import TORCH, TRITON
-from polarmesh.ortho.planner import kernel_plan, plan
+from polarmesh.ortho.planner import plan
 from polarmesh.ortho.precision import ROUNDOFF
 from polarmesh.ortho.schedule import PUBLISHED
 
@@ -79,13 +79,19 @@ def test_fp16_with_mirrored_triangles(batches, name):
 
 
 @pytest.mark.usefixtures("mirrored")
-@pytest.mark.parametrize("shape", [(768, 768), (4096, 4096), (2048, 8192)])
-def test_a_search_for_bad_inputs_finds_none(shape):
-    program = kernel_plan(pm.Schedule.named("default"), shape).program
+def test_bf16_with_mirrored_triangles(batches):
+    for chosen, x in itertools.product(plans("default", torch.bfloat16, TORCH), batches):
+        check(x, torch_path.run(chosen.program, torch_path.normalise(x).bfloat16()), 1.2)
+
+
+@pytest.mark.usefixtures("mirrored")
+@pytest.mark.parametrize(("shape", "dtype"), EVERY_DEFAULT_FORM)
+def test_a_search_for_bad_inputs_finds_none(shape, dtype):
+    program = default_plan(shape, dtype).program
     generator = torch.Generator().manual_seed(1)
     x = awkward(3, 3, 400, generator)
     for _ in range(6):
-        y = torch_path.run(program, torch_path.normalise(x).half())
+        y = torch_path.run(program, torch_path.normalise(x).to(dtype))
         check(x, y, 1.2)
         worst = x[torch.linalg.matrix_norm(y.float(), 2).topk(40).indices].repeat(100, 1, 1)
         sizes = 10 ** (-1 - 3 * torch.rand(len(worst), 1, 1, generator=generator))
@@ -137,9 +143,10 @@ def test_long_sums_of_like_terms_do_not_drift(name, shape, backend, device):
         assert low - slack < singular_values(y)[0] < high + slack
 
 
-def test_bf16_keeps_the_floor_of_the_range():
+@pytest.mark.parametrize("long", [256, 1024])
+def test_bf16_keeps_the_floor_of_the_range(long):
     spectrum = torch.full((256,), 1e-3, dtype=torch.float64)
     spectrum[0] = 1
     x = with_spectrum(spectrum.expand(4, -1), 256, torch.Generator().manual_seed(0))
-    program = plan(pm.Schedule.named("default"), 256, 256, ROUNDOFF[torch.bfloat16], TORCH).program
+    program = default_plan((256, long), torch.bfloat16).program
     assert singular_values(torch_path.run(program, torch_path.normalise(x).bfloat16())).min() > 0.73

@@ -1,1 +1,1 @@
-"""Triton kernels and their launchers. `probe` alone can be imported without Triton."""
+"""Triton kernels and their launchers. `probe` and `graphs` can be imported without Triton."""

@@ -25,7 +25,7 @@ COLS = tl.constexpr(13)
 MATRIX = tl.constexpr(14)  # the row of the verdicts
 SENT = tl.constexpr(15)  # its place in the outgoing buffer; -1 if another replica supplies it
 RECEIVED = tl.constexpr(16)  # its place in the buffer of results
-ENTRY_WIDTH = tl.constexpr(17)
+ENTRY_WIDTH = tl.constexpr(18)  # even, or Triton would compile again for rows off 16 bytes
 
 # Settings: one float64 row for each parameter group.
 LR = tl.constexpr(0)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from polarmesh.kernels.graphs import is_capturing
 from polarmesh.optim import state
 from polarmesh.optim.dtensors import is_dtensor, local
 from polarmesh.optim.groups import Group, Settings
@@ -162,7 +163,7 @@ def _can_share(replica: Tensor, backend: str, device: torch.device) -> bool:
     """If not, each rank steps its own copy, which gives the same result more slowly."""
     if backend == "nccl" and replica.device != device:
         return False
-    if replica.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(replica.device):
         return False
     return not replica.is_mps  # it has no float64 for the ranks' sums
 

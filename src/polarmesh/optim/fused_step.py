@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polarmesh.kernels import table
-from polarmesh.kernels.launch import (
+from polarmesh.kernels.graphs import (
     Action,
     can_capture,
     capture,
-    compile_together,
     is_capturing,
     outside_capture,
     run_in_turn,
     run_side_by_side,
 )
+from polarmesh.kernels.launch import compile_together
 from polarmesh.kernels.launchers import Entries, adamw_launches
 from polarmesh.kernels.tiling import gpu_of
 from polarmesh.optim import tables

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polarmesh.kernels.graphs import is_capturing
 from polarmesh.optim.cut import Cut, recorded_cuts
 from polarmesh.optim.dtensors import is_dtensor, local, wrapped
 from polarmesh.optim.groups import Group
@@ -124,7 +125,7 @@ def finish(works: Sequence[Work]) -> None:
 
 
 def _refuse_capture(member: Member, device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         raise RuntimeError(
             f"{member.name} has no state yet, and a CUDA graph that made it would reset it on "
             "every replay; take a step before the capture"

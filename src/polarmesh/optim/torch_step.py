@@ -86,7 +86,7 @@ def _muon_on_cpu(
     (count, *shape), wide = parts[0].weights.shape, parts[0].momentum.dtype
     choice = choose(settings.schedule, min(shape), max(shape), wide, parts[0].weights.device)
     scratch, places = arena.lay_out(choice, len(parts) * count, parts[0].momentum)
-    batch = places[0].unflatten(0, (-1, count))
+    batch = places[0].view(-1, count, *shape)
     share = settings.momentum ** (2 if settings.nesterov else 1)
     ordinary: list[_Part] = []
     others = []
@@ -108,7 +108,7 @@ def _muon_on_cpu(
     updates = run(choice.plan.program, places[0], places=places)
     lr = float(settings.lr)
     step_size = lr * shape_factor(settings.adjust_lr_fn, *shape)
-    for part, update in zip(ordinary, updates.unflatten(0, (-1, count)), strict=True):
+    for part, update in zip(ordinary, updates.view(-1, count, *shape), strict=True):
         change = update if update.dtype == wide else scratch.copy_(update)
         descend(part.weights, part.residual, 1.0 - lr * settings.weight_decay, change, step_size)
     return others

@@ -11,8 +11,8 @@ from polarmesh.ortho.program import Output, Product
 SPARE = -1
 """Among a program's places, the key of `spare_elements` of room for each matrix."""
 
-# Smaller blocks cost more in copies than they save. AMX multiplies faster, and copies no faster.
-_SMALLEST_BLOCK, _SMALLEST_AMX_BLOCK = 96, 1024
+# Smaller blocks cost more in copies than they save.
+_SMALLEST_BLOCK = 96
 _MOST_STRIPS = 8
 
 
@@ -48,13 +48,12 @@ def multiply(
 
 
 def _strip_count(side: int) -> int:
-    smallest = _SMALLEST_AMX_BLOCK if cpu_has_amx() else _SMALLEST_BLOCK
-    counts = [k for k in range(1, _MOST_STRIPS + 1) if side % k == 0 and side // k >= smallest]
+    """Into how many equal strips to cut a symmetric product's operands."""
+    if cpu_has_amx():  # it multiplies the whole in the time that a triangle and its copies take
+        return 1
+    counts = [k for k in range(2, min(side // _SMALLEST_BLOCK, _MOST_STRIPS) + 1) if side % k == 0]
     # oneDNN works on 64 columns at a time.
-    return max(counts, key=lambda k: (side // k % ALIGN == 0 and k > 1, k), default=1)
-
-
-ALIGN = 64
+    return max(counts, key=lambda k: (side // k % 64 == 0, k), default=1)
 
 
 def _add_by_blocks(
@@ -79,7 +78,7 @@ def _add_by_blocks(
             rows = room.view(strips, count, height, depth)
         else:
             rows = room.view(strips, count, depth, height).mT
-        cut.append(rows.copy_(operand.unflatten(1, (strips, height)).transpose(0, 1)))
+        cut.append(rows.copy_(operand.view(count, strips, height, depth).transpose(0, 1)))
 
     def diagonal(matrices: Tensor, below: int) -> Tensor:
         grid = matrices.view(count, strips, height, strips, height)

@@ -12,7 +12,6 @@ from polarmesh.ortho.precision import choose, cpu_has_fast_bf16
 from polarmesh.ortho.program import STORED_NORM, Product, Program, last_uses
 from polarmesh.ortho.schedule import Schedule
 
-CPUB = 2**22
 AddUp = Callable[[Tensor], None]
 
 _LONGEST_SUM = {torch.float32: 1024, torch.float16: 2**16}
@@ -31,7 +30,7 @@ def batch_size(count: int, shape: Sequence[int], device: torch.device) -> int:
     A CPU wants one that stays in its cache, unless its products are so quick that the calls count.
     A GPU wants one that makes up for the launches.
     """
-    elements = 2**23 if device.type != "cpu" else CPUB if cpu_has_fast_bf16() else 2**20
+    elements = 2**23 if device.type != "cpu" else 2**22 if cpu_has_fast_bf16() else 2**20
     batches = -(-count // max(1, elements // math.prod(shape)))
     return -(-count // batches) if count else 1
 

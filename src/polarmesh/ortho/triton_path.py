@@ -9,15 +9,8 @@ import torch
 from torch import Tensor
 
 from polarmesh.kernels import table
-from polarmesh.kernels.chain import sizes
-from polarmesh.kernels.launch import (
-    Action,
-    Launch,
-    can_capture,
-    capture,
-    compile_together,
-    run_in_turn,
-)
+from polarmesh.kernels.graphs import Action, can_capture, capture, run_in_turn
+from polarmesh.kernels.launch import compile_together
 from polarmesh.kernels.launchers import (
     Combination,
     Entries,
@@ -28,28 +21,17 @@ from polarmesh.kernels.launchers import (
     unpack_launch,
 )
 from polarmesh.kernels.tiling import gpu_of
+from polarmesh.ortho import chain_path
 from polarmesh.ortho.planner import Plan
-from polarmesh.ortho.program import STORED_NORM, Program
+from polarmesh.ortho.program import STORED_NORM
 from polarmesh.ortho.torch_path import AddUp
 from polarmesh.ortho.workspace import Lane, Layout, Regions, aligned_elements, layout_of, spread
 
 
 def layout_for(plan: Plan, shape: tuple[int, ...], count: int, device: torch.device) -> Layout:
     """How `count` matrices of this shape lie in scratch memory, which depends on their kernel."""
-    chained = sizes.suits(gpu_of(device), count, min(shape), max(shape)) and _can_chain(
-        plan.program
-    )
+    chained = chain_path.takes(plan.program, shape, count, gpu_of(device))
     return layout_of(plan, shape, shape[0] > shape[1], chained)
-
-
-def _can_chain(program: Program) -> bool:
-    """The chain keeps only triangles, and divides each addend's weight by the product's."""
-    return len(program) <= sizes.MOST_PRODUCTS and all(
-        product.kind != "full" and abs(weight) < 2**40 * abs(output.scale)
-        for product in program
-        for output in product.outputs
-        for weight in (0.0, *output.weights)
-    )
 
 
 def lane_launches(
@@ -83,35 +65,9 @@ def _batch_launches(
     yield from normalise_launches(entries, regions.notes, regions.x[:count], norm)
     guessed = guesses_norms(entries) and not normalised
     if layout.chained:
-        yield from _chain_launches(layout, entries, regions, guessed)
+        yield from chain_path.launches(layout, entries, regions, guessed)
     else:
         yield from _product_launches(layout, entries, regions, guessed, add_up)
-
-
-def _chain_launches(
-    layout: Layout, entries: Entries, regions: Regions, guessed: bool
-) -> list[Launch]:
-    from polarmesh.kernels.chain.launcher import Link, Result, chain_launches
-
-    slots, count = layout.slots, len(entries.rows)
-    links = [
-        Link(
-            product.kind,
-            slots[product.left],
-            slots[product.right],
-            tuple(slots[number] for number in product.addends),
-            tuple(
-                Result(slots.get(o.target), o.scale, o.weights, o.identity) for o in product.outputs
-            ),
-            (product.left, product.right).count(0),
-        )
-        for product in layout.plan.program
-    ]
-    sharing = sizes.share_out(gpu_of(regions.x.device), count, min(entries.shape))
-    memory = regions.x, regions.squares, regions.chain_notes
-    return chain_launches(
-        links, entries, memory, regions.notes, sharing, tall=layout.tall, guessed=guessed
-    )
 
 
 def _product_launches(

@@ -49,7 +49,7 @@ def _send(mail: Ring, turn: gl.tensor, words: gl.tensor) -> None:
 
 @gluon.jit
 def _in_triangle(tile: gl.tensor, side: gl.tensor) -> gl.tuple:
-    """Rows are paired from the bottom, so pair p ends at row 2p + even and has p(p + even) before."""
+    """Rows are paired from the bottom: pair p ends at row 2p + even, after p(p + even) tiles."""
     even = 1 - side % 2
     pair = ((gl.sqrt(even + 4.0 * tile + 2.0) - even) * 0.5).to(gl.int32)
     return 2 * pair + even, tile - pair * (pair + even)
@@ -77,7 +77,7 @@ def _with_operands(
     left_is_x, right_is_x = gram | (applies & tall), gram | (applies & (batch.tall == 0))
     words = _with(words, orders.LEFT_IS_TRIANGLE, gl.where(left_is_x, 0, 1))
     words = _with(words, orders.RIGHT_IS_TRIANGLE, gl.where(right_is_x, 0, 1))
-    # An X lies one way throughout. A triangle has a line as a row up to the diagonal, then a column.
+    # An X lies one way throughout. A triangle's line is a row up to the diagonal, then a column.
     x_turn = gl.where(gram == tall, 0, steps)
     words = _with(words, orders.LEFT_TURN, gl.where(left_is_x, x_turn, 2 * row + 2))
     words = _with(words, orders.LEFT_TURN + 1, gl.where(left_is_x, x_turn, 2 * row))

@@ -15,7 +15,6 @@ from polarmesh.kernels.chain.storer import store
 REGISTERS = 128
 """A thread's at launch. The single warps then give most of theirs to the multipliers."""
 
-OWN = gl.constexpr(int(__import__("os").environ.get("OWN", 4)))
 _SIZES = [
     "products", "count", "group", "triangle", "rows", "cols", "tall", "guessed", "target_rows",
     "target_cols",
@@ -47,13 +46,9 @@ def chain(
 ) -> None:
     """One binary serves every shape and program."""
     # These 14 slots of 16 KiB are all the shared memory that Hopper has.
-    lower, upper, common = (
-        rings.box_ring(OWN, 1),
-        rings.box_ring(OWN, 1),
-        rings.box_ring(14 - 2 * OWN, 2),
-    )
-    mail, wanted = rings.mail_ring(4, 7), rings.barriers(1, 1)
-    lower_staged, upper_staged = rings.barriers(8, 1), rings.barriers(8, 1)
+    first, second, common = rings.box_ring(4, 1), rings.box_ring(4, 1), rings.box_ring(6, 2)
+    mail, wanted = rings.mail_ring(4, readers=7), rings.barriers(1, 1)
+    first_staged, second_staged = rings.barriers(4, 1), rings.barriers(4, 1)
     fence_async_shared()
 
     scratch = Scratch(x, squares, count, triangle)
@@ -61,14 +56,14 @@ def chain(
     target = Target(entries, verdicts, target_rows, target_cols)
     gl.warp_specialize(
         [
-            (multiply, (target, mail, lower, common, lower_staged, 0, dtype, aligned, stepping)),
-            (multiply, (target, mail, upper, common, upper_staged, 1, dtype, aligned, stepping)),
+            (multiply, (target, mail, first, common, first_staged, 0, dtype, aligned, stepping)),
+            (multiply, (target, mail, second, common, second_staged, 1, dtype, aligned, stepping)),
             (dispatch, (batch, mail, wanted)),
             (load_right, (scratch, mail, common, wanted)),
-            (load_left, (scratch, mail, lower, 0)),
-            (load_left, (scratch, mail, upper, 1)),
-            (store, (scratch, counters, mail, lower, lower_staged, 0)),
-            (store, (scratch, counters, mail, upper, upper_staged, 1)),
+            (load_left, (scratch, mail, first, 0)),
+            (load_left, (scratch, mail, second, 1)),
+            (store, (scratch, counters, mail, first, first_staged, 0)),
+            (store, (scratch, counters, mail, second, second_staged, 1)),
         ],
         [4, 1, 1, 1, 1, 1, 1],
         [216, 40, 40, 40, 40, 40, 40],

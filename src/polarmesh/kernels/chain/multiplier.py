@@ -20,8 +20,6 @@ from polarmesh.kernels.chain.results import SUMS, Target
 from polarmesh.kernels.chain.rings import Ring, number, word
 from polarmesh.kernels.chain.square import slots_before_results, square_in, steps_between
 
-SYNC = gl.constexpr(int(__import__("os").environ.get("SYNC", 0)))
-
 
 class _Operands(NamedTuple):
     """The two rings, and the positions from which to count steps in them."""
@@ -52,58 +50,14 @@ def _release(operands: _Operands, step: gl.tensor, wanted: gl.tensor) -> None:
 
 
 @gluon.jit
-def _start_step(
-    sums: gl.tuple,
-    left: gl.shared_memory_descriptor,
-    right: gl.shared_memory_descriptor,
-    left_along: gl.constexpr,
-    continued: gl.tensor,
-) -> gl.tuple:
-    if left_along:
-        above, below = left.index(0), left.index(1)
-    else:
-        above, below = left.index(0).permute((1, 0)), left.index(1).permute((1, 0))
-    pending = (
-        warpgroup_mma(above, right, sums[0], use_acc=continued, is_async=True),
-        warpgroup_mma(below, right, sums[1], use_acc=continued, is_async=True),
-    )
-    return warpgroup_mma_wait(0 if SYNC else 2, deps=pending)
-
-
-@gluon.jit
 def _multiply(
-    sums: gl.tuple, operands: _Operands, turns: gl.tuple, start: gl.tensor, stop: gl.tensor
-) -> gl.tuple:
-    """Add steps [start, stop). The right operand never turns after the left one does."""
-    upper, lower = sums
-    for step in range(start, stop):
-        left, at = _wait(operands, step), operands.common_at + step
-        along = rings.place(operands.common.slots, at).permute((1, 0))
-        across = rings.side_by_side(operands.common, at)
-        if step < turns[1]:
-            upper, lower = _start_step((upper, lower), left, along, True, step > 0)
-        elif step < turns[0]:
-            upper, lower = _start_step((upper, lower), left, across, True, step > 0)
-        else:
-            upper, lower = _start_step((upper, lower), left, across, False, step > 0)
-        if SYNC:
-            _release(operands, step, True)
-        else:
-            _release(operands, step - 1, step > start)
-    if not SYNC:
-        upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
-        _release(operands, stop - 1, stop > start)
-    return upper, lower
-
-
-@gluon.jit
-def _run(
     sums: gl.tuple,
     operands: _Operands,
     steps: gl.tuple,
     left_along: gl.constexpr,
     right_along: gl.constexpr,
 ) -> gl.tuple:
+    """Add a range of steps in which neither operand turns."""
     upper, lower = sums
     start, stop = steps
     if start < stop:
@@ -113,7 +67,15 @@ def _run(
                 right = rings.place(operands.common.slots, at).permute((1, 0))
             else:
                 right = rings.side_by_side(operands.common, at)
-            upper, lower = _start_step((upper, lower), left, right, left_along, step > 0)
+            if left_along:
+                above, below = left.index(0), left.index(1)
+            else:
+                above, below = left.index(0).permute((1, 0)), left.index(1).permute((1, 0))
+            pending = (
+                warpgroup_mma(above, right, upper, use_acc=step > 0, is_async=True),
+                warpgroup_mma(below, right, lower, use_acc=step > 0, is_async=True),
+            )
+            upper, lower = warpgroup_mma_wait(2, deps=pending)
             _release(operands, step - 1, step > start)
         upper, lower = warpgroup_mma_wait(0, deps=(upper, lower))
         _release(operands, stop - 1, True)
@@ -121,14 +83,17 @@ def _run(
 
 
 @gluon.jit
-def _multiply3(
-    sums: gl.tuple, operands: _Operands, turns: gl.tuple, start: gl.tensor, stop: gl.tensor
+def _multiply_through_turns(
+    sums: gl.tuple, operands: _Operands, turns: gl.tuple, steps: gl.tuple
 ) -> gl.tuple:
-    one = gl.minimum(gl.maximum(turns[1], start), stop)
-    both = gl.minimum(gl.maximum(turns[0], start), stop)
-    sums = _run(sums, operands, (start, one), True, True)
-    sums = _run(sums, operands, (one, both), True, False)
-    return _run(sums, operands, (both, stop), False, False)
+    """Add any range of steps. The right operand never turns after the left one does."""
+    start, stop = steps
+    one_turned = gl.minimum(gl.maximum(turns[1], start), stop)
+    both_turned = gl.minimum(gl.maximum(turns[0], start), stop)
+    # Not one loop that branches: ptxas 12.8 then gives a branch another's matrix descriptors.
+    sums = _multiply(sums, operands, (start, one_turned), True, True)
+    sums = _multiply(sums, operands, (one_turned, both_turned), True, False)
+    return _multiply(sums, operands, (both_turned, stop), False, False)
 
 
 @gluon.jit
@@ -164,10 +129,9 @@ def multiply(
             for addend in range(square.addends + 1):
                 operands = _Operands(own, at, common, common_at, square.has_left != 0)
                 start, stop = steps_between(square, addend)
-                if SYNC:
-                    upper, lower = _multiply((upper, lower), operands, turns, start, stop)
-                else:
-                    upper, lower = _multiply3((upper, lower), operands, turns, start, stop)
+                upper, lower = _multiply_through_turns(
+                    (upper, lower), operands, turns, (start, stop)
+                )
                 if addend < square.addends:
                     weight = number(mail, turn, orders.WEIGHT + addend)
                     upper = _add(upper, weight, own, at + square.has_left * stop)

@@ -18,8 +18,8 @@ NOTES_BYTES = 4 * (MOST_PRODUCTS * orders.WIDTH.value + 2)
 _TRITONS = ("3.6.", "3.7.")
 # Tiles for each program between a product and the next of the same matrix, so that none waits.
 _SLACK = 1.5
+# With fewer tiles for each multiprocessor, the plain kernel's small tiles finish sooner.
 _FEWEST_TILES = 0.7
-_SHORTEST = 65
 
 
 class Sharing(NamedTuple):
@@ -39,10 +39,10 @@ def _tiles_of(side: int) -> int:
 
 
 def suits(gpu: Gpu, count: int, short: int, long: int) -> bool:
-    """Few or small matrices finish sooner in the plain kernel's small tiles."""
+    """Whether the chain should take `count` matrices of this shape."""
     usable = gpu.capability == 90 and gpu.runs_gluon and triton.__version__.startswith(_TRITONS)
     fills = count * _tiles_of(short) >= _FEWEST_TILES * gpu.multiprocessors
-    return usable and fills and short >= _SHORTEST and long <= LONG_SUM
+    return usable and fills and short >= SIDE and long <= LONG_SUM
 
 
 def smallest_group(gpu: Gpu, short: int) -> int:

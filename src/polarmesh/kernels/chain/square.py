@@ -25,7 +25,6 @@ class Square(NamedTuple):
 
 @gluon.jit
 def square_in(mail: Ring, turn: gl.tensor, second: gl.constexpr) -> Square:
-    """What a warp does not use of it costs nothing."""
     return Square(
         word(mail, turn, orders.ROW) - second,
         word(mail, turn, orders.COL),
@@ -43,7 +42,7 @@ def steps_between(square: Square, addend: gl.tensor) -> gl.tuple:
     They join a few steps apart, and late, since tensor cores truncate what they add to a large sum.
     """
     stop = square.steps - 3 * (square.addends - addend)
-    # Not carried from the range before: Triton 3.6 drops a carried value that is only a loop's bound.
+    # Not carried from the last range: Triton 3.6 drops a carried value that only starts a loop.
     return gl.where(addend == 0, 0, gl.maximum(stop - 3, 1)), gl.maximum(stop, 1)
 
 

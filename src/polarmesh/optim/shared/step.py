@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polarmesh.kernels.graphs import is_capturing
 from polarmesh.optim import state
 from polarmesh.optim.dtensors import is_dtensor, local
 from polarmesh.optim.groups import Settings
@@ -171,7 +172,7 @@ def _is_placed_otherwise(member: Member) -> bool:
 
 
 def _refuse_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         raise RuntimeError(
             "a step on sharded weights reads the ranks' answers on the host, which a CUDA graph "
             "cannot; call optimizer.step() outside the graph"
