@@ -120,3 +120,25 @@ def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, lanes,
     assert sorted(dealt) == list(range(count))
     assert len(found) == (1 if chained else lanes)
     assert sum(lane.elements for lane in found) <= max(2**29, layout.elements)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "mib"),
+    [
+        ({(1024, 1024): 96, (64, 2048): 2048}, 512),
+        ({(2048, 2048): 64, (768, 3072): 1, (3072, 768): 1, (300, 500): 9, (16, 99): 5}, 512),
+        ({(128, 16384): 128}, 512),
+        ({(4096, 14336): 32, (64, 4096): 1024, (1024, 151936): 2, (768, 768): 4}, 1024),
+    ],
+)
+def test_the_chain_and_the_other_lanes_share_one_limit(monkeypatch, kinds, mib):
+    hopper, default = tiling.Gpu(90, 132), pm.Schedule.named("default")
+    monkeypatch.setattr(triton_path, "gpu_of", lambda device: hopper)
+    layouts = [
+        (triton_path.layout_for(kernel_plan(default, shape), shape, count, None), count)
+        for shape, count in kinds.items()
+    ]
+    lanes = workspace.spread(layouts, hopper)
+    dealt = [(b.kind, b.start + k) for lane in lanes for b in lane.batches for k in range(b.size)]
+    assert sorted(dealt) == [(i, k) for i, count in enumerate(kinds.values()) for k in range(count)]
+    assert 2 * sum(lane.elements for lane in lanes) <= mib * 2**20

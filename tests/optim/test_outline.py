@@ -1,6 +1,7 @@
 """A step that repeats the last one skips the checks, so every change must be noticed."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,40 @@ def test_a_change_between_steps_is_noticed(kernel_device, change):
                 CHANGES[change](params[0], optimizer)
             optimizer.step()
         results.append(torch.cat([(params[0] - start).flatten(), params[1]]))
+    assert error(*results) < 1e-2
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("change", ["new gradient", "no gradient", "learning rate"])
+def test_ctrl_c_during_an_upload_leaves_nothing_stale(kernel_device, change, copied):
+    from polarmesh.optim import tables
+
+    def interrupted(values, target, upload=tables._upload):
+        if copied:
+            upload(values, target)
+        raise KeyboardInterrupt
+
+    results = []
+    for backend in "triton", "torch":
+        params = parameters((8, 16), (8, 16), device=kernel_device)
+        start, optimizer = torch.stack(params).detach(), pm.Muon(params, 0.1, backend=backend)
+        give_gradients(params, 0)
+        optimizer.step()
+        optimizer.step()
+        kept, other = params[1].grad, -params[1].grad.flip(0)
+        params[1].grad = {"new gradient": other, "no gradient": None}.get(change, kept)
+        optimizer.param_groups[0]["lr"] = 0.9 if change == "learning rate" else 0.1
+        if backend == "triton":
+            with (
+                mock.patch.object(tables, "_upload", interrupted),
+                pytest.raises(KeyboardInterrupt),
+            ):
+                optimizer.step()
+        params[1].grad = other if change == "new gradient" and not copied else kept
+        optimizer.param_groups[0]["lr"] = 0.1
+        optimizer.step()
+        optimizer.step()
+        results.append(torch.stack(params) - start)
     assert error(*results) < 1e-2
 
 

@@ -30,6 +30,11 @@ def test_blocks_are_as_accurate_as_whole_products(monkeypatch, shape, planned_fo
     assert error(by_blocks, exact) < 1.2 * error(torch_path.run(program, x), exact)
 
 
+def test_under_vmap_it_works_in_fp32():
+    x = torch.randn(2, 16, 24)
+    assert error(torch.vmap(pm.orthogonalize)(x), pm.orthogonalize(x.double())) < 2e-4
+
+
 def test_a_step_in_shared_memory_gives_each_matrix_its_own_update():
     """Batches grow and shrink, and one has a matrix that skips and one that takes the long way."""
     params = parameters(*[(16, 24)] * 4, (3, 128, 32), (128, 600), (24, 16))

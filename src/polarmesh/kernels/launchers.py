@@ -125,7 +125,7 @@ def normalise_launches(
         return Launch(normalise.prepare, count * programs, arguments)
 
     def add_up(kernel: object, parts: int, target: float) -> Launch:
-        summing = {"tiles": parts, "norm": target, "block": 4096}
+        summing = {"parts": parts, "norm": target, "block": 4096}
         return Launch(kernel, count, tables | notes._asdict() | summing, {"num_warps": 8})
 
     if norm is None:

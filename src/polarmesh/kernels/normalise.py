@@ -4,7 +4,8 @@ With `settings`, the matrix is Muon's direction, and the momentum is updated on 
 be written before the gradient is known to be finite, so that is always read twice.
 
 All else of a large batch is read once. It is scaled by a norm guessed from a sample and measured on
-the way, and the first products make up the difference. A bad guess is done again.
+the way, and the first products make up the difference. A bad guess is done again. So a momentum
+that was not finite to begin with may be found only once it is updated; its weights still stay.
 """
 
 import triton
@@ -18,6 +19,7 @@ _LEEWAY = tl.constexpr(8.0)
 _HARMLESS = tl.constexpr(1e30)
 # Says that a tile is not all zeros, and adds nothing to the sample.
 _TRACE = tl.constexpr(1e-300)
+# A norm that comes of traces alone.
 _NOTHING = tl.constexpr(1e-100)
 
 
@@ -138,16 +140,16 @@ def _root(
     entry: tl.tensor,
     settings: tl.tensor,
     sums: tl.tensor,
-    tiles: tl.tensor,
+    parts: tl.tensor,
     norm: tl.tensor,
     block: tl.constexpr,
 ) -> tl.tuple:
     """The root of what takes a matrix to `norm`, and whether it is finite. The order is fixed."""
     total = tl.zeros((block,), tl.float64)
     signed = tl.zeros((block,), tl.float64)
-    for start in range(0, tiles, block):
-        tile = start + tl.arange(0, block)
-        squares = tl.load(sums + tile, tile < tiles, other=0.0)
+    for start in range(0, parts, block):
+        part = start + tl.arange(0, block)
+        squares = tl.load(sums + part, part < parts, other=0.0)
         total += tl.abs(squares)
         signed = tl.maximum(signed, squares)
     size = tl.sqrt(tl.sum(total))
@@ -160,21 +162,21 @@ def _root(
     return tl.sqrt(norm / tl.where(size < tl.full((), _NOTHING, tl.float64), 1.0, size)), finite
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["parts"])
 def conclude(
     entries: tl.tensor,
     settings: tl.tensor,
     sums: tl.tensor,
     verdicts: tl.tensor,
     guesses: tl.tensor,
-    tiles: tl.tensor,
+    parts: tl.tensor,
     norm: tl.tensor,
     block: tl.constexpr,
 ) -> None:
     """Write each matrix's verdict, and note its factor as a guess."""
     index = tl.program_id(0).to(tl.int64)
     entry, verdict = entries + index * table.ENTRY_WIDTH, verdicts + index * table.VERDICT_WIDTH
-    root, finite = _root(entry, settings, sums + index * tiles, tiles, norm, block)
+    root, finite = _root(entry, settings, sums + index * parts, parts, norm, block)
     live = True
     if settings is not None:
         own = table.settings_of(entry, settings)
@@ -188,14 +190,14 @@ def conclude(
     tl.store(guesses + index * table.GUESS_WIDTH + table.GUESSED, tl.where(live, root, -1.0))
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["parts"])
 def review(
     entries: tl.tensor,
     settings: tl.tensor,
     sums: tl.tensor,
     verdicts: tl.tensor,
     guesses: tl.tensor,
-    tiles: tl.tensor,
+    parts: tl.tensor,
     norm: tl.tensor,
     block: tl.constexpr,
 ) -> None:
@@ -203,7 +205,7 @@ def review(
     index = tl.program_id(0).to(tl.int64)
     entry, verdict = entries + index * table.ENTRY_WIDTH, verdicts + index * table.VERDICT_WIDTH
     guess = guesses + index * table.GUESS_WIDTH
-    root, finite = _root(entry, settings, sums + index * tiles, tiles, norm, block)
+    root, finite = _root(entry, settings, sums + index * parts, parts, norm, block)
     guessed = tl.load(guess + table.GUESSED)
     live = (guessed < 0) == 0
     if settings is not None:  # noqa: SIM102 (this one is decided when compiling)

@@ -61,11 +61,14 @@ class EntryTable:
         self._fixed = np.array(fixed, dtype=np.int64).reshape(-1, table.ENTRY_WIDTH.value)
         self._members = np.array(members, dtype=np.intp)
         self._entries = self._fixed.copy()
+        # What the device holds. It is unknown during a copy, which Ctrl-C may interrupt.
         self._sent: Sequence[Addresses] = ()
+        self._sent_sources = b""
         self.tensor = torch.empty(self._fixed.shape, dtype=torch.int64, device=device)
 
     def send(self, addresses: Sequence[Addresses]) -> None:
         if addresses != self._sent:
+            self._sent, self._sent_sources = (), b""
             bases, width = np.array(addresses, dtype=np.int64)[self._members], len(ABSENT)
             self._entries[:, :width] = np.where(bases == 0, 0, bases + self._fixed[:, :width])
             _upload(self._entries, self.tensor)
@@ -73,12 +76,12 @@ class EntryTable:
 
     def send_gradients(self, addresses: NDArray[np.int64]) -> None:
         """What was last sent, but with every member's gradient at a new address."""
-        column = table.SOURCE.value
-        sources = addresses[self._members] + self._fixed[:, column]
-        if sources.tobytes() != self._entries[:, column].tobytes():
-            self._entries[:, column] = sources
+        if (sources := addresses.tobytes()) != self._sent_sources:
+            self._sent, self._sent_sources = (), b""
+            column = table.SOURCE.value
+            self._entries[:, column] = addresses[self._members] + self._fixed[:, column]
             _upload(self._entries, self.tensor)
-            self._sent = ()
+            self._sent_sources = sources
 
 
 class SettingsTable:
@@ -94,6 +97,7 @@ class SettingsTable:
     def send_numbers(self, settings: Sequence[Settings]) -> None:
         rows = [_settings_row(own) for own in settings]
         if rows != self._sent:
+            self._sent = ()
             _upload(np.array(rows, dtype=np.float64), self.tensor)
             self._sent = rows
 
@@ -105,8 +109,8 @@ class SettingsTable:
         ]
         for place, value in on_device:
             if isinstance(value, Tensor):
-                self.tensor[place].copy_(value.reshape(()))
                 self._sent = ()
+                self.tensor[place].copy_(value.reshape(()))
 
 
 def _settings_row(own: Settings) -> tuple[float, ...]:

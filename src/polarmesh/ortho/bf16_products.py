@@ -31,16 +31,16 @@ def multiply(
     results = {}
     for output in product.outputs:
         total = places.get(output.target)
-        total = left.new_empty(count, side, right.shape[2]) if total is None else total
         # The first addend is the one that cancels most of the product.
-        first, weight = (addends[0], output.weights[0]) if addends else (total, 0.0)
+        first, weight = (addends[0], output.weights[0]) if addends else (left.new_empty(()), 0.0)
         if by_blocks:
             spare = places.get(SPARE)
             spare = left.new_empty(count, spare_elements(side, depth)) if spare is None else spare
+            total = left.new_empty(count, side, side) if total is None else total
             operands = (left,) if product.left == product.right else (left, right.mT)
             _add_by_blocks(total, first, weight, operands, output.scale, spare.flatten())
         else:
-            torch.baddbmm(first, left, right, beta=weight, alpha=output.scale, out=total)
+            total = torch.baddbmm(first, left, right, beta=weight, alpha=output.scale, out=total)
         if len(addends) > 1 or output.identity:
             _add_the_rest(total, output, addends)
         results[output.target] = total

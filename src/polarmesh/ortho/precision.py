@@ -53,6 +53,8 @@ def choose(
     if device.type == "cuda":
         return planned(torch.float16) or wide
     suits_bf16 = short >= _SMALLEST_BF16_SIDE and long <= _LONGEST_BF16_SIDE
+    # vmap rounds a product before it adds to it, which bf16 has no margin for.
+    suits_bf16 &= not torch._C._are_functorch_transforms_active()
     if device.type == "cpu" and suits_bf16 and cpu_has_fast_bf16():
         narrow = planned(torch.bfloat16)
         if narrow and narrow.plan.cost < _BF16_SPEEDUP * wide.plan.cost:

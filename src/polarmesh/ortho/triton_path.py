@@ -25,13 +25,22 @@ from polarmesh.ortho import chain_path
 from polarmesh.ortho.planner import Plan
 from polarmesh.ortho.program import STORED_NORM
 from polarmesh.ortho.torch_path import AddUp
-from polarmesh.ortho.workspace import Lane, Layout, Regions, aligned_elements, layout_of, spread
+from polarmesh.ortho.workspace import (
+    Lane,
+    Layout,
+    Regions,
+    aligned_elements,
+    largest_batch,
+    layout_of,
+    spread,
+)
 
 
 def layout_for(plan: Plan, shape: tuple[int, ...], count: int, device: torch.device) -> Layout:
     """How `count` matrices of this shape lie in scratch memory, which depends on their kernel."""
-    chained = chain_path.takes(plan.program, shape, count, gpu_of(device))
-    return layout_of(plan, shape, shape[0] > shape[1], chained)
+    gpu, tall = gpu_of(device), shape[0] > shape[1]
+    batch = min(count, largest_batch(layout_of(plan, shape, tall, True), gpu))
+    return layout_of(plan, shape, tall, chain_path.takes(plan.program, shape, batch, gpu))
 
 
 def lane_launches(

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,8 +19,9 @@ _LANES = 4
 _LANE_BYTES = 128 * 2**20
 # Matrices so large that this leaves fewer lanes fill the GPU without them.
 _MOST_BYTES = 2**30
-# The chain fills the GPU by itself, and does best on one stream with large batches.
-_CHAIN_BYTES = 512 * 2**20
+# The chain fills the GPU by itself, and does best with one lane and all the memory. Only batches
+# this small then run beside it.
+_BESIDE_CHAIN_BYTES = 32 * 2**20
 _ALIGNMENT = 128
 
 
@@ -101,34 +102,43 @@ class Lane(NamedTuple):
 
 def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Lane]:
     """Cut each kind's count of matrices into even batches, and deal them to lanes by cost."""
-    chained: list[Batch] = []
-    plain: list[Batch] = []
-    for kind, (layout, count) in enumerate(kinds):
-        pieces = -(-count // _most_in_a_batch(layout, gpu))
-        ends = itertools.pairwise(count * piece // pieces for piece in range(pieces + 1))
-        batches = chained if layout.chained else plain
-        batches += [Batch(kind, start, stop - start) for start, stop in ends]
+
+    def cut(chained: bool, taken: int = 0) -> Iterator[Batch]:
+        for kind, (layout, count) in enumerate(kinds):
+            if layout.chained == chained:
+                pieces = -(-count // largest_batch(layout, gpu, taken))
+                ends = itertools.pairwise(count * piece // pieces for piece in range(pieces + 1))
+                yield from (Batch(kind, start, stop - start) for start, stop in ends)
+
+    def elements(batch: Batch) -> int:
+        return batch.size * kinds[batch.kind][0].elements
 
     def cost(batch: Batch) -> float:
         return batch.size * kinds[batch.kind][0].plan.cost
 
-    largest = max((2 * kinds[batch.kind][0].elements for batch in plain), default=1)
-    loads = [0.0] * min(_LANES, len(plain), max(1, _MOST_BYTES // largest))
+    has_chain = any(layout.chained for layout, _ in kinds)
+    with_chain = [b for b in cut(False) if has_chain and 2 * elements(b) > _BESIDE_CHAIN_BYTES]
+    dealt = [batch for batch in cut(False) if batch not in with_chain]
+    largest = max((2 * kinds[batch.kind][0].elements for batch in dealt), default=1)
+    loads = [0.0] * min(_LANES, len(dealt), max(1, _MOST_BYTES // largest))
     shares: list[list[Batch]] = [[] for _ in loads]
-    for batch in sorted(plain, key=cost, reverse=True):
+    for batch in sorted(dealt, key=cost, reverse=True):
         lightest = loads.index(min(loads))
         loads[lightest] += cost(batch)
         shares[lightest].append(batch)
-    return [
-        Lane(share, max(batch.size * kinds[batch.kind][0].elements for batch in share))
-        for share in (*shares, chained)
-        if share
-    ]
+    if has_chain:
+        taken = sum(2 * max(map(elements, share)) for share in shares)
+        shares.append([*cut(True, taken), *with_chain])
+    return [Lane(share, max(map(elements, share))) for share in shares]
 
 
-def _most_in_a_batch(layout: Layout, gpu: Gpu) -> int:
+def largest_batch(layout: Layout, gpu: Gpu, taken: int = 0) -> int:
+    """How many matrices. Other lanes have `taken` this many bytes."""
     nbytes = 2 * layout.elements
     if not layout.chained:
         return max(1, _LANE_BYTES // nbytes)
-    wanted = min(sizes.smallest_group(gpu, layout.side), _MOST_BYTES // nbytes)
-    return max(1, _CHAIN_BYTES // nbytes, wanted)
+    usual = (_LANES * _LANE_BYTES - taken) // nbytes
+    if nbytes <= _LANE_BYTES:
+        return usual
+    enough = min(sizes.smallest_group(gpu, layout.side), (_MOST_BYTES - taken) // nbytes)
+    return max(1, usual, enough)

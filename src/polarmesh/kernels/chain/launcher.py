@@ -34,7 +34,7 @@ class Link(NamedTuple):
     right: int
     addends: tuple[int, ...]
     results: tuple[Result, ...]
-    inputs: int
+    input_operands: int
     """How many of the two operands are the batch's input."""
 
 
@@ -102,7 +102,7 @@ def _words(link: Link, applies_before: int) -> tuple[int, ...]:
     put(orders.ADDENDS, 0 if twins else len(link.addends))
     put(orders.ADDEND, *link.addends)
     put(orders.APPLIES_BEFORE, applies_before)
-    put(orders.INPUTS, link.inputs)
+    put(orders.INPUTS, link.input_operands)
     put(orders.IDENTITY, _bits(out.identity))
     put_result(orders.SCALE, orders.WEIGHT, out)
     for twin in twins:

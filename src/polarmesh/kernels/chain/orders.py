@@ -37,8 +37,9 @@ GRAM = tl.constexpr(0)
 SYMMETRIC = tl.constexpr(1)
 APPLY = tl.constexpr(2)
 
-# The last result crosses shared memory in fp16, so it goes scaled clear of the subnormals.
-LIFT = tl.constexpr(1024.0)
+# The last result crosses shared memory in fp16, so it goes scaled clear of the subnormals. No
+# schedule gives more than 100.
+LIFT = tl.constexpr(256.0)
 MOST_PRODUCTS = tl.constexpr(32)
 SIDE = tl.constexpr(128)
 BOX = tl.constexpr(64)  # the side of what one copy moves, and the length of a step
