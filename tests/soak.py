@@ -45,6 +45,8 @@ def steps(times):
                 optimizer.step()
                 optimizer.zero_grad()
             sampler.add_value("loss", loss.item(), number)
+            if number % 100 == 99:  # or up to half a second of records would count as held
+                sampler._recorder.flush()
 
         with pm.GradientAverager(model, comm) as averager, sampler:
             repeat(step, times)
