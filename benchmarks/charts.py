@@ -49,5 +49,5 @@ if __name__ == "__main__":
         axes, [json.loads(Path(f).read_text()) for f in files]
     )
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3)
     figure.savefig(out, dpi=110)
