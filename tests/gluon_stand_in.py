@@ -306,7 +306,6 @@ WORDS = {
     "sqrt": lambda a: Value(raw(a) ** 0.5),
     "sum": lambda a, axis: Value(raw(a).sum(axis)),
     "split": lambda a: tuple(map(Value, raw(a).unbind(-1))),
-    "join": lambda a, b: Value(torch.stack([raw(a), raw(b)], -1)),
     "arange": lambda start, stop, layout: Value(torch.arange(start, stop, dtype=torch.int32)),
     "zeros": lambda shape, dtype, layout: Value(torch.zeros(shape, dtype=DTYPES[dtype])),
     "zeros_like": lambda a: Value(torch.zeros_like(raw(a))),
