@@ -1,6 +1,7 @@
 """The runs behind the files in `released/`, shared by the code that wrote them and their tests.
 
-Those files came from commit 5736475, and are never written again. For a later release:
+The files at its top came from commit 5736475, and those in a folder from the commit that names it.
+None is ever written again. For a later release:
 
     PYTHONPATH=RELEASE/src python tests/api/stored.py NEW_FOLDER
 """
@@ -12,14 +13,18 @@ import json
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import polarmesh as pm
 from polarmesh import cli
+from polarmesh.monitor import loading, summary
 from polarmesh.workloads.training import checkpoint, settings
 
 TEXT = "".join(f"{n} squared is {n * n}.\n" for n in range(200))
@@ -62,7 +67,29 @@ def train(folder, *options):
     return json.loads(output.getvalue()), checkpoint.load(folder / "checkpoint.pt")[0]
 
 
+def figures(path):
+    """The summary of a recording or a YAML file, as `polarmesh report --json` prints it."""
+    return json.loads(json.dumps(dataclasses.asdict(summary.summarize(loading.load(path)))))
+
+
+def write_samples(folder):
+    recording, yaml = folder / "recording", folder / "job.yaml"
+    with (
+        mock.patch("socket.gethostname", lambda: "node1"),
+        pm.Sampler(path=recording, interval=0.05, title="sample") as sampler,
+    ):
+        sampler.add_event("warm")
+        for step in range(3):
+            with sampler.region("step"), sampler.region("optimizer"):
+                time.sleep(0.1)
+            sampler.add_value("loss", 1 / (step + 1), step)
+    sampler.dump_yaml_global(yaml)
+    expected = {path.name: figures(path) for path in (recording, yaml)}
+    (folder / "figures.json").write_text(json.dumps(expected) + "\n")
+
+
 def write(folder):
+    write_samples(folder)
     torch.manual_seed(0)
     model, optimizer = build()
     gradients = [[torch.randn_like(p) for p in parameters(optimizer)] for _ in range(5)]
@@ -70,6 +97,8 @@ def write(folder):
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(state, folder / "state_dict.pt")
     torch.save(optimizer, folder / "pickled_optimizer.pt")
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / "distributed")
     expected = {"gradients": gradients[3:], "weights": advance(optimizer, gradients[3:])}
 
     schedule = pm.Schedule.design(lower=1e-2, tolerance=0.1)
@@ -82,8 +111,8 @@ def write(folder):
     with tempfile.TemporaryDirectory() as name, mock.patch.dict(settings.PRESETS, tiny=smaller):
         train(Path(name), "--steps", "3")
         shutil.copy(Path(name, "checkpoint.pt"), folder)
-        summary, last = train(Path(name), "--resume", "--steps", "6")
-    losses = {key: value for key, value in summary.items() if key.endswith("_loss")}
+        report, last = train(Path(name), "--resume", "--steps", "6")
+    losses = {key: value for key, value in report.items() if key.endswith("_loss")}
     torch.save(expected | {"losses": losses, "trained": last.model}, folder / "expected.pt")
 
 

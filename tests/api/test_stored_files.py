@@ -1,4 +1,4 @@
-"""Files that the first release wrote open whole, and continue to the values that it reached."""
+"""Files that each release wrote open whole, and continue to the values that it reached."""
 
 import json
 import shutil
@@ -6,40 +6,48 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from api import stored
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import polarmesh as pm
 from polarmesh.workloads.training import checkpoint
 
-RELEASED = Path(__file__).with_name("released")
+FIRST = Path(__file__).with_name("released")
+SECOND = FIRST / "c2c2e43"
 # Room for another processor's fp32 rounding. A step moves a weight by about 1e-2.
 ROUNDING = {"rtol": 0, "atol": 1e-5}
 
 
-@pytest.fixture(scope="module")
-def expected():
-    return torch.load(RELEASED / "expected.pt")
+@pytest.fixture(scope="module", params=[FIRST, SECOND], ids=["5736475", "c2c2e43"])
+def release(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def saved():
-    return torch.load(RELEASED / "state_dict.pt")
+def expected(release):
+    return torch.load(release / "expected.pt")
 
 
-def from_state_dict(saved):
+@pytest.fixture(scope="module")
+def saved(release):
+    return torch.load(release / "state_dict.pt")
+
+
+def from_state_dict(release, saved):
     model, optimizer = stored.build()
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
     return optimizer
 
 
-def from_pickle(saved):
-    return torch.load(RELEASED / "pickled_optimizer.pt", weights_only=False)
+def from_pickle(release, saved):
+    return torch.load(release / "pickled_optimizer.pt", weights_only=False)
 
 
 @pytest.mark.parametrize("load", [from_state_dict, from_pickle])
-def test_optimizer(load, saved, expected):
-    optimizer = load(saved)
+def test_optimizer(load, release, saved, expected):
+    optimizer = load(release, saved)
 
     now, then = optimizer.state_dict(), saved["optimizer"]
     torch.testing.assert_close(now["state"], then["state"], rtol=0, atol=0)
@@ -57,8 +65,38 @@ def test_optimizer(load, saved, expected):
     torch.testing.assert_close(weights, expected["weights"], **ROUNDING)
 
 
-def test_schedule(expected):
-    text = (RELEASED / "schedule.json").read_text()
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoint():
+    model, optimizer = stored.build()
+    weights, moments = get_state_dict(model, optimizer)
+    state = {"model": weights, "optimizer": moments}
+
+    dcp.load(state, checkpoint_id=SECOND / "distributed")
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state["optimizer"])
+
+    expected = torch.load(SECOND / "expected.pt")
+    reached = stored.advance(optimizer, expected["gradients"])
+    torch.testing.assert_close(reached, expected["weights"], **ROUNDING)
+
+
+def promised_part(now, then):
+    """`now` without the keys that a later release has added."""
+    if isinstance(then, dict):
+        return {key: promised_part(now[key], value) for key, value in then.items()}
+    if isinstance(then, list):
+        return [promised_part(*pair) for pair in zip(now, then, strict=True)]
+    return pytest.approx(now, rel=1e-9) if isinstance(then, float) else now
+
+
+@pytest.mark.parametrize("name", ["recording", "job.yaml"])
+def test_samples(name):
+    then = json.loads((SECOND / "figures.json").read_text())[name]
+
+    assert promised_part(stored.figures(SECOND / name), then) == then
+
+
+def test_schedule(release, expected):
+    text = (release / "schedule.json").read_text()
 
     schedule = pm.Schedule.from_json(text)
 
@@ -67,10 +105,10 @@ def test_schedule(expected):
     torch.testing.assert_close(result, expected["orthogonalized"], rtol=0, atol=1e-10)
 
 
-def test_checkpoint_opens_whole():
-    raw = torch.load(RELEASED / "checkpoint.pt")
+def test_checkpoint_opens_whole(release):
+    raw = torch.load(release / "checkpoint.pt")
 
-    opened, _ = checkpoint.load(RELEASED / "checkpoint.pt")
+    opened, _ = checkpoint.load(release / "checkpoint.pt")
 
     del raw["format"], raw["version"]
     assert raw.pop("settings").items() <= vars(opened.settings).items()
@@ -80,8 +118,8 @@ def test_checkpoint_opens_whole():
     assert raw == {name: getattr(opened, name) for name in raw}
 
 
-def test_training_resumes(tmp_path, expected):
-    shutil.copy(RELEASED / "checkpoint.pt", tmp_path)
+def test_training_resumes(release, tmp_path, expected):
+    shutil.copy(release / "checkpoint.pt", tmp_path)
 
     summary, last = stored.train(tmp_path, "--resume", "--steps", "6")
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -46,9 +47,25 @@ def test_the_api_is_the_pinned_one():
     assert surface.describe() == json.loads((HERE / "current.json").read_text()), surface.__doc__
 
 
-def test_programs_written_for_the_first_release_still_fit():
-    released = json.loads((HERE / "released/api.json").read_text())
+@pytest.mark.parametrize("release", ["released", "released/c2c2e43"])
+def test_programs_written_for_a_release_still_fit(release):
+    released = json.loads((HERE / release / "api.json").read_text())
     assert broken_promises(surface.describe(), released) == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "polarmesh.optim.muon:Muon",
+        "polarmesh.ortho.schedule:Schedule",
+        "polarmesh.ortho.regenerate:main",
+        "polarmesh.monitor.loading:load",
+        "polarmesh.monitor.summary:summarize",
+        "polarmesh.comm:probe",
+    ],
+)
+def test_paths_that_released_docs_or_pickles_use(path):
+    assert callable(pkgutil.resolve_name(path))
 
 
 @pytest.mark.parametrize(
