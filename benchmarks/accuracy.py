@@ -15,8 +15,8 @@ from torch.optim._muon import _zeropower_via_newtonschulz
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import polarmesh as pm
-from polarmesh.ortho import torch_path
-from polarmesh.ortho.planner import kernel_plan
+from polarmesh.ortho.backends import torch_path
+from polarmesh.ortho.planning.planner import kernel_plan
 
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 STEPS, BATCH, CONTEXT = 8, 4, 256

@@ -1,6 +1,6 @@
 """Prints, as a Markdown table, what the planner makes of large models under FSDP2."""
 
-from polarmesh.workloads.bench_muon.cluster import MODELS, model_step
+from polarmesh.bench.muon.cluster import MODELS, model_step
 
 print(
     "| Model | Ranks | Busiest rank's TFLOP | Over the mean | Its GB sent | Over the mean |", end=""

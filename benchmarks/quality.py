@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 import polarmesh as pm
-from polarmesh.workloads.training.model import GPT, summed_loss
-from polarmesh.workloads.training.text import Windows, read_text
+from polarmesh.train.model import GPT, summed_loss
+from polarmesh.train.text import Windows, read_text
 
 LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 8, 8, 512, 256, 32
 RATES = 5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3

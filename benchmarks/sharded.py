@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 
 import polarmesh as pm
-from polarmesh.ortho.planner import kernel_plan
+from polarmesh.bench.muon import measure
+from polarmesh.ortho.planning.planner import kernel_plan
 from polarmesh.ortho.sharded import api
-from polarmesh.ortho.sharded.cusolvermp_steps import triples_for
+from polarmesh.ortho.sharded.cusolvermp.steps import triples_for
 from polarmesh.ortho.sharded.distribution import Distribution
-from polarmesh.workloads.bench_muon import measure
 
 
 def with_peers(x, comm, schedule):

@@ -16,8 +16,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 import polarmesh as pm
-from polarmesh.kernels.launch import Launch
-from polarmesh.kernels.tiling import Gpu
+from polarmesh.kernels.gemm.tiling import Gpu
+from polarmesh.kernels.runtime.calls import Launch
 
 
 def compile_launch(launch, capability):

@@ -18,9 +18,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Files with tests that take a minute or so. They go first, or one worker would end alone.
 LONGEST = (
-    "optim/shared/test_step.py",
+    "optim/distributed/test_step.py",
     "ortho/sharded/test_api.py",
-    "test_bench_muon.py",
+    "bench/test_muon.py",
     "test_two_hosts.py",
     "test_soak.py",
     "kernels/test_compile.py",
@@ -52,7 +52,7 @@ def path(request, monkeypatch):
     """Every way of computing: one contract holds for all."""
     torch.manual_seed(0)
     # The same on every processor; bf16 has tests of its own.
-    monkeypatch.setattr("polarmesh.ortho.precision.cpu_has_fast_bf16", lambda: False)
+    monkeypatch.setattr("polarmesh.ortho.planning.precision.cpu_has_fast_bf16", lambda: False)
     if request.param == "triton":
         return Path("triton", request.getfixturevalue("kernel_device"))
     return Path(*request.param.split("-"))

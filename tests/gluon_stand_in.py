@@ -14,7 +14,7 @@ import types
 import torch
 import triton.language as tl
 
-from polarmesh.kernels.launch import TRITON_DTYPES
+from polarmesh.kernels.runtime.calls import TRITON_DTYPES
 
 DTYPES = {
     tl.int32: torch.int32,

@@ -10,7 +10,7 @@ def start():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         from triton.runtime import interpreter
 
-        import polarmesh.kernels.chain.launcher  # noqa: F401
+        import polarmesh.kernels.chain.calls  # noqa: F401
 
     _skip_unread_overflow_checks(interpreter.interpreter_builder)
     _patch_language_once_a_launch(interpreter)

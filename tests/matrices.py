@@ -3,9 +3,9 @@
 import torch
 
 import polarmesh as pm
-from polarmesh.ortho.cost import TORCH, TRITON
-from polarmesh.ortho.planner import plan
-from polarmesh.ortho.precision import ROUNDOFF
+from polarmesh.ortho.planning.planner import plan
+from polarmesh.ortho.planning.precision import ROUNDOFF
+from polarmesh.ortho.schedules.cost import TORCH, TRITON
 
 FINE = pm.Schedule([(1.875, -1.25, 0.375)] * 8, tolerance=1e-4)
 """It promises more than fp16 can keep."""

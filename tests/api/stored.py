@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import polarmesh as pm
 from polarmesh import cli
 from polarmesh.monitor import loading, summary
-from polarmesh.workloads.training import checkpoint, settings
+from polarmesh.train import checkpoint, settings
 
 TEXT = "".join(f"{n} squared is {n * n}.\n" for n in range(200))
 
@@ -75,7 +75,7 @@ def figures(path):
 def write_samples(folder):
     recording, yaml = folder / "recording", folder / "job.yaml"
     with (
-        mock.patch("socket.gethostname", lambda: "node1"),
+        mock.patch("socket.gethostname", return_value="node1"),
         pm.Sampler(path=recording, interval=0.05, title="sample") as sampler,
     ):
         sampler.add_event("warm")

@@ -14,10 +14,10 @@ import typer
 import polarmesh
 import polarmesh.comm
 from polarmesh import cli
+from polarmesh.doctor.checks import CHECKS
+from polarmesh.doctor.examination import Examination
+from polarmesh.doctor.findings import Finding, Status
 from polarmesh.launch import Launch
-from polarmesh.workloads.doctor.checks import CHECKS
-from polarmesh.workloads.doctor.examination import Examination
-from polarmesh.workloads.doctor.findings import Finding, Status
 
 # Types that users are handed, though they never name them.
 RETURNED = {
@@ -26,13 +26,13 @@ RETURNED = {
 }
 # The dataclass that each command prints with --json.
 PRINTED = {
-    "polarmesh train": "workloads.training.run:Summary",
+    "polarmesh train": "train.run:Summary",
     "polarmesh report": "monitor.summary:Summary",
-    "polarmesh bench ortho": "workloads.bench_muon.run:Report",
-    "polarmesh bench step": "workloads.bench_muon.run:Report",
-    "polarmesh bench comm": "workloads.bench_comm:Report",
-    "polarmesh bench ddp": "workloads.bench_ddp:Report",
-    "polarmesh bench sampler": "workloads.bench_sampler:Report",
+    "polarmesh bench ortho": "bench.muon.run:Report",
+    "polarmesh bench step": "bench.muon.run:Report",
+    "polarmesh bench comm": "bench.comm:Report",
+    "polarmesh bench ddp": "bench.ddp:Report",
+    "polarmesh bench sampler": "bench.sampler:Report",
 }
 PROTOCOLS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 

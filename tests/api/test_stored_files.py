@@ -11,7 +11,7 @@ from api import stored
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import polarmesh as pm
-from polarmesh.workloads.training import checkpoint
+from polarmesh.train import checkpoint
 
 FIRST = Path(__file__).with_name("released")
 SECOND = FIRST / "c2c2e43"

@@ -8,7 +8,7 @@ from matrices import error
 from optim_helpers import give_gradients, parameters, run
 
 import polarmesh as pm
-from polarmesh.ortho import planner
+from polarmesh.ortho.planning import planner
 
 SHAPES = (64, 64), (64, 256), (256, 64), (2, 32, 48), (64,)
 

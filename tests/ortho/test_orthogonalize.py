@@ -3,7 +3,7 @@ import torch
 from matrices import error, singular_values, through_svd, with_spectrum
 
 import polarmesh as pm
-from polarmesh.ortho import precision
+from polarmesh.ortho.planning import precision
 from polarmesh.ortho.schedule import PUBLISHED
 
 LOW, HIGH = 0.73, 1.15

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 import polarmesh as pm
-from polarmesh.ortho import rounding
-from polarmesh.ortho.cost import TORCH, flops
-from polarmesh.ortho.planner import kernel_plan, plan
-from polarmesh.ortho.polynomial import evaluate, minimax
-from polarmesh.ortho.program import STORED_NORM, trace, write_program
+from polarmesh.ortho.planning.planner import kernel_plan, plan
 from polarmesh.ortho.regenerate import DESIGNERS
 from polarmesh.ortho.schedule import PUBLISHED
+from polarmesh.ortho.schedules import rounding
+from polarmesh.ortho.schedules.cost import TORCH, flops
+from polarmesh.ortho.schedules.polynomial import evaluate, minimax
+from polarmesh.ortho.schedules.program import STORED_NORM, trace, write_program
 
 
 def sampled_range(schedule, lower):

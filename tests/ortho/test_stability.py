@@ -7,11 +7,11 @@ import torch
 from matrices import EVERY_DEFAULT_FORM, awkward, default_plan, singular_values, with_spectrum
 
 import polarmesh as pm
-from polarmesh.ortho import torch_path
-from polarmesh.ortho.cost import TORCH, TRITON
-from polarmesh.ortho.planner import plan
-from polarmesh.ortho.precision import ROUNDOFF
+from polarmesh.ortho.backends import torch_path
+from polarmesh.ortho.planning.planner import plan
+from polarmesh.ortho.planning.precision import ROUNDOFF
 from polarmesh.ortho.schedule import PUBLISHED
+from polarmesh.ortho.schedules.cost import TORCH, TRITON
 
 SIDES = [1, 16, 100, 256, 512, 768, 1024, 2048, 4096, 16384, 2**17]
 SMALL_SHAPES = [(1, 1), (1, 5), (2, 2), (2, 9), (3, 3), (4, 7), (6, 6), (10, 10), (16, 40)]
@@ -100,7 +100,7 @@ def test_a_search_for_bad_inputs_finds_none(shape, dtype):
 
 @pytest.mark.gpu
 def test_default_on_the_kernels(batches):
-    from polarmesh.ortho import triton_path
+    from polarmesh.ortho.backends import triton_path
 
     for chosen, x in itertools.product(plans("default", torch.float16, TRITON), batches):
         check(x, triton_path.orthogonalize_batch(x.cuda(), chosen), 1.2)

@@ -9,7 +9,7 @@ from polarmesh.cli.output import JsonFlag, console, print_json
 from polarmesh.errors import CommunicationError
 
 if TYPE_CHECKING:
-    from polarmesh.workloads.bench_comm import Report
+    from polarmesh.bench.comm import Report
 
 # Each column's heading, unit and width. Fixed widths, because launchers hide the terminal's.
 _COLUMNS = (
@@ -51,11 +51,11 @@ def comm(
     as_json: JsonFlag = False,
 ) -> None:
     """Time every collective beside raw torch.distributed and mpi4py, and check its values."""
-    from polarmesh.workloads import bench_comm
+    from polarmesh.bench import comm
 
-    smallest, largest = bench_comm.parse_size(min_bytes), bench_comm.parse_size(max_bytes)
-    sizes = bench_comm.sweep(smallest, largest, factor)
-    report = bench_comm.run(backend, collective or [], sizes, dtype, rounds, check)
+    smallest, largest = comm.parse_size(min_bytes), comm.parse_size(max_bytes)
+    sizes = comm.sweep(smallest, largest, factor)
+    report = comm.run(backend, collective or [], sizes, dtype, rounds, check)
     if report is None:
         return
     if as_json:

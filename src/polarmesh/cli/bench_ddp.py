@@ -26,9 +26,9 @@ def ddp(
     as_json: JsonFlag = False,
 ) -> None:
     """Time a training step with GradientAverager and with DistributedDataParallel."""
-    from polarmesh.workloads import bench_ddp
+    from polarmesh.bench import ddp
 
-    report = bench_ddp.run(backend, preset or [], rounds)
+    report = ddp.run(backend, preset or [], rounds)
     if report is None:
         return
     if as_json:

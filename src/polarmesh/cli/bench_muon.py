@@ -11,7 +11,7 @@ from rich.table import Table
 from polarmesh.cli.output import JsonFlag, console, print_json
 
 if TYPE_CHECKING:
-    from polarmesh.workloads.bench_muon.run import Report
+    from polarmesh.bench.muon.run import Report
 
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps", help="Where to run.")]
 Backend = Annotated[str, typer.Option(metavar="auto|triton|torch", help="polarmesh's path.")]
@@ -33,7 +33,7 @@ def ortho(
     as_json: JsonFlag = False,
 ) -> None:
     """Time orthogonalize beside torch.optim.Muon's iteration and gram-newton-schulz's."""
-    from polarmesh.workloads.bench_muon.run import bench_ortho
+    from polarmesh.bench.muon.run import bench_ortho
 
     _show(bench_ortho(shape or [], device, backend, rounds), as_json)
 
@@ -58,7 +58,7 @@ def step(
     ] = "float32",
 ) -> None:
     """Time Muon.step beside torch.optim.Muon's and gram-newton-schulz's."""
-    from polarmesh.workloads.bench_muon.run import bench_step
+    from polarmesh.bench.muon.run import bench_step
 
     _show(bench_step(models or [], device, backend, rounds, dtype), as_json)
 

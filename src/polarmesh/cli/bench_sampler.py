@@ -33,9 +33,9 @@ def sampler(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure the share of a core that sampling takes, and how much it slows training."""
-    from polarmesh.workloads import bench_sampler
+    from polarmesh.bench import sampler
 
-    report = bench_sampler.run(preset or [], seconds, interval, category or [])
+    report = sampler.run(preset or [], seconds, interval, category or [])
     if as_json:
         print_json(dataclasses.asdict(report))
         return

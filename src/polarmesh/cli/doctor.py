@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from polarmesh.cli.output import JsonFlag, console, print_json
+from polarmesh.doctor import Finding, Status, examine, title
 from polarmesh.launch import Launch
-from polarmesh.workloads.doctor import Finding, Status, examine, title
 
 _STYLES = {
     Status.OK: "green",

@@ -12,10 +12,10 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from polarmesh.cli.output import JsonFlag, console, print_json
-from polarmesh.workloads.training.settings import DEVICES, OPTIMIZERS, PRESETS, Request
+from polarmesh.train.settings import DEVICES, OPTIMIZERS, PRESETS, Request
 
 if TYPE_CHECKING:
-    from polarmesh.workloads.training.run import Summary, Update
+    from polarmesh.train.run import Summary, Update
 
 _LOG_LINES = 10
 
@@ -102,7 +102,7 @@ def train(
         timeout=timeout,
         sample=sample,
     )
-    from polarmesh.workloads.training import run
+    from polarmesh.train import run
 
     with run.connect(backend, device, timeout) as comm:
         speaks = comm.rank == 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
-from polarmesh.comm.notes import gather_integers, gather_json
+from polarmesh.comm.control import gather_integers, gather_json
 from polarmesh.errors import CommunicationError
 
 

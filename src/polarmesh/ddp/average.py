@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
-from polarmesh.comm.notes import gather_integers
+from polarmesh.comm.control import gather_integers
 from polarmesh.ddp.agreement import check_same
 from polarmesh.ddp.checks import check_communicator, check_tensor
 from polarmesh.ddp.packing import apply_flat, gradient_dtype, real

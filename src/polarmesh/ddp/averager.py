@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from polarmesh.comm import Communicator
-from polarmesh.comm.notes import gather_json
+from polarmesh.comm.control import gather_json
 from polarmesh.ddp import packing
 from polarmesh.ddp.agreement import check_same, describe
 from polarmesh.ddp.average import average

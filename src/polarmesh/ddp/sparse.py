@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.comm import Communicator
-from polarmesh.comm.notes import gather_integers
+from polarmesh.comm.control import gather_integers
 from polarmesh.ddp.packing import gradient_dtype
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from polarmesh.kernels import table
+from polarmesh.kernels.runtime import table
 
 
 @triton.jit

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from polarmesh.kernels import adamw, normalise, product, table, triangle
-from polarmesh.kernels.launch import TRITON_DTYPES, Launch
-from polarmesh.kernels.tiling import Gpu, product_tiling
+from polarmesh.kernels import adamw
+from polarmesh.kernels.gemm import product, triangle
+from polarmesh.kernels.gemm.tiling import Gpu, product_tiling
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.calls import TRITON_DTYPES, Launch
+from polarmesh.kernels.update import normalise
 
 BLOCK = 2048
 """The elements that one program takes of an AdamW parameter or a parcel."""

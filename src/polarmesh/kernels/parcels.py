@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from polarmesh.kernels import table
-from polarmesh.kernels.normalise import direction_at, signed_squares
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.update.normalise import direction_at, signed_squares
 
 
 @triton.jit

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from polarmesh.kernels.graphs import is_capturing
+from polarmesh._compat import has_own_memory
+from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim import state
+from polarmesh.optim.distributed.roster import Options
+from polarmesh.optim.distributed.step import SharedStep
 from polarmesh.optim.dtensors import is_dtensor, local
 from polarmesh.optim.groups import Group, Settings
 from polarmesh.optim.outline import outline_of
-from polarmesh.optim.shared.roster import Options
-from polarmesh.optim.shared.step import SharedStep
 from polarmesh.optim.state import LossScaling, Member, State, Work
 from polarmesh.optim.torch_step import torch_step
-from polarmesh.ortho.api import KERNEL_DTYPES, has_own_memory, refuse_if_named, triton_plan
+from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named, triton_plan
 
 if TYPE_CHECKING:
     from polarmesh.optim.fused_step import FusedStep

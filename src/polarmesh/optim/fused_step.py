@@ -13,8 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polarmesh.kernels import table
-from polarmesh.kernels.graphs import (
+from polarmesh.kernels.gemm.tiling import gpu_of
+from polarmesh.kernels.launchers import Entries, adamw_launches
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.calls import compile_together
+from polarmesh.kernels.runtime.graphs import (
     Action,
     can_capture,
     capture,
@@ -23,16 +26,14 @@ from polarmesh.kernels.graphs import (
     run_in_turn,
     run_side_by_side,
 )
-from polarmesh.kernels.launch import compile_together
-from polarmesh.kernels.launchers import Entries, adamw_launches
-from polarmesh.kernels.tiling import gpu_of
 from polarmesh.optim import tables
 from polarmesh.optim.cut import Cut, shape_factor
 from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import PATIENCE, LossScaling, Work
-from polarmesh.ortho import Schedule, triton_path
-from polarmesh.ortho.planner import Plan, kernel_plan
-from polarmesh.ortho.workspace import Layout, spread
+from polarmesh.ortho import Schedule
+from polarmesh.ortho.backends import triton_path
+from polarmesh.ortho.backends.workspace import Layout, spread
+from polarmesh.ortho.planning.planner import Plan, kernel_plan
 
 
 class _Member(NamedTuple):

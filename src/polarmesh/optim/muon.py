@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from polarmesh.comm import Communicator
-from polarmesh.optim import groups, routing, saved_state, state
+from polarmesh.optim import groups, saved_state, state
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.dispatch import Dispatcher
+from polarmesh.optim.distributed.roster import Options
 from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
 from polarmesh.optim.plan import Plan, PlanRow
-from polarmesh.optim.shared.roster import Options
+from polarmesh.optim.routing import routes as routing
 from polarmesh.ortho.api import check_backend, check_plain_float
 from polarmesh.ortho.schedule import ScheduleLike
 

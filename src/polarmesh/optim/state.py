@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polarmesh.kernels.graphs import is_capturing
+from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim.cut import Cut, recorded_cuts
 from polarmesh.optim.dtensors import is_dtensor, local, wrapped
 from polarmesh.optim.groups import Group

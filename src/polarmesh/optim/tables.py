@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polarmesh.kernels import table
 from polarmesh.kernels.launchers import BLOCK
+from polarmesh.kernels.runtime import table
 from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import LossScaling, Work
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polarmesh._compat import has_own_memory
 from polarmesh.optim.cut import shape_factor
 from polarmesh.optim.groups import Settings
 from polarmesh.optim.state import LossScaling, Work
-from polarmesh.ortho.api import has_own_memory
-from polarmesh.ortho.arena import Arena
-from polarmesh.ortho.precision import choose
-from polarmesh.ortho.program import STORED_NORM
-from polarmesh.ortho.torch_path import batch_size, norms_of, orthogonalize_batch, run
+from polarmesh.ortho.backends.arena import Arena
+from polarmesh.ortho.backends.torch_path import batch_size, norms_of, orthogonalize_batch, run
+from polarmesh.ortho.planning.precision import choose
+from polarmesh.ortho.schedules.program import STORED_NORM
 
 
 class _Part(NamedTuple):

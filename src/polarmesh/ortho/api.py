@@ -6,10 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from polarmesh._compat import has_own_memory
 from polarmesh.errors import BackendUnavailableError
-from polarmesh.kernels.probe import probe
-from polarmesh.ortho import torch_path
-from polarmesh.ortho.planner import Plan, kernel_plan
+from polarmesh.kernels.runtime.probe import probe
+from polarmesh.ortho.backends import torch_path
+from polarmesh.ortho.planning.planner import Plan, kernel_plan
 from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
 
 BACKENDS = ("auto", "triton", "torch")
@@ -55,7 +56,7 @@ def orthogonalize(
     if found is None:
         result = torch_path.orthogonalize_batch(batch, schedule)
     else:
-        from polarmesh.ortho import triton_path
+        from polarmesh.ortho.backends import triton_path
 
         if batch.dtype not in KERNEL_DTYPES:
             batch = torch_path.normalise(batch).float()
@@ -101,11 +102,6 @@ def triton_plan(
             "backend='auto' or 'torch', or design it with a wider tolerance"
         )
     return found
-
-
-def has_own_memory(tensor: Tensor) -> bool:
-    """False for a subclass that wraps other tensors, which the kernels could not address."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def refuse_if_named(backend: str, what: str) -> None:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from polarmesh.ortho import rounding
-from polarmesh.ortho.design import fit_form
-from polarmesh.ortho.polynomial import degree_of
 from polarmesh.ortho.schedule import Schedule
+from polarmesh.ortho.schedules import rounding
+from polarmesh.ortho.schedules.design import fit_form
+from polarmesh.ortho.schedules.polynomial import degree_of
 
 
 def design_default() -> Schedule:

@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from polarmesh.ortho.design import search_forms
-from polarmesh.ortho.polynomial import (
+from polarmesh.ortho.schedules.design import search_forms
+from polarmesh.ortho.schedules.polynomial import (
     DEGREES,
     DIVERGED,
     Step,

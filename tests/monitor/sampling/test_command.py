@@ -14,14 +14,14 @@ import pytest
 from typer.testing import CliRunner
 
 from polarmesh.cli import app
+from polarmesh.doctor.findings import Context, Finding, Status
+from polarmesh.doctor.sensors import check_sensors
 from polarmesh.launch import Launch
 from polarmesh.monitor import loading
 from polarmesh.monitor.notices import Notices
 from polarmesh.monitor.summary import summarize
 from polarmesh.monitor.teams import locks
 from polarmesh.monitor.teams.team import Offer
-from polarmesh.workloads.doctor.findings import Context, Finding, Status
-from polarmesh.workloads.doctor.sensors import check_sensors
 
 TWO_HOSTS = Path(__file__).with_name("monitor_on_two_hosts.py")
 RANK = "${RANK:-${PMI_RANK:-${OMPI_COMM_WORLD_RANK:-$SLURM_PROCID}}}"
@@ -155,9 +155,9 @@ def test_a_rank_that_cannot_agree_samples_all_that_it_sees(out, monkeypatch, tro
 
 
 def test_the_benchmark_compares_sampled_and_paused_steps(gpu, monkeypatch):
-    from polarmesh.workloads import bench_sampler
+    from polarmesh.bench import sampler
 
-    monkeypatch.setattr(bench_sampler, "_WARM_UP_STEPS", 1)
+    monkeypatch.setattr(sampler, "_WARM_UP_STEPS", 1)
     options = ["--preset", "tiny", "--seconds", "0.3", "--interval", "0.01", "--json"]
     result = CliRunner().invoke(app, ["bench", "sampler", *options], catch_exceptions=False)
 

@@ -12,7 +12,7 @@ import traffic
 from matrices import FINE, error, singular_values, with_spectrum
 
 import polarmesh as pm
-from polarmesh.ortho import precision
+from polarmesh.ortho.planning import precision
 from polarmesh.ortho.sharded.method import method_for
 
 PATHS = "gram", "gather"

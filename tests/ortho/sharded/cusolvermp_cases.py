@@ -14,11 +14,11 @@ import torch.distributed as dist
 import polarmesh as pm
 from polarmesh.comm.process_group import GroupTransport
 from polarmesh.native.libraries import CUSOLVERMP
-from polarmesh.ortho.planner import highest_allowed
+from polarmesh.ortho.planning.planner import highest_allowed
 from polarmesh.ortho.schedule import PUBLISHED
-from polarmesh.ortho.sharded import cusolvermp_context
-from polarmesh.ortho.sharded.cusolvermp import orthogonalize_shards
-from polarmesh.ortho.sharded.cusolvermp_steps import triples_for
+from polarmesh.ortho.sharded.cusolvermp import context as contexts
+from polarmesh.ortho.sharded.cusolvermp.backend import orthogonalize_shards
+from polarmesh.ortho.sharded.cusolvermp.steps import triples_for
 
 DTYPES = (torch.float32, torch.bfloat16)
 # It does not magnify rounding, and is far from converged, so a wrong norm shows.
@@ -282,8 +282,8 @@ def side_stream(comm):
 
 def reuse_on_the_gpu(comm):
     def state():
-        handle = cusolvermp_context._handles[comm.device]
-        context = cusolvermp_context.context_of(comm)
+        handle = contexts._handles[comm.device]
+        context = contexts.context_of(comm)
         return handle, context, len(context._problems), handle.workspace(0, 0).device
 
     shapes = [(1, 512, 1024), (2, 64, 200)]
@@ -319,7 +319,7 @@ def alone(case, *args):
     """On a new communicator, so that a case which breaks it does not fail the next."""
     with pm.init("nccl", timeout=60) as comm:
         detail = case(comm, *args)
-    assert not cusolvermp_context._contexts
+    assert not contexts._contexts
     return detail
 
 
@@ -334,7 +334,7 @@ def on_the_gpu():
     for shape in ((8, 24), (96, 256)):
         report(f"stability at {shape}", alone, stability, *shape)
     report("borrowed group", borrowed_nccl_group)
-    assert not cusolvermp_context._handles
+    assert not contexts._handles
     report("left open at exit", lambda: one_matrix(pm.init("nccl", timeout=60)))
 
 

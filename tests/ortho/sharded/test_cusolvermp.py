@@ -15,11 +15,11 @@ from cusolvermp_turns import sole_use_of_gpu
 
 import polarmesh as pm
 from polarmesh.comm import Probe
+from polarmesh.doctor import nvidia
 from polarmesh.native.libraries import CUSOLVERMP
 from polarmesh.ortho.schedule import PUBLISHED
-from polarmesh.ortho.sharded import cusolvermp_probe
-from polarmesh.ortho.sharded.cusolvermp_steps import triples_for
-from polarmesh.workloads.doctor import nvidia
+from polarmesh.ortho.sharded.cusolvermp import probe
+from polarmesh.ortho.sharded.cusolvermp.steps import triples_for
 
 HERE = Path(__file__).resolve().parent
 CASES = HERE / "cusolvermp_cases.py"
@@ -138,7 +138,7 @@ def test_doctor_reads_the_back_ends_probe(stand_in, monkeypatch, blocking):
     monkeypatch.setattr("polarmesh.comm.probes._probe_nccl", lambda: Probe(True))
     context = SimpleNamespace(torch_works=True, findings={"nccl": SimpleNamespace(failure=None)})
 
-    finding, answer = nvidia.check_cusolvermp(context), cusolvermp_probe.probe()
+    finding, answer = nvidia.check_cusolvermp(context), probe.probe()
 
     assert answer.usable == (finding.status == "ok") == (blocking == "1")
     assert (finding.version, finding.fix or "") == ("0.8.0", answer.fix)

@@ -12,16 +12,16 @@ import torch
 from matrices import error
 
 import polarmesh as pm
+from polarmesh.bench.muon import cluster, shapes
 from polarmesh.optim.cut import Cut
+from polarmesh.optim.distributed.geometry import geometry_of
 from polarmesh.optim.dtensors import Sharding
-from polarmesh.optim.shared.geometry import geometry_of
-from polarmesh.ortho.program import STORED_NORM
+from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import method_for
 from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.plan import BudgetTooSmall, plan_mesh
 from polarmesh.ortho.sharded.route import Hop
-from polarmesh.workloads.bench_muon import cluster, shapes
 
 DEFAULT, CPU = pm.Schedule.named("default"), torch.device("cpu")
 # The interpreter keeps a kernel's state in globals, so only collectives let another rank run.

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from polarmesh.kernels import table
 from polarmesh.kernels.chain import orders, rings
 from polarmesh.kernels.chain.orders import BOX, SIDE
 from polarmesh.kernels.chain.rings import Ring
+from polarmesh.kernels.runtime import table
 
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 # X is covered this many pairs of rows at a time, so that neighbours share operands in L2.

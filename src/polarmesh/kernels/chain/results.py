@@ -6,10 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from polarmesh.kernels import table
 from polarmesh.kernels.chain import orders, rings
 from polarmesh.kernels.chain.orders import BOX, SIDE
 from polarmesh.kernels.chain.rings import Ring, number
+from polarmesh.kernels.runtime import table
 
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))

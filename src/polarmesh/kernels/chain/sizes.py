@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 
 from polarmesh.kernels.chain import orders
-from polarmesh.kernels.tiling import LONG_SUM, Gpu
+from polarmesh.kernels.gemm.tiling import LONG_SUM, Gpu
 
 SIDE: int = orders.SIDE.value
 BOX: int = orders.BOX.value

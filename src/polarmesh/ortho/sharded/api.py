@@ -7,13 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import by_rank, fingerprint
-from polarmesh.comm.notes import gather_integers, gather_json
+from polarmesh.comm.control import gather_integers, gather_json
 from polarmesh.errors import CommunicationError
 from polarmesh.ortho.api import check_matrices, orthogonalize
-from polarmesh.ortho.program import STORED_NORM
 from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
+from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution
 from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import Method, method_for
@@ -64,9 +65,9 @@ def orthogonalize_sharded(
 
     batch = shard.resolve_neg().reshape(shard.shape[:-2].numel(), *shard.shape[-2:])
     if backend == "cusolvermp":
-        from polarmesh.ortho.sharded import cusolvermp
+        from polarmesh.ortho.sharded.cusolvermp.backend import orthogonalize_shards
 
-        result = cusolvermp.orthogonalize_shards(batch, comm, axis, sizes, schedule)
+        result = orthogonalize_shards(batch, comm, axis, sizes, schedule)
     else:
         result = share(batch, comm, axis, sizes, as_schedule(schedule), backend)
     return result.reshape(shard.shape)
@@ -93,7 +94,7 @@ def share(
             start = (sent or 0) if outwards else received
             theirs.append(buffer[start : start + block.rows * block.cols].view(block[2:]))
         if ours:
-            torch._foreach_copy_(*((theirs, ours) if outwards else (ours, theirs)))
+            foreach_copy_(*((theirs, ours) if outwards else (ours, theirs)))
 
     pack, unpack = (functools.partial(copy, outwards=outwards) for outwards in (True, False))
     exchange([comm], batch.device, pack, unpack)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from polarmesh.comm import Communicator
-from polarmesh.ortho import torch_path
-from polarmesh.ortho.program import STORED_NORM
+from polarmesh.ortho.backends import torch_path
+from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.owners import Task
 
 # Strips are taken in batches whose Gram matrices have about this many elements.
@@ -27,7 +27,7 @@ def compute(task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator]) -
         for start in range(0, len(x), size):
             _strips(task, x[start : start + size], out[start : start + size], comms)
     elif method.kernels:
-        from polarmesh.ortho import triton_path
+        from polarmesh.ortho.backends import triton_path
 
         triton_path.orthogonalize_batch(x, method.plan, out, normalised=True)
     else:
@@ -46,7 +46,7 @@ def _strips(task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator]) -
         for _ in method.plan.passes:
             add_up(x.new_zeros(len(x), method.short * (method.short + 1) // 2, dtype=dtype))
     elif method.kernels:
-        from polarmesh.ortho import triton_path
+        from polarmesh.ortho.backends import triton_path
 
         triton_path.orthogonalize_strips(x, method.plan, out, tall, add_up)
     else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator
 from polarmesh.ortho.sharded.compute import compute
 from polarmesh.ortho.sharded.distribution import Coordinate
@@ -126,7 +127,7 @@ def _shuffle(shuffle: Shuffle, before: Tensor, after: Tensor, forwards: bool) ->
         sides[0].append(before.as_strided((rows, cols), (cols, 1), starts[0] + source))
         sides[1].append(after.as_strided((rows, cols), (stride, 1), starts[1] + target))
     if shuffle.moves:
-        torch._foreach_copy_(sides[forwards], sides[not forwards])
+        foreach_copy_(sides[forwards], sides[not forwards])
     return after if forwards else before
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from polarmesh.ortho.api import triton_plan
-from polarmesh.ortho.cost import flops
-from polarmesh.ortho.planner import Plan, kernel_plan, regroupings
-from polarmesh.ortho.precision import ROUNDOFF, choose
+from polarmesh.ortho.planning.planner import Plan, kernel_plan, regroupings
+from polarmesh.ortho.planning.precision import ROUNDOFF, choose
 from polarmesh.ortho.schedule import Schedule
+from polarmesh.ortho.schedules.cost import flops
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.comm import Communicator
-from polarmesh.ortho import torch_path
+from polarmesh.ortho.backends import torch_path
 
 
 def normalised_shards(batch: Tensor, comm: Communicator, norm: float = 1.0) -> Tensor:

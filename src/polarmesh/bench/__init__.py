@@ -1,0 +1,1 @@
+"""The benchmarks that `polarmesh bench` runs, each beside its peers."""

@@ -1,0 +1,104 @@
+"""polarmesh and its peers behind one interface, each with its own defaults and fastest path."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from polarmesh.optim import Muon
+from polarmesh.ortho import orthogonalize
+from polarmesh.ortho.api import triton_plan
+from polarmesh.ortho.planning.planner import Plan
+from polarmesh.ortho.planning.precision import choose
+from polarmesh.ortho.schedule import PUBLISHED, ScheduleLike, as_schedule
+from polarmesh.ortho.schedules.cost import flops
+from polarmesh.ortho.schedules.polynomial import shrink
+
+LR, WEIGHT_DECAY = 1e-3, 0.1
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    schedule: Callable[[int, int], ScheduleLike]
+    """Its polynomials for a short x long matrix, to repeat in float64."""
+    flops: Callable[[int, int], float]
+    """For a short x long matrix, with a mirrored product at half price."""
+    function: Callable[[], Callable[[Tensor], Tensor | list[Tensor]]]
+    optimizer: Callable[[list[Tensor]], Optimizer]
+    takes_stacks: bool = True
+
+
+def contenders(device: torch.device, backend: str) -> list[Contender]:
+    found = [_polarmesh(device, backend), _torch()]
+    if device.type == "cuda" and importlib.util.find_spec("gram_newton_schulz"):
+        found.append(_gram_newton_schulz())
+    return found
+
+
+def _polarmesh(device: torch.device, backend: str) -> Contender:
+    schedule = as_schedule("default")
+
+    def planned(short: int, long: int) -> tuple[Plan, bool]:
+        fused = triton_plan(backend, schedule, (short, long), torch.float32, device)
+        return fused or choose(schedule, short, long, torch.float32, device).plan, fused is not None
+
+    def counted(short: int, long: int) -> float:
+        plan, mirrors = planned(short, long)
+        return flops(plan.program, short, long, mirrors=mirrors)
+
+    return Contender(
+        "polarmesh",
+        lambda n, m: [step for steps in planned(n, m)[0].passes for step in steps],
+        counted,
+        lambda: lambda x: orthogonalize(x, backend=backend),
+        lambda params: Muon(
+            params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw", backend=backend
+        ),
+    )
+
+
+def _torch() -> Contender:
+    from torch.optim._muon import _zeropower_via_newtonschulz as iterate
+
+    a, b, c = PUBLISHED["jordan"][0]
+    return Contender(
+        "torch.optim.Muon",
+        lambda n, m: "jordan",
+        lambda n, m: 20 * m * n**2 + 10 * n**3,
+        lambda: lambda x: [iterate(matrix, (a, b, c), 5, 1e-7) for matrix in x],
+        lambda params: torch.optim.Muon(params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+        takes_stacks=False,
+    )
+
+
+def _gram_newton_schulz() -> Contender:
+    def function() -> Callable[[Tensor], Tensor]:
+        from gram_newton_schulz import GramNewtonSchulz
+
+        # Otherwise a second shape would be compiled for dynamic sizes, which is slower.
+        torch.compiler.reset()
+        has_kernels = torch.cuda.get_device_capability() >= (9, 0)
+        iterate: Callable[[Tensor], Tensor] = GramNewtonSchulz(ns_use_kernels=has_kernels)
+        return iterate
+
+    def optimizer(params: list[Tensor]) -> Optimizer:
+        import gram_newton_schulz
+
+        torch.compiler.reset()
+        # Its kernels refuse other sizes.
+        fits = all(side % 8 == 0 for param in params for side in param.shape[-2:])
+        built: Optimizer = gram_newton_schulz.Muon(
+            params, LR, WEIGHT_DECAY, ns_use_kernels=fits, gram_newton_schulz_restart_iterations=[2]
+        )
+        return built
+
+    def counted(n: int, m: int) -> float:
+        # Under 256 it multiplies in full.
+        return 6 * m * n**2 + 14 * n**3 if n >= 256 else 8 * m * n**2 + 28 * n**3
+
+    schedule = [shrink(step, 1.05) for step in PUBLISHED["polar_express"]]
+    return Contender("gram-newton-schulz", lambda n, m: schedule, counted, function, optimizer)

@@ -1,0 +1,40 @@
+"""torch.distributed on a Communicator's ranks, for the benchmarks that compare with it."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from polarmesh.comm import Communicator, rendezvous
+from polarmesh.comm.control import gather_json
+
+
+class _CommunicatorMeeting:
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self.rank, self.size = comm, comm.rank, comm.size
+
+    def gather(self, text: str) -> list[str]:
+        return gather_json(self._comm, text)
+
+
+@contextlib.contextmanager
+def torch_group(comm: Communicator) -> Iterator[None]:
+    """Set up torch's default process group: on NCCL if `comm` is, else on Gloo."""
+    meeting = _CommunicatorMeeting(comm)
+    on_one_host = len(set(meeting.gather(socket.gethostname()))) == 1
+    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if on_one_host and loopback:  # where our own Gloo listens, and torch's would not
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
+    dist.init_process_group(
+        "nccl" if comm.backend == "nccl" else "gloo",
+        store=rendezvous.meet_through(meeting, on_one_host, comm.timeout).store,
+        rank=comm.rank,
+        world_size=comm.size,
+        timeout=timedelta(seconds=comm.timeout),
+    )
+    yield
+    comm.barrier()  # rank 0 hosts the store
+    dist.destroy_process_group()

@@ -1,0 +1,10 @@
+"""`polarmesh doctor`: what works in this install, what does not, and what mends it.
+
+This process loads neither torch, MPI nor a native library. A child does, and may die or hang.
+"""
+
+from polarmesh.doctor.checks import title
+from polarmesh.doctor.examination import Examination, examine
+from polarmesh.doctor.findings import Finding, Status
+
+__all__ = ["Examination", "Finding", "Status", "examine", "title"]

@@ -1,0 +1,40 @@
+"""The checks, in the order in which they run. Importing them loads nothing that could be broken."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from polarmesh.doctor import collective, engine, mpi, nvidia, overwrites, sensors
+from polarmesh.doctor.findings import Context, Finding
+from polarmesh.native.libraries import CUSOLVERMP, NCCL, LibrarySpec
+
+
+@dataclass(frozen=True)
+class Check:
+    title: str
+    run: Callable[[Context], Finding]
+    remedy: Callable[[], str]  # the fix when the check raises, crashes or hangs
+
+
+def _library_remedy(spec: LibrarySpec) -> Callable[[], str]:
+    return lambda: nvidia.library_remedy(spec)
+
+
+# torch comes before the libraries, as in a job, so that its NCCL is the one found.
+CHECKS = {
+    "torch": Check("torch", engine.check_torch, engine.torch_remedy),
+    "triton": Check("Triton", engine.check_triton, engine.triton_remedy),
+    "driver": Check("driver", nvidia.check_driver, nvidia.driver_remedy),
+    "nccl": Check("NCCL", nvidia.check_nccl, _library_remedy(NCCL)),
+    "cusolvermp": Check("cuSolverMp", nvidia.check_cusolvermp, _library_remedy(CUSOLVERMP)),
+    "nvml": Check("NVML", nvidia.check_nvml, nvidia.driver_remedy),
+    "sensors": Check("sensors", sensors.check_sensors, sensors.remedy),
+    "cuda_wheels": Check("CUDA wheels", overwrites.check_wheels, overwrites.remedy),
+    "gloo": Check("Gloo", engine.check_gloo, engine.gloo_remedy),
+    "mpi": Check("MPI", mpi.check_mpi, mpi.remedy),
+    "mpiexec": Check("mpiexec", mpi.check_mpiexec, mpi.remedy),
+    "all_reduce": Check("all-reduce", collective.check_all_reduce, collective.remedy),
+}
+
+
+def title(name: str) -> str:
+    return CHECKS[name].title if name in CHECKS else name

@@ -1,0 +1,135 @@
+"""A real all-reduce with a known answer, and what the other ranks found."""
+
+import socket
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import polarmesh
+from polarmesh.doctor.findings import NOT_WITHOUT_TORCH, Context, Finding, Status, describe
+from polarmesh.errors import CommunicationError
+
+if TYPE_CHECKING:
+    from polarmesh.comm import Communicator
+
+_ELEMENTS = 1 << 18  # 1 MiB, which is past every library's path for small messages
+_MUST_AGREE = ("torch", "nccl", "mpi")
+_PROBLEMS_SHOWN = 8
+
+
+def check_all_reduce(context: Context) -> Finding:
+    if not context.torch_works:
+        return NOT_WITHOUT_TORCH
+    try:
+        from polarmesh.comm.control import gather_json
+
+        with _open(context.backend, context) as comm:
+            wrong = count_wrong(comm)
+            reports = gather_json(comm, _report(context, wrong))
+            found = summarize(comm.backend, reports)
+    except Exception as error:  # whatever a library raises, the ranks are now out of step
+        detail, fix = _cause_and_fix(error, remedy())
+        return Finding(Status.BROKEN, detail, failure="no_communication", fix=fix)
+    passed_over = (
+        context.backend == "auto" and comm.backend != "nccl" and comm.device.type == "cuda"
+    )
+    if passed_over and found.status is Status.OK:
+        detail = f"{found.detail}\nNCCL, which is faster, needs a GPU for each rank"
+        fix = "start one rank for each GPU; --backend nccl says what stands in the way"
+        return replace(found, status=Status.WARNING, detail=detail, fix=fix)
+    return found
+
+
+def try_alone(backend: str, found: Finding, context: Context, fix: str) -> Finding:
+    """Without a launcher, prove a back end as a job of one rank, and add that to `found`."""
+    if context.launch.launcher or context.findings["launcher"].status is Status.BROKEN:
+        return found
+    try:
+        with _open(backend, context) as comm:
+            if wrong := count_wrong(comm):
+                raise CommunicationError(f"an all-reduce on one rank gave {wrong} wrong values")
+    except Exception as error:  # the version and the file are still worth showing
+        detail, fix = _cause_and_fix(error, fix)
+        return replace(found, status=Status.BROKEN, detail=detail, fix=fix)
+    return replace(found, detail=f"{found.detail}; an all-reduce on one rank is right")
+
+
+def count_wrong(comm: "Communicator") -> int:
+    """Sum integers that differ by rank and by position; return how many came out wrong here."""
+    import torch
+
+    pattern = torch.arange(_ELEMENTS, dtype=torch.int32, device=comm.device) % 251
+    values = pattern + (comm.rank + 1)
+    comm.all_reduce(values)
+    expected = pattern * comm.size + comm.size * (comm.size + 1) // 2
+    return int((values != expected).sum())
+
+
+def summarize(backend: str, reports: list[dict[str, Any]]) -> Finding:
+    """Judge the ranks' reports. Rank 0's own problems are in its other findings."""
+    errors, warnings, fixes = [], [], []
+    for rank, report in enumerate(reports):
+        who = f"rank {rank} on {report['host']}"
+        if report["wrong"]:
+            errors.append(f"{who} got {report['wrong']} of {_ELEMENTS} values wrong")
+            fixes.append(remedy())
+        for name, (detail, fix) in report["broken"].items():
+            if reports[0]["broken"].get(name) != [detail, fix]:
+                errors.append(f"{who}: {name}: {detail}")
+                fixes.append(f"on {report['host']}: {fix or 'run polarmesh doctor'}")
+        for name, version in report["versions"].items():
+            first = reports[0]["versions"].get(name)
+            if version and first and version != first:
+                warnings.append(f"{who} has {name} {version}, and rank 0 has {first}")
+                fixes.append("install the same versions on every host")
+
+    hosts = len({report["host"] for report in reports})
+    right = not any(report["wrong"] for report in reports)
+    lines = [
+        f"{'right' if right else 'wrong'} over {backend}; ranks: {len(reports)}, hosts: {hosts}"
+    ]
+    problems = errors + warnings
+    lines += problems[:_PROBLEMS_SHOWN]
+    if len(problems) > _PROBLEMS_SHOWN:
+        lines.append(f"and {len(problems) - _PROBLEMS_SHOWN} more")
+    status = Status.BROKEN if errors else Status.WARNING if warnings else Status.OK
+    fix = "\n".join(list(dict.fromkeys(fixes))[:_PROBLEMS_SHOWN]) or None
+    return Finding(status, "\n".join(lines), fix=fix)
+
+
+def remedy() -> str:
+    return (
+        "read the other ranks' errors; see that the hosts reach each other, on the interface that "
+        "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names; NCCL_DEBUG=INFO shows NCCL's own log"
+    )
+
+
+def _cause_and_fix(error: Exception, otherwise: str) -> tuple[str, str]:
+    """polarmesh's own errors end with their fix."""
+    cause, _, fix = describe(error).partition("\nFix: ")
+    return cause, fix or otherwise
+
+
+def _open(backend: str, context: Context) -> "Communicator":
+    from polarmesh import comm
+
+    mpi = sys.modules.get("mpi4py.MPI")  # the MPI check loads it without starting it
+    if mpi and (backend == "mpi" or context.launch.under_mpiexec) and not mpi.Is_initialized():
+        mpi.Init_thread()
+    # Shorter than the check's own, so that the back end gets to say what it was waiting for.
+    return comm.init(backend=backend, timeout=context.timeout * 0.75, check=True)
+
+
+def _report(context: Context, wrong: int) -> dict[str, Any]:
+    findings = context.findings
+    versions = {name: findings[name].version for name in _MUST_AGREE}
+    return {
+        "host": socket.gethostname(),
+        "wrong": wrong,
+        "versions": {"polarmesh": polarmesh.__version__, **versions},
+        "broken": {
+            name: [finding.detail, finding.fix]
+            for name, finding in findings.items()
+            if finding.status is Status.BROKEN
+        },
+    }

@@ -1,0 +1,110 @@
+"""torch, and what comes with it: Triton and Gloo."""
+
+import importlib.util
+import re
+import shlex
+import sys
+from dataclasses import replace
+from importlib import metadata
+
+from polarmesh.doctor import collective
+from polarmesh.doctor.findings import NOT_WITHOUT_TORCH, Context, Finding, Status, describe
+from polarmesh.native import fixes, wheels
+from polarmesh.native.libraries import NCCL
+
+_OLDEST_TORCH = (2, 11)
+_TORCH = "torch>=2.11"
+_FOUND_VIA = "sys.path"
+
+
+def check_torch(context: Context) -> Finding:
+    path = _origin("torch")
+    if path is None:
+        return Finding(Status.BROKEN, "torch is not installed", fix=fixes.install(_TORCH))
+    try:
+        import torch
+
+        version = str(torch.__version__)
+        product = (torch.ones(2, 3) @ torch.ones(3, 2)).tolist()
+    except Exception as error:  # a broken install raises anything
+        detail = f"torch does not work: {describe(error)}"
+        return Finding(Status.BROKEN, detail, path=path, fix=_import_fix(error))
+
+    def finding(status: Status, detail: str, fix: str | None = None) -> Finding:
+        return Finding(status, detail, version, path, _FOUND_VIA, fix=fix)
+
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
+        return finding(Status.BROKEN, "polarmesh needs 2.11 or later", fixes.install(_TORCH))
+    if product != [[3.0, 3.0], [3.0, 3.0]]:
+        return finding(Status.BROKEN, f"a product of ones came out as {product}", torch_remedy())
+    if torch.version.hip:
+        return finding(Status.OK, f"built for ROCm {torch.version.hip}")
+    cuda = torch.version.cuda
+    return finding(Status.OK, f"built for CUDA {cuda}" if cuda else "built without CUDA")
+
+
+def check_triton(context: Context) -> Finding:
+    if not context.torch_works:
+        return NOT_WITHOUT_TORCH
+    import torch
+
+    from polarmesh.kernels.runtime.probe import probe
+
+    triton = probe()
+    if triton.version is None and (path := _origin("triton")):
+        return Finding(Status.BROKEN, triton.reason, path=path, fix=triton_remedy())
+    found = (triton.version, triton.path, _FOUND_VIA if triton.path else None)
+    if triton.usable:
+        return Finding(Status.OK, "Newton-Schulz runs on the Triton kernels", *found)
+    # Only a GPU's owner loses anything by it.
+    has_gpu = torch.version.cuda is not None and torch.cuda.is_available()
+    fix = triton_remedy() if has_gpu and triton.version is None else None
+    return Finding(
+        Status.WARNING if has_gpu else Status.UNAVAILABLE, triton.reason, *found, fix=fix
+    )
+
+
+def check_gloo(context: Context) -> Finding:
+    if not context.torch_works:
+        return NOT_WITHOUT_TORCH
+    from polarmesh import comm
+
+    torch = context.findings["torch"]
+    found = Finding(Status.OK, "built in", torch.version, torch.path, "part of torch")
+    probe = comm.probe("gloo")
+    if not probe.usable:
+        return replace(found, status=Status.BROKEN, detail=probe.reason, fix=probe.fix or None)
+    return collective.try_alone("gloo", found, context, gloo_remedy())
+
+
+def torch_remedy() -> str:
+    try:
+        version = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        version = None
+    command = fixes.install("--force-reinstall", f"torch=={version}" if version else _TORCH)
+    return f"{command}  # from the index that it came from" if "+" in (version or "") else command
+
+
+def triton_remedy() -> str:
+    return fixes.reinstall("triton" + (wheels.torch_pin("triton") or ">=3.6"))
+
+
+def gloo_remedy() -> str:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return f"unset GLOO_SOCKET_IFNAME, or set it to an interface that is up, such as {loopback}"
+
+
+def _import_fix(error: Exception) -> str:
+    if re.search(r"undefined symbol: nccl|libnccl\.so", str(error)):
+        return fixes.provide(NCCL, wheels.torch_cuda_major())
+    origin = _origin("torch") or ""
+    if origin.endswith("torch.py"):
+        return f"rename {shlex.quote(origin)}, which hides the real torch"
+    return torch_remedy()
+
+
+def _origin(module: str) -> str | None:
+    """The file that importing `module` would run."""
+    spec = importlib.util.find_spec(module)
+    return spec.origin if spec else None

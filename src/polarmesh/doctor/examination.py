@@ -1,0 +1,111 @@
+"""Run the checks, each shielded from the crashes and hangs of those before it."""
+
+import math
+import os
+import platform
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+import polarmesh
+from polarmesh.doctor.checks import CHECKS
+from polarmesh.doctor.findings import Context, Finding, Status
+from polarmesh.doctor.isolation import Child, ChildLostError
+from polarmesh.launch import Launch, detect
+
+BACKENDS = ("auto", "nccl", "mpi", "gloo")
+_LONGEST_TIMEOUT = 86400.0
+
+
+@dataclass(frozen=True)
+class Examination:
+    launch: Launch
+    findings: dict[str, Finding]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.status is not Status.BROKEN for finding in self.findings.values())
+
+    @property
+    def leaving_ends_the_job(self) -> bool:
+        """Whether mpiexec would kill the other ranks on seeing this one leave MPI unfinalised."""
+        if not self.launch.under_mpiexec:
+            return False
+        all_reduce = self.findings["all_reduce"]
+        if self.launch.launcher == "openmpi":  # it also minds a rank that never started MPI
+            return all_reduce.failure is not None or all_reduce.status is Status.UNAVAILABLE
+        return all_reduce.failure is not None and self.findings["mpiexec"].status is Status.OK
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "ok": self.ok,
+            "polarmesh": polarmesh.__version__,
+            "python": platform.python_version(),
+            "executable": sys.executable,
+            "platform": platform.platform(),
+            "host": socket.gethostname(),
+            "launcher": self.launch.launcher,
+            "world_size": self.launch.size,
+            "checks": {name: asdict(finding) for name, finding in self.findings.items()},
+        }
+
+
+def examine(
+    *,
+    backend: str | None = None,
+    timeout: float = 60.0,
+    on_finding: Callable[[Launch, str, Finding], None] = lambda launch, name, finding: None,
+) -> Examination:
+    """Run every check, giving each `timeout` seconds, and pass each finding on as it comes.
+
+    The all-reduce runs under a launcher, or when `backend` names one to try.
+    """
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if math.isnan(timeout) or not 0 < timeout <= _LONGEST_TIMEOUT:
+        raise ValueError(f"the timeout must be above 0 and at most 86400 seconds, not {timeout}")
+
+    launch, launcher_finding = _launcher()
+    context = Context(launch, backend or "auto", timeout)
+    names = [name for name in CHECKS if name != "all_reduce" or launch.launcher or backend]
+
+    def record(name: str, finding: Finding) -> None:
+        if name == "all_reduce" and finding.failure and launch.under_mpiexec:
+            mpiexec = context.findings["mpiexec"]
+            if mpiexec.status is Status.WARNING:  # the likeliest cause
+                finding = replace(finding, fix=mpiexec.fix)
+        context.findings[name] = finding
+        on_finding(launch, name, finding)
+
+    record("launcher", launcher_finding)
+    # One child runs them all, so that torch is imported once. A new one takes over if it is lost.
+    while pending := [name for name in names if name not in context.findings]:
+        with Child(pending, context) as child:
+            for name in pending:
+                try:
+                    record(name, child.next_finding())
+                except ChildLostError as lost:
+                    record(name, _lost(name, lost, timeout))
+                    break
+    return Examination(launch, context.findings)
+
+
+def _launcher() -> tuple[Launch, Finding]:
+    try:
+        launch = detect(os.environ)
+    except ValueError as error:
+        cause, _, fix = str(error).partition(". ")
+        return Launch(), Finding(Status.BROKEN, cause, fix=fix or None)
+    if launch.launcher is None:
+        return launch, Finding(Status.OK, "none: rank 0 of 1")
+    place = f"rank {launch.rank} of {launch.size}, with {launch.local_size} on this host"
+    return launch, Finding(Status.OK, f"{launch.launcher}: {place}")
+
+
+def _lost(name: str, lost: ChildLostError, timeout: float) -> Finding:
+    fix = CHECKS[name].remedy()
+    if lost.timed_out:
+        fix = f"if this machine is only slow, pass --timeout {timeout * 5:g}; otherwise: {fix}"
+    failure = "timed_out" if lost.timed_out else "crashed"
+    return Finding(Status.BROKEN, str(lost), failure=failure, fix=fix)

@@ -1,0 +1,1 @@
+"""How kernels are called, compiled and captured, and the tables that they read."""

@@ -1,0 +1,1 @@
+"""The elementwise passes of a step: before Newton-Schulz, after it, or without it."""

@@ -1,0 +1,133 @@
+"""The passes over a rank's pieces on the Triton kernels: one launch for all of a round's."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from polarmesh.kernels import parcels
+from polarmesh.kernels.launchers import BLOCK
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.calls import TRITON_DTYPES, Launch
+from polarmesh.optim.distributed.torch_passes import Piece
+from polarmesh.optim.groups import Settings
+from polarmesh.optim.state import LossScaling, Work
+from polarmesh.optim.tables import (
+    ABSENT,
+    EntryTable,
+    SettingsTable,
+    addresses_of,
+    blocks_of,
+    fixed_entry,
+    is_aligned,
+)
+from polarmesh.ortho.backends.triton_path import on_device
+
+_NOT_SENT = -8
+
+
+class _Kind(NamedTuple):
+    """What the pieces of one launch have in common."""
+
+    gradient_dtype: torch.dtype
+    dtype: torch.dtype
+    aligned: bool
+
+
+class _Group(NamedTuple):
+    kind: _Kind
+    entries: Tensor
+    blocks: Tensor
+    lengths: Tensor
+    """How many of the blocks belong to each row of the verdicts."""
+
+
+class FusedPasses:
+    def __init__(self, rounds: Sequence[Sequence[Piece]], rows: int, device: torch.device) -> None:
+        self._rounds, self._rows, self._device = rounds, rows, device
+        self._kinds: dict[int, tuple[_Kind, int]] = {}
+        self._settings = SettingsTable(0, device)
+        self._entries: EntryTable | None = None
+        self._groups: list[list[_Group]] = []
+
+    def load(
+        self, works: Sequence[Work | None], settings: Sequence[Settings], scaling: LossScaling
+    ) -> None:
+        """Point the tables at this step's tensors."""
+        addresses = [addresses_of(work) if work else ABSENT for work in works]
+        kinds = self._kinds | {
+            member: (_Kind(work.gradient.dtype, work.weights.dtype, is_aligned(own)), work.group)
+            for member, (work, own) in enumerate(zip(works, addresses, strict=True))
+            if work
+        }
+        if kinds != self._kinds or self._entries is None:
+            self._kinds = kinds
+            self._entries = self._build()
+        if len(self._settings.tensor) != len(settings):
+            self._settings = SettingsTable(len(settings), self._device)
+        self._entries.send(addresses)
+        self._settings.send(settings, scaling)
+
+    def measure(self, sums: Tensor) -> None:
+        for group in (group for groups in self._groups for group in groups):
+            signed = sums.new_empty(len(group.blocks))
+            reading = {"settings": self._settings.tensor, "sums": signed}
+            self._launch(parcels.measure, group, group.kind.gradient_dtype, reading)
+            for column, values in enumerate((signed.abs(), (signed > 0).double())):
+                sums[:, column] += torch.segment_reduce(
+                    values, "sum", lengths=group.lengths, unsafe=True, initial=0.0
+                )
+
+    def pack(self, verdicts: Tensor, number: int, buffer: Tensor) -> None:
+        arguments = {"settings": self._settings.tensor, "verdicts": verdicts, "buffer": buffer}
+        for group in self._groups[number]:
+            self._launch(parcels.pack, group, group.kind.gradient_dtype, arguments)
+
+    def unpack(self, verdicts: Tensor, number: int, buffer: Tensor) -> None:
+        arguments = {"verdicts": verdicts, "buffer": buffer}
+        for group in self._groups[number]:
+            self._launch(parcels.unpack, group, group.kind.dtype, arguments)
+
+    def _launch(self, kernel: Any, group: _Group, dtype: torch.dtype, own: dict[str, Any]) -> None:
+        arguments = {"entries": group.entries, "blocks": group.blocks, "block": BLOCK}
+        kind = {"dtype": TRITON_DTYPES[dtype], "aligned": group.kind.aligned}
+        with on_device(self._device):
+            Launch(kernel, len(group.blocks), arguments | kind | own)()
+
+    def _build(self) -> EntryTable:
+        unseen = _Kind(torch.float32, torch.float32, True), 0
+        sorted_pieces: dict[tuple[int, _Kind], list[Piece]] = defaultdict(list)
+        entries: dict[tuple[int, _Kind], list[Any]] = defaultdict(list)
+        for number, pieces in enumerate(self._rounds):
+            for piece in sorted(pieces, key=lambda piece: piece.row):
+                kind, group = self._kinds.get(piece.member, unseen)
+                (_, height, stride), (layer, down, across) = piece.view, piece.place
+                offset = (layer * height + down.start) * stride + across.start
+                rows, cols = piece.shape
+                # Whole rows are one run, which only its start and length can misalign.
+                cols, stride = (rows * cols,) * 2 if cols == stride else (cols, stride)
+                kind = kind._replace(aligned=kind.aligned and (offset | stride | cols) % 8 == 0)
+                entry = fixed_entry(offset, stride, kind.gradient_dtype, kind.dtype, group)
+                entry[table.ELEMENTS.value] = rows * piece.shape[1]
+                entry[table.COLS.value], entry[table.MATRIX.value] = cols, piece.row
+                entry[table.SENT.value] = _NOT_SENT if piece.sent is None else piece.sent
+                entry[table.RECEIVED.value] = piece.received
+                sorted_pieces[number, kind].append(piece)
+                entries[number, kind].append(entry)
+
+        members = [piece.member for pieces in sorted_pieces.values() for piece in pieces]
+        built = EntryTable([e for own in entries.values() for e in own], members, self._device)
+        tables = built.tensor.split_with_sizes([len(own) for own in entries.values()])
+        self._groups = [[] for _ in self._rounds]
+        for ((number, kind), pieces), rows_of_table in zip(
+            sorted_pieces.items(), tables, strict=True
+        ):
+            sizes = [piece.shape[0] * piece.shape[1] for piece in pieces]
+            lengths = [0] * self._rows
+            for piece, size in zip(pieces, sizes, strict=True):
+                lengths[piece.row] += -(-size // BLOCK)
+            on_gpu = blocks_of(sizes, self._device), torch.tensor(lengths, device=self._device)
+            self._groups[number].append(_Group(kind, rows_of_table, *on_gpu))
+        return built

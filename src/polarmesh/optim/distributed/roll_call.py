@@ -1,0 +1,111 @@
+"""The ranks' check, before a step, that they are about to make the same collective calls.
+
+It starts with a message of fixed size, so it cannot itself go wrong when they differ.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from polarmesh.comm import Communicator
+from polarmesh.comm.agreement import fingerprint
+from polarmesh.comm.control import control_device
+from polarmesh.errors import CommunicationError
+from polarmesh.optim.distributed.roster import Roster
+from polarmesh.optim.groups import Settings
+
+
+class Attendance(NamedTuple):
+    """Of one parameter."""
+
+    has_gradient: bool
+    lacks_gradient: bool
+    needs_reducing: bool
+    """Its gradient is placed unlike its weights, such as Partial."""
+    is_ready: bool
+    """Its gradient is placed as its weights are."""
+    is_recent: bool
+    """It has lately had a gradient, and so stays in the plan."""
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.lacks_gradient and self.needs_reducing != self.is_ready
+
+
+def call_roll(
+    roster: Roster, settings: Sequence[Settings], mine: Sequence[Attendance]
+) -> Sequence[Attendance]:
+    """Each flag, set if it is on any rank that shares the parameter. Raises if the plans differ."""
+    groups = dict.fromkeys(seat.group for seat in roster.seats)
+    options = [line for group in groups for line in _describe(settings[group])]
+    marks = [roster.fingerprint, fingerprint(options), fingerprint(bytes(map(_bits, mine)))]
+    same_plan, same_options, same_flags = _are_same(roster.comms, marks)
+    if not same_plan:
+        raise CommunicationError(
+            f"the ranks' Muon plans differ: {_difference(roster.comms, roster.lines)}. Build the "
+            "same model and optimizer on every rank, on the same kind of processor"
+        )
+    if not same_options:
+        raise CommunicationError(
+            f"the ranks' Muon options differ: {_difference(roster.comms, options)}. Set them, "
+            "and step any scheduler, alike on every rank"
+        )
+    if same_flags:
+        return mine
+    flags = torch.tensor(mine, dtype=torch.int64)
+    for comm in roster.comms:
+        on_axis = torch.tensor([comm in seat.mesh.comms for seat in roster.seats])
+        flags = _highest([comm], flags).where(on_axis[:, None], flags)
+    return [Attendance(*row) for row in flags.bool().tolist()]
+
+
+def _bits(attendance: Attendance) -> int:
+    return sum(flag << place for place, flag in enumerate(attendance))
+
+
+def _describe(settings: Settings) -> list[str]:
+    values = settings._asdict() | {"schedule": f"#{fingerprint(settings.schedule.forms)}"}
+    if isinstance(settings.lr, Tensor):  # reading it would wait for the GPU
+        values["lr"] = "a tensor"
+    return [f"{name}={value}" for name, value in values.items()]
+
+
+def _highest(comms: Sequence[Communicator], values: Tensor) -> Tensor:
+    for comm in comms:
+        values = comm.all_reduce(values.to(control_device(comm), copy=True), "max")
+    return values.cpu()
+
+
+def _extremes(comms: Sequence[Communicator], values: Sequence[int]) -> list[tuple[int, int]]:
+    highs, lows = _highest(comms, torch.tensor([values, [-value for value in values]])).tolist()
+    return [(high, -low) for high, low in zip(highs, lows, strict=True)]
+
+
+def _are_same(comms: Sequence[Communicator], values: Sequence[int]) -> list[bool]:
+    return [high == low for high, low in _extremes(comms, values)]
+
+
+def _difference(comms: Sequence[Communicator], lines: Sequence[str]) -> str:
+    """Two versions of the first line that differs, the same on every rank."""
+    ((longest, _),) = _extremes(comms, [len(lines)])
+    lines = [*lines, *["nothing more"] * (longest - len(lines))]
+    extremes = _extremes(comms, [fingerprint(line) for line in lines])
+    index = next(index for index, (high, low) in enumerate(extremes) if high != low)
+    text, me = lines[index].encode(), _job_rank(comms)
+    ((room, _),) = _extremes(comms, [len(text)])
+    # Those who hold a version write it down, and the others leave blanks for the maximum to fill.
+    notes = torch.zeros(2, 1 + room, dtype=torch.int64)
+    for note, mark in zip(notes, extremes[index], strict=True):
+        if mark == fingerprint(lines[index]):
+            note[: 1 + len(text)] = torch.tensor([me, *text])
+    versions = sorted(_highest(comms, notes).tolist())
+    return ", where ".join(
+        f"rank {rank} has {bytes(rest).rstrip(bytes(1)).decode()}" for rank, *rest in versions
+    )
+
+
+def _job_rank(comms: Sequence[Communicator]) -> int:
+    in_torch_job = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if in_torch_job else comms[0].rank

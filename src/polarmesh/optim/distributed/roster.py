@@ -1,0 +1,185 @@
+"""The parameters that ranks share, and their meshes: all that the plan is made from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polarmesh._compat import has_own_memory
+from polarmesh.comm import Communicator
+from polarmesh.comm.agreement import fingerprint
+from polarmesh.optim.cut import Cut
+from polarmesh.optim.distributed.geometry import Geometry, geometry_of
+from polarmesh.optim.dtensors import Sharding, box_of, is_dtensor, local, sharding_of
+from polarmesh.optim.groups import Settings
+from polarmesh.optim.state import Member
+from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named
+from polarmesh.ortho.sharded.distribution import Coordinate
+from polarmesh.ortho.sharded.method import method_for
+from polarmesh.ortho.sharded.owners import Task
+from polarmesh.ortho.sharded.plan import BudgetTooSmall, MeshPlan, plan_mesh
+
+# So long that a borrowed group's own timeout is the one that counts.
+_NO_TIMEOUT = 1e6
+
+
+class Options(NamedTuple):
+    """The optimizer's, as opposed to a group's."""
+
+    backend: str
+    comm: Communicator | None
+    buffer_mib: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    comms: tuple[Communicator, ...]
+    """One for each axis."""
+    ranks: Sequence[int]
+    """The job's number for each of its ranks, row by row."""
+
+    @property
+    def coordinate(self) -> Coordinate:
+        return tuple(comm.rank for comm in self.comms)
+
+    def rank_at(self, coordinate: Coordinate) -> int:
+        return self.ranks[int(np.ravel_multi_index(coordinate, [c.size for c in self.comms]))]
+
+
+class Seat(NamedTuple):
+    """One parameter's place."""
+
+    name: str
+    group: int
+    cut: Cut | None
+    mesh: Mesh
+    sharding: Sharding
+    geometry: Geometry | None
+    """None for AdamW."""
+    tasks: list[Task]
+
+    @property
+    def rows(self) -> int:
+        """How many verdicts it needs: one for each matrix, or one for AdamW."""
+        return len(self.tasks) or 1
+
+    @property
+    def is_private(self) -> bool:
+        """Whether each rank can step its part without a word to the others."""
+        return self.geometry.is_whole if self.geometry else len(self.mesh.ranks) == 1
+
+
+class Roster:
+    def __init__(
+        self, members: Sequence[Member], settings: Sequence[Settings], options: Options
+    ) -> None:
+        self.device = local(members[0].parameter).device
+        self._options = options
+        self._meshes: dict[object, Mesh] = {}
+        self._borrowed: dict[object, Communicator] = {}
+        self.seats = [self._seat(member, settings[member.group]) for member in members]
+        comms = (comm for seat in self.seats for comm in seat.mesh.comms if comm.size > 1)
+        self.comms = list(dict.fromkeys(comms))
+        """Each axis once, however many meshes have it."""
+        self.lines = [f"buffer_mib={options.buffer_mib}"]
+        self.lines += [_describe(*pair) for pair in zip(members, self.seats, strict=True)]
+        self.fingerprint = fingerprint(self.lines)
+
+    def plans(self, chosen: Sequence[int]) -> dict[Mesh, tuple[list[int], MeshPlan]]:
+        """For each mesh, those of the chosen seats that have matrices on it, and their plan."""
+        on_mesh: dict[Mesh, list[int]] = defaultdict(list)
+        for index in chosen:
+            if self.seats[index].tasks:
+                on_mesh[self.seats[index].mesh].append(index)
+        return {mesh: (indices, self._plan(indices)) for mesh, indices in on_mesh.items()}
+
+    def _plan(self, indices: Sequence[int]) -> MeshPlan:
+        seats, mib = [self.seats[index] for index in indices], self._options.buffer_mib
+        try:
+            tasks = [task for seat in seats for task in seat.tasks]
+            return plan_mesh(tasks, None if mib is None else int(mib * 2**20))
+        except BudgetTooSmall as error:
+            name = [seat.name for seat in seats for _ in seat.tasks][error.matrix]
+            raise ValueError(
+                f"buffer_mib is {mib}, and {name} alone needs {1.01 * error.nbytes / 2**20:.3g} "
+                "MiB of buffers; pass at least that, or None"
+            ) from None
+
+    def _seat(self, member: Member, settings: Settings) -> Seat:
+        name, parameter, cut = member.name, member.parameter, member.cut
+        mesh = self._mesh(name, parameter)
+        sharding = Sharding((len(mesh.ranks),))
+        if is_dtensor(parameter):
+            box_of(name, parameter)
+            sharding = sharding_of(name, parameter)
+        if cut is None:
+            return Seat(name, member.group, None, mesh, sharding, None, [])
+        weights, backend = local(parameter), self._options.backend
+        if weights.dtype not in KERNEL_DTYPES or not has_own_memory(weights):
+            refuse_if_named(backend, f"{name}, a {type(weights).__name__} of {weights.dtype}")
+            backend = "torch"
+        geometry = geometry_of(tuple(parameter.shape), cut, sharding)
+        methods = {
+            shape: method_for(settings.schedule, shape, weights.dtype, self.device, backend, True)
+            for shape in {where.shape for where in geometry.distributions}
+        }
+        tasks = [Task(where, methods[where.shape]) for where in geometry.distributions]
+        return Seat(name, member.group, cut, mesh, sharding, geometry, tasks)
+
+    def _mesh(self, name: str, parameter: Any) -> Mesh:
+        key = parameter.device_mesh if is_dtensor(parameter) else None
+        if key not in self._meshes:
+            comm = self._options.comm
+            if key is None and comm is not None:
+                self._meshes[key] = Mesh((comm,), range(comm.size))
+            else:
+                self._meshes[key] = self._borrow(name, key)
+        return self._meshes[key]
+
+    def _borrow(self, name: str, device_mesh: Any) -> Mesh:
+        ranks: Tensor = device_mesh.mesh
+        if any((ranks.diff(dim=axis) < 0).any() for axis in range(ranks.ndim)):
+            raise ValueError(
+                f"{name} lies on a mesh whose ranks, {ranks.tolist()}, are not in the order of its "
+                "process groups; list them in ascending order along each axis"
+            )
+        for group in device_mesh.get_all_groups():
+            if group not in self._borrowed:
+                self._borrowed[group] = Communicator.from_process_group(
+                    group, timeout=_NO_TIMEOUT, check=False, device=self.device
+                )
+        comms = tuple(self._borrowed[group] for group in device_mesh.get_all_groups())
+        return Mesh(comms, ranks.flatten().tolist())
+
+
+def signature(member: Member, settings: Settings) -> tuple[object, ...]:
+    """All that a member's seat depends on, and quick to compare."""
+    parameter: Any = member.parameter
+    lies = (parameter.device_mesh, parameter.placements) if is_dtensor(parameter) else None
+    kind = parameter.shape, parameter.dtype, parameter.stride(), parameter.requires_grad
+    return id(parameter), kind, lies, member[1:], settings.schedule, settings.adjust_lr_fn
+
+
+def is_channels_last(member: Member) -> bool:
+    """Whether the ranks work on the parameter with its channels last, as it lies."""
+    parameter, cut = member.parameter, member.cut
+    if is_dtensor(parameter) or cut is None or cut.stacked or parameter.ndim < 3:
+        return False
+    return not parameter.is_contiguous() and torch.movedim(parameter, 1, -1).is_contiguous()
+
+
+def _describe(member: Member, seat: Seat) -> str:
+    parameter: Any = member.parameter
+    facts = [f"{member.given_name or 'a parameter'} {tuple(parameter.shape)}", str(parameter.dtype)]
+    if is_dtensor(parameter):
+        facts.append(f"placed as {tuple(parameter.placements)} on a mesh of {seat.sharding.mesh}")
+    facts += ["frozen"] * (not parameter.requires_grad) + ["channels last"] * is_channels_last(
+        member
+    )
+    facts.append(f"for Muon as {seat.cut}" if seat.cut else "for AdamW")
+    facts += dict.fromkeys(map(str, dict.fromkeys(task.method for task in seat.tasks)))
+    return ", ".join(facts)

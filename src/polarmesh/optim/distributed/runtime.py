@@ -1,0 +1,113 @@
+"""Takes steps for one set of shared parameters, by its plan."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from polarmesh.optim.distributed.referee import Referee
+from polarmesh.optim.distributed.roster import Mesh, Roster
+from polarmesh.optim.distributed.torch_passes import Piece, TorchPasses, largest_entries
+from polarmesh.optim.groups import Settings
+from polarmesh.optim.state import LossScaling, Work
+from polarmesh.ortho.sharded.exchange import Exchange
+
+if TYPE_CHECKING:
+    from polarmesh.optim.distributed.fused_passes import FusedPasses
+
+
+class Runtime:
+    def __init__(self, roster: Roster, chosen: Sequence[int], settings: Sequence[Settings]) -> None:
+        self.chosen, self._device = chosen, roster.device
+        self._seats = seats = [roster.seats[index] for index in chosen]
+        self.referee = Referee(seats, settings, roster.comms, roster.device)
+        self._exchanges: list[tuple[Mesh, Exchange, int]] = []
+        self._rounds: list[list[Piece]] = []
+        members = {index: member for member, index in enumerate(chosen)}
+        for mesh, (indices, plan) in roster.plans(chosen).items():
+            exchange = Exchange(plan, mesh.coordinate)
+            self._exchanges.append((mesh, exchange, len(self._rounds)))
+            self._add_rounds(exchange, [members[index] for index in indices])
+        self._fused: FusedPasses | None = None
+        tasks = [task for seat in seats for task in seat.tasks]
+        if tasks and all(task.method.kernels for task in tasks):
+            from polarmesh.optim.distributed import fused_passes
+
+            self._fused = fused_passes.FusedPasses(self._rounds, self.referee.rows, self._device)
+
+    def _add_rounds(self, exchange: Exchange, members: Sequence[int]) -> None:
+        matrices = [(m, matrix) for m in members for matrix in range(len(self._seats[m].tasks))]
+        for route in exchange.routes:
+            self._rounds.append([])
+            for number, block, sent, received in route.parcels:
+                member, matrix = matrices[number]
+                seat = self._seats[member]
+                assert seat.geometry is not None
+                holding = seat.geometry.holding(seat.mesh.coordinate)
+                place = seat.geometry.locate(holding, matrix, block)
+                row = self.referee.first_rows[member] + matrix
+                self._rounds[-1].append(Piece(member, row, holding.shape, place, sent, received))
+
+    def __call__(
+        self,
+        works: Sequence[Work | None],
+        incomplete: Sequence[int],
+        settings: Sequence[Settings],
+        scaling: LossScaling,
+    ) -> LossScaling:
+        """Step the matrices, and leave AdamW's vetoes with the referee.
+
+        `works` has this rank's part of each chosen parameter, if it has one to step. `incomplete`
+        lists those whose gradient is missing on some ranks.
+        """
+        matrices = [work if work and work.cut else None for work in works]
+        passes: TorchPasses | FusedPasses = TorchPasses(self._rounds, matrices, settings, scaling)
+        if self._fused is not None:
+            passes = self._fused
+            passes.load(matrices, settings, scaling)
+        sums = torch.zeros(self.referee.rows, 2, dtype=torch.float64, device=self._device)
+        passes.measure(sums)
+        self._measure_adamw(works, sums)
+        for member in incomplete:
+            sums[self._rows_of(member)] = math.inf
+        self.referee.compare_replicas(sums)
+        sums, scaling = self.referee.add_up(sums, scaling)
+
+        assert scaling.overflowed is not None
+        verdicts = self.referee.verdicts(sums, settings, scaling.overflowed)
+        self._silence(verdicts, works)
+        verdicts = verdicts if self._fused is None else verdicts.float()
+        for mesh, exchange, first in self._exchanges:
+            exchange(
+                mesh.comms,
+                self._device,
+                partial(_visit, partial(passes.pack, verdicts), first),
+                partial(_visit, partial(passes.unpack, verdicts), first),
+            )
+        return scaling
+
+    def _measure_adamw(self, works: Sequence[Work | None], sums: Tensor) -> None:
+        present = {m: work for m, work in enumerate(works) if work and not work.cut}
+        if present:
+            rows = torch.tensor([self.referee.first_rows[member] for member in present])
+            sums[rows.to(self._device, non_blocking=True), 0] = largest_entries([*present.values()])
+
+    def _silence(self, verdicts: Tensor, works: Sequence[Work | None]) -> None:
+        """Keep the kernels away from the matrices that have no tensors here this step."""
+        rows = range(self.referee.rows)
+        idle = [rows[self._rows_of(member)] for member, work in enumerate(works) if not work]
+        if idle:
+            listed = torch.tensor(list(itertools.chain(*idle)))
+            verdicts[:, 0].index_fill_(0, listed.to(self._device, non_blocking=True), 0.0)
+
+    def _rows_of(self, member: int) -> slice:
+        first = self.referee.first_rows[member]
+        return slice(first, first + self._seats[member].rows)
+
+
+def _visit(visit: partial[None], first: int, number: int, buffer: Tensor) -> None:
+    visit(first + number, buffer)

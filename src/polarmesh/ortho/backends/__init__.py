@@ -1,0 +1,1 @@
+"""Runs a plan: with torch's operations, or with the Triton kernels."""

@@ -1,0 +1,1 @@
+"""Chooses how to run a schedule, for a shape, a device and a precision."""

@@ -1,0 +1,1 @@
+"""The parts of a schedule: polynomials, their products, cost and rounding, and the designer."""

@@ -1,0 +1,1 @@
+"""NVIDIA's cuSolverMp, as a back end of `orthogonalize_sharded`."""
