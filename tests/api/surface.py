@@ -15,8 +15,8 @@ import polarmesh
 import polarmesh.comm
 from polarmesh import cli
 from polarmesh.doctor.checks import CHECKS
-from polarmesh.doctor.examination import Examination
 from polarmesh.doctor.findings import Finding, Status
+from polarmesh.doctor.report import Report
 from polarmesh.launch import Launch
 
 # Types that users are handed, though they never name them.
@@ -139,7 +139,7 @@ def _keys(hint, prefix=""):
 
 
 def _doctor_keys():
-    report = Examination(Launch(), dict.fromkeys(CHECKS, Finding(Status.OK, ""))).to_json()
+    report = Report(Launch(), dict.fromkeys(CHECKS, Finding(Status.OK, ""))).to_json()
     checks = report["checks"]
     fields = [f"checks.*.{field}" for field in checks["torch"]]
     return [*report, *(f"checks.{name}" for name in checks), *fields]

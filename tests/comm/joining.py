@@ -1,4 +1,4 @@
-"""Ways to start. Runs on each rank of a job: see test_init.py."""
+"""Ways to start. Runs on each rank of a job: see test_startup.py."""
 
 import json
 import os

@@ -13,9 +13,10 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from polarmesh.comm import nccl, startup
-from polarmesh.comm.probes import Probe
-from polarmesh.comm.process_group import GlooTransport
+from polarmesh.comm import startup
+from polarmesh.comm.backends.nccl import transport as nccl
+from polarmesh.comm.backends.probes import Probe
+from polarmesh.comm.backends.process_group import GlooTransport
 from polarmesh.comm.transport import CPU, Subgroup
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import PROTOTYPES, DataType, Nccl, ReduceOp, Result

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from polarmesh import launch
 from polarmesh.bench.torch_group import torch_group
-from polarmesh.comm import Communicator, rendezvous
+from polarmesh.comm import Communicator
+from polarmesh.comm.bootstrap import rendezvous
 
 Call = Callable[[], object]
 # Takes the collective's name, its input and its output; gives None if the library cannot do it.

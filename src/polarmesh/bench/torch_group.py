@@ -8,7 +8,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from polarmesh.comm import Communicator, rendezvous
+from polarmesh.comm import Communicator
+from polarmesh.comm.bootstrap import rendezvous
 from polarmesh.comm.control import gather_json
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from polarmesh.cli.output import JsonFlag, console, print_json
-from polarmesh.doctor import Finding, Status, examine, title
+from polarmesh.doctor import Finding, Status, run_checks, title
 from polarmesh.launch import Launch
 
 _STYLES = {
@@ -46,7 +46,7 @@ def doctor(
             # Rank 0 hears of it only if the ranks can still talk.
             _print(err, name, finding, f"rank {launch.rank} on {socket.gethostname()}: ")
 
-    result = examine(backend=backend, timeout=timeout, on_finding=show)
+    result = run_checks(backend=backend, timeout=timeout, on_finding=show)
     if result.launch.rank:
         # A status of 1, or an early end, would have the launcher kill rank 0 before it has printed.
         if not result.leaving_ends_the_job:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from polarmesh.comm.agreement import fingerprint, gather_ints
+from polarmesh.comm.backends.process_group import borrow
 from polarmesh.comm.buffers import as_int, as_rank
 from polarmesh.comm.handle import Handle
 from polarmesh.comm.operations import Operations
-from polarmesh.comm.process_group import borrow
 from polarmesh.comm.runner import Runner
 from polarmesh.comm.transport import CPU, Subgroup, Transport
 
@@ -93,7 +93,7 @@ class Communicator:
         device: Device = None,
     ) -> Self:
         """Work on a duplicate of an mpi4py communicator. Every rank of it must call this."""
-        from polarmesh.comm.mpi import MpiTransport
+        from polarmesh.comm.backends.mpi.transport import MpiTransport
 
         timeout, check, wanted = as_timeout(timeout), as_check(check), as_device(device)
         return cls(MpiTransport.duplicate(comm, timeout), wanted or CPU, check is not False)

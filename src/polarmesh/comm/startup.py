@@ -9,8 +9,11 @@ from dataclasses import asdict, dataclass
 import torch
 
 from polarmesh import launch as launchers
-from polarmesh.comm import rendezvous
 from polarmesh.comm.agreement import by_rank, name_ranks
+from polarmesh.comm.backends.probes import BACKENDS, Probe, probe
+from polarmesh.comm.backends.process_group import GlooTransport
+from polarmesh.comm.bootstrap import rendezvous
+from polarmesh.comm.bootstrap.rendezvous import Meeting, StoreMeeting
 from polarmesh.comm.communicator import (
     DEFAULT_TIMEOUT,
     Communicator,
@@ -19,9 +22,6 @@ from polarmesh.comm.communicator import (
     as_device,
     as_timeout,
 )
-from polarmesh.comm.probes import BACKENDS, Probe, probe
-from polarmesh.comm.process_group import GlooTransport
-from polarmesh.comm.rendezvous import Meeting, StoreMeeting
 from polarmesh.comm.transport import CPU, OUT_OF_STEP, Transport
 from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
 from polarmesh.launch import Launch
@@ -101,7 +101,7 @@ def _connect(
         meeting: Meeting
         host_side: Transport | None = None
         if backend == "mpi" or _meets_over_mpi(launch, backend):
-            from polarmesh.comm.mpi_startup import join_world
+            from polarmesh.comm.backends.mpi.startup import join_world
 
             meeting = host_side = join_world(launch, timeout)
             on_failure.callback(host_side.leave)
@@ -126,7 +126,7 @@ def _connect(
             on_failure.callback(gloo.abort)
 
         if chosen == "nccl":
-            from polarmesh.comm.nccl import NcclTransport
+            from polarmesh.comm.backends.nccl.transport import NcclTransport
 
             nccl = NcclTransport.connect(meeting, device, timeout, on_one_host)
             if host_side is not None and not needs_host_side:

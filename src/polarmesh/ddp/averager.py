@@ -18,10 +18,10 @@ from torch.utils.hooks import RemovableHandle
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import gather_json
 from polarmesh.ddp import packing
-from polarmesh.ddp.agreement import check_same, describe
 from polarmesh.ddp.average import average
 from polarmesh.ddp.checks import check_communicator, check_tensor
 from polarmesh.ddp.guard import Unaveraged
+from polarmesh.ddp.same_model import check_same, describe
 from polarmesh.ddp.schedule import BucketSchedule
 from polarmesh.errors import PolarmeshError
 

@@ -4,7 +4,7 @@ This process loads neither torch, MPI nor a native library. A child does, and ma
 """
 
 from polarmesh.doctor.checks import title
-from polarmesh.doctor.examination import Examination, examine
 from polarmesh.doctor.findings import Finding, Status
+from polarmesh.doctor.report import Report, run_checks
 
-__all__ = ["Examination", "Finding", "Status", "examine", "title"]
+__all__ = ["Finding", "Report", "Status", "run_checks", "title"]

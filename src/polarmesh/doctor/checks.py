@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from polarmesh.doctor import collective, engine, mpi, nvidia, overwrites, sensors
+from polarmesh.doctor import collective, mpi, nvidia, overwrites, pytorch, sensors
 from polarmesh.doctor.findings import Context, Finding
 from polarmesh.native.libraries import CUSOLVERMP, NCCL, LibrarySpec
 
@@ -21,15 +21,15 @@ def _library_remedy(spec: LibrarySpec) -> Callable[[], str]:
 
 # torch comes before the libraries, as in a job, so that its NCCL is the one found.
 CHECKS = {
-    "torch": Check("torch", engine.check_torch, engine.torch_remedy),
-    "triton": Check("Triton", engine.check_triton, engine.triton_remedy),
+    "torch": Check("torch", pytorch.check_torch, pytorch.torch_remedy),
+    "triton": Check("Triton", pytorch.check_triton, pytorch.triton_remedy),
     "driver": Check("driver", nvidia.check_driver, nvidia.driver_remedy),
     "nccl": Check("NCCL", nvidia.check_nccl, _library_remedy(NCCL)),
     "cusolvermp": Check("cuSolverMp", nvidia.check_cusolvermp, _library_remedy(CUSOLVERMP)),
     "nvml": Check("NVML", nvidia.check_nvml, nvidia.driver_remedy),
     "sensors": Check("sensors", sensors.check_sensors, sensors.remedy),
     "cuda_wheels": Check("CUDA wheels", overwrites.check_wheels, overwrites.remedy),
-    "gloo": Check("Gloo", engine.check_gloo, engine.gloo_remedy),
+    "gloo": Check("Gloo", pytorch.check_gloo, pytorch.gloo_remedy),
     "mpi": Check("MPI", mpi.check_mpi, mpi.remedy),
     "mpiexec": Check("mpiexec", mpi.check_mpiexec, mpi.remedy),
     "all_reduce": Check("all-reduce", collective.check_all_reduce, collective.remedy),

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import polarmesh as pm
-from polarmesh.comm.process_group import GroupTransport
+from polarmesh.comm.backends.process_group import GroupTransport
 from polarmesh.native.libraries import CUSOLVERMP
 from polarmesh.ortho.planning.planner import highest_allowed
 from polarmesh.ortho.schedule import PUBLISHED

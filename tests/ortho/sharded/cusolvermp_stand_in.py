@@ -9,7 +9,8 @@ from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
 import torch
 from comm import nccl_stand_in
 
-from polarmesh.comm import Probe, probes
+from polarmesh.comm import Probe
+from polarmesh.comm.backends import probes
 from polarmesh.native.libraries import CUSOLVERMP
 from polarmesh.native.nccl import DataType
 

@@ -135,7 +135,7 @@ def test_doctor_reads_the_back_ends_probe(stand_in, monkeypatch, blocking):
         pytest.skip("needs NCCL's wheel")
     monkeypatch.setenv(CUSOLVERMP.variable, str(stand_in))
     monkeypatch.setenv("NCCL_COMM_BLOCKING", blocking)
-    monkeypatch.setattr("polarmesh.comm.probes._probe_nccl", lambda: Probe(True))
+    monkeypatch.setattr("polarmesh.comm.backends.probes._probe_nccl", lambda: Probe(True))
     context = SimpleNamespace(torch_works=True, findings={"nccl": SimpleNamespace(failure=None)})
 
     finding, answer = nvidia.check_cusolvermp(context), probe.probe()

@@ -13,7 +13,7 @@ from torch import Tensor
 from polarmesh.comm import Communicator, Probe
 from polarmesh.comm.agreement import name_ranks
 from polarmesh.comm.control import gather_json
-from polarmesh.comm.nccl_loan import NcclLoan
+from polarmesh.comm.raw_nccl import NcclLoan
 from polarmesh.native.cusolvermp import Attribute, CusolverMp, DataType, Problem, Workspace
 from polarmesh.ortho.sharded.cusolvermp.probe import probe
 from polarmesh.ortho.sharded.cusolvermp.steps import Triples

@@ -2,7 +2,8 @@
 
 import os
 
-from polarmesh.comm import Probe, probes
+from polarmesh.comm import Probe
+from polarmesh.comm.backends import probes
 from polarmesh.native.libraries import CUSOLVERMP
 from polarmesh.native.loader import LibraryError, load
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polarmesh.comm.rendezvous import Store, StoreMeeting, dist
+from polarmesh.comm.bootstrap.rendezvous import Store, StoreMeeting, dist
 from polarmesh.comm.threads import within
 from polarmesh.comm.transport import CPU, Subgroup, Transport, Work, overdue
 from polarmesh.errors import CommunicationError
@@ -134,7 +134,7 @@ class GroupTransport(Transport):
         rank, size = subgroup.members.index(self.rank), len(subgroup.members)
         if self.name != "nccl":
             return GlooTransport(store, rank, size, self.timeout, subgroup.on_one_host)
-        from polarmesh.comm.nccl import NcclTransport
+        from polarmesh.comm.backends.nccl.transport import NcclTransport
 
         # Never loopback: NCCL picks its interface once for the process, the user's groups too.
         meeting = StoreMeeting(store, rank, size, self.timeout)

@@ -5,8 +5,8 @@ from ctypes import c_void_p
 from functools import partial
 from typing import TypeVar
 
+from polarmesh.comm.backends.nccl.transport import NcclTransport
 from polarmesh.comm.communicator import Communicator
-from polarmesh.comm.nccl import NcclTransport
 
 T = TypeVar("T")
 

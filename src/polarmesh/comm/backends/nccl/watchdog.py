@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from polarmesh.comm.cuda_streams import CudaStreams
+from polarmesh.comm.backends.nccl.streams import CudaStreams
 from polarmesh.comm.threads import Lane, Ticker
 from polarmesh.comm.transport import OUT_OF_STEP, overdue
 from polarmesh.errors import CommunicationError

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from polarmesh.comm.mpi import MpiTransport
+from polarmesh.comm.backends.mpi.transport import MpiTransport
 from polarmesh.errors import BackendUnavailableError
 from polarmesh.launch import Launch
 

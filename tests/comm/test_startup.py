@@ -13,7 +13,7 @@ import torch
 import polarmesh as pm
 from polarmesh.comm import probe
 from polarmesh.comm.agreement import name_ranks
-from polarmesh.comm.rendezvous import first_host
+from polarmesh.comm.bootstrap.rendezvous import first_host
 from polarmesh.comm.startup import Member, choose
 
 JOINING = Path(__file__).with_name("joining.py")

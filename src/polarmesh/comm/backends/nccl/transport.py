@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from polarmesh.comm import nccl_startup
 from polarmesh.comm.agreement import Disagreement
-from polarmesh.comm.cuda_streams import CudaStreams
-from polarmesh.comm.nccl_watchdog import Watchdog
-from polarmesh.comm.rendezvous import Meeting
+from polarmesh.comm.backends.nccl import startup
+from polarmesh.comm.backends.nccl.streams import CudaStreams
+from polarmesh.comm.backends.nccl.watchdog import Watchdog
+from polarmesh.comm.bootstrap.rendezvous import Meeting
 from polarmesh.comm.transport import Subgroup, Transport, Work
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import DataType, Nccl, ReduceOp, Result
@@ -72,7 +72,7 @@ class NcclTransport(Transport):
         cls, meeting: Meeting, device: torch.device, timeout: float, on_one_host: bool
     ) -> "NcclTransport":
         nccl, streams = Nccl(), CudaStreams(device)
-        comm = nccl_startup.start(nccl, meeting, streams, timeout, on_one_host)
+        comm = startup.start(nccl, meeting, streams, timeout, on_one_host)
         return cls(nccl, comm, streams, meeting.rank, meeting.size, timeout)
 
     def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> Work | None:
@@ -137,7 +137,7 @@ class NcclTransport(Transport):
         self.settle("split")  # NCCL forbids a split with work outstanding
         members = [] if subgroup is None else subgroup.members
         place = (members[0], members.index(self.rank)) if members else None
-        comm = nccl_startup.split(self._nccl, self.handle, place, self._streams, self.timeout)
+        comm = startup.split(self._nccl, self.handle, place, self._streams, self.timeout)
         if place is None:
             return None
         streams, size = type(self._streams)(self.device), len(members)

@@ -19,7 +19,7 @@ _LONGEST_TIMEOUT = 86400.0
 
 
 @dataclass(frozen=True)
-class Examination:
+class Report:
     launch: Launch
     findings: dict[str, Finding]
 
@@ -51,12 +51,12 @@ class Examination:
         }
 
 
-def examine(
+def run_checks(
     *,
     backend: str | None = None,
     timeout: float = 60.0,
     on_finding: Callable[[Launch, str, Finding], None] = lambda launch, name, finding: None,
-) -> Examination:
+) -> Report:
     """Run every check, giving each `timeout` seconds, and pass each finding on as it comes.
 
     The all-reduce runs under a launcher, or when `backend` names one to try.
@@ -88,7 +88,7 @@ def examine(
                 except ChildLostError as lost:
                     record(name, _lost(name, lost, timeout))
                     break
-    return Examination(launch, context.findings)
+    return Report(launch, context.findings)
 
 
 def _launcher() -> tuple[Launch, Finding]:

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 from ctypes import byref, c_void_p
 
-from polarmesh.comm.cuda_streams import CudaStreams
-from polarmesh.comm.rendezvous import Meeting
+from polarmesh.comm.backends.nccl.streams import CudaStreams
+from polarmesh.comm.bootstrap.rendezvous import Meeting
 from polarmesh.comm.threads import within
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import SPLIT_NO_COLOR, Nccl, Result, UniqueId, default_config

@@ -1,0 +1,1 @@
+"""The libraries that move the data. Each implements `comm.transport.Transport`."""

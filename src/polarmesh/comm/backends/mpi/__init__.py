@@ -1,0 +1,1 @@
+"""MPI, called through mpi4py."""

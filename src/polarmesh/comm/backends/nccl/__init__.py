@@ -1,0 +1,1 @@
+"""NCCL, called through ctypes."""
