@@ -1,1 +1,1 @@
-"""`bench ortho` and `bench step`: polarmesh and its peers, timed in turns in one run."""
+"""`bench ortho` and `bench step`: polarmesh and its peers, timed alternately in one run."""

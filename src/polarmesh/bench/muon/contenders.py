@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from polarmesh.bench._compat import torch_newton_schulz
 from polarmesh.optim import Muon
 from polarmesh.ortho import orthogonalize
 from polarmesh.ortho.api import triton_plan
@@ -46,14 +47,14 @@ def _polarmesh(device: torch.device, backend: str) -> Contender:
         fused = triton_plan(backend, schedule, (short, long), torch.float32, device)
         return fused or choose(schedule, short, long, torch.float32, device).plan, fused is not None
 
-    def counted(short: int, long: int) -> float:
+    def count_flops(short: int, long: int) -> float:
         plan, mirrors = planned(short, long)
         return flops(plan.program, short, long, mirrors=mirrors)
 
     return Contender(
         "polarmesh",
         lambda n, m: [step for steps in planned(n, m)[0].passes for step in steps],
-        counted,
+        count_flops,
         lambda: lambda x: orthogonalize(x, backend=backend),
         lambda params: Muon(
             params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw", backend=backend
@@ -62,14 +63,12 @@ def _polarmesh(device: torch.device, backend: str) -> Contender:
 
 
 def _torch() -> Contender:
-    from torch.optim._muon import _zeropower_via_newtonschulz as iterate
-
     a, b, c = PUBLISHED["jordan"][0]
     return Contender(
         "torch.optim.Muon",
         lambda n, m: "jordan",
         lambda n, m: 20 * m * n**2 + 10 * n**3,
-        lambda: lambda x: [iterate(matrix, (a, b, c), 5, 1e-7) for matrix in x],
+        lambda: lambda x: [torch_newton_schulz(matrix, (a, b, c), 5, 1e-7) for matrix in x],
         lambda params: torch.optim.Muon(params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
         takes_stacks=False,
     )
@@ -96,9 +95,9 @@ def _gram_newton_schulz() -> Contender:
         )
         return built
 
-    def counted(n: int, m: int) -> float:
+    def count_flops(n: int, m: int) -> float:
         # Under 256 it multiplies in full.
         return 6 * m * n**2 + 14 * n**3 if n >= 256 else 8 * m * n**2 + 28 * n**3
 
     schedule = [shrink(step, 1.05) for step in PUBLISHED["polar_express"]]
-    return Contender("gram-newton-schulz", lambda n, m: schedule, counted, function, optimizer)
+    return Contender("gram-newton-schulz", lambda n, m: schedule, count_flops, function, optimizer)

@@ -18,22 +18,25 @@ _SAMPLE_SECONDS = 0.05
 
 def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
     """The mean wall time of back-to-back calls, until the device has finished them."""
-    _wait(device)
+    synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):
         call()
-    _wait(device)
+    synchronize(device)
     return (time.perf_counter() - start) / repeats
 
 
+def interleaved(count: int, rounds: int) -> list[int]:
+    """Each index once a round, with another one first each time."""
+    return [(first + offset) % count for first in range(rounds) for offset in range(count)]
+
+
 def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int) -> list[float]:
-    """Each call's median over rounds in which they take turns, so that all meet the same clocks."""
+    """Each call's median over interleaved rounds, so that all run at the same clock speeds."""
     repeats = [max(1, round(_SAMPLE_SECONDS / seconds(call, device))) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
-    for turn in range(rounds):
-        for offset in range(len(calls)):
-            index = (turn + offset) % len(calls)
-            samples[index].append(seconds(calls[index], device, repeats[index]))
+    for index in interleaved(len(calls), rounds):
+        samples[index].append(seconds(calls[index], device, repeats[index]))
     return [statistics.median(own) for own in samples]
 
 
@@ -48,10 +51,8 @@ def median_seconds_from_idle(
 
     repeats = [max(1, round(_SAMPLE_SECONDS / once(index))) for index in range(len(calls))]
     samples: list[list[float]] = [[] for _ in calls]
-    for turn in range(rounds):
-        for offset in range(len(calls)):
-            index = (turn + offset) % len(calls)
-            samples[index] += [once(index) for _ in range(repeats[index])]
+    for index in interleaved(len(calls), rounds):
+        samples[index] += [once(index) for _ in range(repeats[index])]
     return [statistics.median(own) for own in samples]
 
 
@@ -95,6 +96,6 @@ def relative_error(result: Tensor, reference: Tensor) -> float:
     return float(torch.linalg.norm(in_float64(result) - reference) / torch.linalg.norm(reference))
 
 
-def _wait(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -159,7 +159,7 @@ def _compare(
     for index, contender in enumerate(contenders(device, backend)):
         try:
             trial = make_trial(case, contender, inputs)
-            ready.append((contender, trial, _warmed(case, contender, trial, sample, polar, device)))
+            ready.append((contender, trial, _verify(case, contender, trial, sample, polar, device)))
         except Exception as error:  # a broken peer must not cost the user the other figures
             if index == 0:
                 raise
@@ -177,7 +177,7 @@ def _compare(
     yield from failed
 
 
-def _warmed(
+def _verify(
     case: str,
     contender: Contender,
     trial: _Trial,
