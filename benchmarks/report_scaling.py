@@ -19,9 +19,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from polarmesh.monitor import loading, page, summary
-from polarmesh.monitor.model import DeviceInfo, RankInfo
-from polarmesh.monitor.recorder import FLUSH_SECONDS, Recorder
+from polarmesh.monitor import loading, summary
+from polarmesh.monitor.recording.model import DeviceInfo, RankInfo
+from polarmesh.monitor.recording.recorder import FLUSH_SECONDS, Recorder
+from polarmesh.monitor.report import page
 
 GPUS_A_HOST = 8
 IDLE_GPU, HOT_GPU = 5, 2

@@ -16,7 +16,7 @@ from polarmesh.errors import (
 if TYPE_CHECKING:
     from polarmesh.comm import Communicator, init
     from polarmesh.ddp import GradientAverager, average_gradients
-    from polarmesh.monitor.sampler import Sampler
+    from polarmesh.monitor.sampling.sampler import Sampler
     from polarmesh.optim import Muon
     from polarmesh.ortho import Schedule, orthogonalize
     from polarmesh.ortho.sharded.api import orthogonalize_sharded
@@ -44,7 +44,7 @@ _HOMES = {
     "init": "comm",
     "GradientAverager": "ddp",
     "average_gradients": "ddp",
-    "Sampler": "monitor.sampler",
+    "Sampler": "monitor.sampling.sampler",
     "Muon": "optim",
     "Schedule": "ortho",
     "orthogonalize": "ortho",

@@ -1,9 +1,9 @@
 """Made-up recordings whose true figures are known."""
 
-from polarmesh.monitor import runs
-from polarmesh.monitor.model import DeviceInfo, RankInfo
-from polarmesh.monitor.reader import RankFile
-from polarmesh.monitor.recorder import Recorder
+from polarmesh.monitor.recording import runs
+from polarmesh.monitor.recording.model import DeviceInfo, RankInfo
+from polarmesh.monitor.recording.rank_file import RankFile
+from polarmesh.monitor.recording.recorder import Recorder
 from polarmesh.monitor.summary import summarize
 
 EPOCH = 1_800_000_000.0

@@ -17,7 +17,7 @@ from monitor.recordings import (
 )
 from pytest import approx  # noqa: PT013
 
-from polarmesh.monitor import tables
+from polarmesh.monitor.report import tables
 
 # In each case the power readings are 10% low, to tell which of the two was used.
 ENERGY_CASES = {

@@ -16,7 +16,7 @@ WATTS = 120
 
 # Every device that is sampled gets an energy counter of a steady WATTS, in place of its own.
 STAND_IN = f"""
-from polarmesh.monitor.recorder import Recorder
+from polarmesh.monitor.recording.recorder import Recorder
 def add_sample(self, device, time, values, add=Recorder.add_sample):
     add(self, device, time, {{"power_total_energy_consumed": {WATTS} * time}})
 """
@@ -62,7 +62,9 @@ def test_a_run_ends_with_its_cost_and_a_page_with_its_loss(train, counter):
 
 
 def test_without_a_sensor_no_energy_is_made_up(train, monkeypatch):
-    monkeypatch.setattr("polarmesh.monitor.recorder.Recorder.add_sample", lambda *sample: None)
+    monkeypatch.setattr(
+        "polarmesh.monitor.recording.recorder.Recorder.add_sample", lambda *sample: None
+    )
     run = train(f"{QUICK} --steps 2 --json").summary
     assert (run["joules_per_token"], run["energy_joules"], run["energy_devices"]) == (
         None,
@@ -97,7 +99,7 @@ def test_a_full_disk_costs_the_figures_and_not_the_run(train, counter, monkeypat
     def write(sink, data):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("polarmesh.monitor.sinks.FileSink.write", write)
+    monkeypatch.setattr("polarmesh.monitor.recording.sinks.FileSink.write", write)
     run = train(f"{QUICK} --steps 2 --json").summary
     assert (run["step"], run["joules_per_token"], run["report"]) == (2, None, None)
     assert "No space left" in run["sampling_notes"][0]

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from polarmesh.monitor.accelerators import synchronize
-from polarmesh.monitor.sampler import Sampler
+from polarmesh.monitor.sampling.accelerators import synchronize
+from polarmesh.monitor.sampling.sampler import Sampler
 from polarmesh.optim import Muon
 from polarmesh.train.model import GPT, VOCABULARY, summed_loss, uses_bf16
 from polarmesh.train.settings import PRESETS

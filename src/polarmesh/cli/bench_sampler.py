@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 
 from polarmesh.cli.output import JsonFlag, console, print_json
-from polarmesh.monitor.options import DEFAULT_INTERVAL
+from polarmesh.monitor.sampling.options import DEFAULT_INTERVAL
 
 
 def sampler(

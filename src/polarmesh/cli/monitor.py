@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from polarmesh.monitor.metrics import CATEGORIES
-from polarmesh.monitor.options import DEFAULT_INTERVAL
+from polarmesh.monitor.sampling.options import DEFAULT_INTERVAL
 
 # Everything from the program's name on is the program's, also without `--`.
 SETTINGS = {"allow_interspersed_args": False}
@@ -48,9 +48,9 @@ def monitor(
 
     Signals are passed on, and the status is the program's.
     """
-    from polarmesh.monitor.command import CannotRunError, Command
-    from polarmesh.monitor.sampler import Sampler
-    from polarmesh.monitor.teams.locks import LockTeam
+    from polarmesh.monitor.sampling.command import CannotRunError, Command
+    from polarmesh.monitor.sampling.coordination.locks import LockTeam
+    from polarmesh.monitor.sampling.sampler import Sampler
 
     warnings.showwarning = lambda message, *_: _say(f"warning: {message}")
     try:

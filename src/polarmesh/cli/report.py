@@ -9,7 +9,7 @@ import typer
 from polarmesh.cli.output import JsonFlag, print_json
 
 if TYPE_CHECKING:
-    from polarmesh.monitor.runs import Choice
+    from polarmesh.monitor.recording.runs import Choice
 
 
 def report(
@@ -35,7 +35,9 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a recorded job cost, and which device held it back."""
-    from polarmesh.monitor import loading, page, summary, tables, yaml_writer
+    from polarmesh.monitor import loading, summary
+    from polarmesh.monitor.hws import dump
+    from polarmesh.monitor.report import page, tables
 
     choice = _choice(run)
     _check_distinct({"the input": source, "--html": html, "--yaml": yaml})
@@ -48,7 +50,7 @@ def report(
         page.write_page(recording, html, figures)
     if yaml is not None:
         several = len({rank.info.rank for rank in recording.ranks}) > 1
-        (yaml_writer.dump_yaml_global if several else yaml_writer.dump_yaml)(recording, yaml)
+        (dump.dump_yaml_global if several else dump.dump_yaml)(recording, yaml)
     if as_json:
         print_json(figures.to_dict())
     else:

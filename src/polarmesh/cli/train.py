@@ -195,8 +195,8 @@ def _rows(run: "Summary") -> dict[str, str]:
 
 
 def _energy_row(run: "Summary") -> dict[str, str]:
+    from polarmesh.monitor.report.tables import joules
     from polarmesh.monitor.summary import listing
-    from polarmesh.monitor.tables import joules
 
     if run.energy_joules is None:
         return {} if run.recording is None else {"Energy": "not measured"}
@@ -206,7 +206,7 @@ def _energy_row(run: "Summary") -> dict[str, str]:
 
 
 def _report_row(run: "Summary") -> dict[str, str]:
-    from polarmesh.monitor import page
+    from polarmesh.monitor.report import page
 
     if run.recording is None:
         return {}

@@ -11,7 +11,7 @@ def check_sensors(context: Context) -> Finding:
     if context.findings["nvml"].failure in ("crashed", "timed_out"):
         return Finding(Status.UNAVAILABLE, "not checked, because NVML does not work")
     from polarmesh.monitor.metrics import ENERGY, POWER
-    from polarmesh.monitor.sampler import Sampler
+    from polarmesh.monitor.sampling.sampler import Sampler
 
     with warnings.catch_warnings(record=True, action="always") as caught, Sampler() as sampler:
         pass

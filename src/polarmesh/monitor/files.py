@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from polarmesh.monitor import frames
+from polarmesh.monitor.recording import frames
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from polarmesh.monitor import frames, runs
-from polarmesh.monitor.model import Recording, RecordingError
-from polarmesh.monitor.reader import EmptyRecordingError, RankFile
-from polarmesh.monitor.recorder import Recorder
+from polarmesh.monitor.recording import frames, runs
+from polarmesh.monitor.recording.model import Recording, RecordingError
+from polarmesh.monitor.recording.rank_file import EmptyRecordingError, RankFile
+from polarmesh.monitor.recording.recorder import Recorder
 
 
 def load(path: str | os.PathLike[str], run: runs.Choice = "latest") -> Recording:
@@ -29,7 +29,7 @@ def load(path: str | os.PathLike[str], run: runs.Choice = "latest") -> Recording
         is_recording = file.read(len(frames.MAGIC)) == frames.MAGIC
     if is_recording or path.suffix == frames.SUFFIX:
         return _noting_absent_ranks(runs.choose([[RankFile(path)]], run, str(path), []))
-    from polarmesh.monitor.yaml_reader import read_yaml
+    from polarmesh.monitor.hws.load import read_yaml
 
     parts, notes = read_yaml(path)
     return _noting_absent_ranks(runs.choose(runs.group(parts), run, str(path), notes))

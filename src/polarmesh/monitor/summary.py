@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from polarmesh.monitor import metrics
-from polarmesh.monitor.census import JobDevice, job_devices
-from polarmesh.monitor.model import Floats, Rank, Recording
-from polarmesh.monitor.runs import date
-from polarmesh.monitor.spans import Spans
-from polarmesh.monitor.tally import WHOLE_RUN, JobPower, Tally, Windows
+from polarmesh.monitor.analysis.devices import JobDevice, job_devices
+from polarmesh.monitor.analysis.spans import Spans
+from polarmesh.monitor.analysis.totals import WHOLE_RUN, JobPower, Tally, Windows
+from polarmesh.monitor.recording.model import Floats, Rank, Recording
+from polarmesh.monitor.recording.runs import date
 
 IDLE_PERCENT = 5.0
 MIXED = "mixed"
@@ -103,7 +103,7 @@ class Summary:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        from polarmesh.monitor.tables import as_text
+        from polarmesh.monitor.report.tables import as_text
 
         return as_text(self)
 

@@ -13,8 +13,9 @@ from typing import Any, Self
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import gather_json
 from polarmesh.errors import CommunicationError, PolarmeshError
-from polarmesh.monitor import loading, page, tables
-from polarmesh.monitor.sampler import Sampler
+from polarmesh.monitor import loading
+from polarmesh.monitor.report import page, tables
+from polarmesh.monitor.sampling.sampler import Sampler
 from polarmesh.monitor.summary import MIXED, summarize
 from polarmesh.train.setup import RunError
 

@@ -2,7 +2,7 @@
 
 import os
 
-from monitor.sampling import nvml_stand_in
+from monitor import nvml_stand_in
 
 from polarmesh.cli import main
 from polarmesh.launch import detect

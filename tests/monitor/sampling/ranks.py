@@ -10,11 +10,11 @@ import time
 import warnings
 from pathlib import Path
 
-from monitor.sampling import nvml_stand_in
+from monitor import nvml_stand_in
 
 import polarmesh as pm
 from polarmesh.launch import detect
-from polarmesh.monitor.teams import channel
+from polarmesh.monitor.sampling.coordination import channel
 
 true_time = time.monotonic
 

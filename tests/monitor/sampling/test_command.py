@@ -19,9 +19,9 @@ from polarmesh.doctor.sensors import check_sensors
 from polarmesh.launch import Launch
 from polarmesh.monitor import loading
 from polarmesh.monitor.notices import Notices
+from polarmesh.monitor.sampling.coordination import locks
+from polarmesh.monitor.sampling.coordination.base import Offer
 from polarmesh.monitor.summary import summarize
-from polarmesh.monitor.teams import locks
-from polarmesh.monitor.teams.team import Offer
 
 TWO_HOSTS = Path(__file__).with_name("monitor_on_two_hosts.py")
 RANK = "${RANK:-${PMI_RANK:-${OMPI_COMM_WORLD_RANK:-$SLURM_PROCID}}}"

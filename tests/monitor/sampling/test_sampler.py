@@ -14,11 +14,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import yaml
-from monitor.sampling.probing import QUICK, await_samples, device, figures, sampled, until
+from monitor.probing import QUICK, await_samples, device, figures, sampled, until
 
 import polarmesh as pm
-from polarmesh.monitor import loading, worker
+from polarmesh.monitor import loading
 from polarmesh.monitor.notices import Notices
+from polarmesh.monitor.sampling import worker
 from polarmesh.monitor.sources.device import Device, gauge
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -228,7 +229,7 @@ def test_a_path_that_cannot_be_used_is_refused_at_the_start(tmp_path, nvml, gpu)
     assert nvml.users == 0
 
 
-@pytest.mark.parametrize("call", ["os.mkdir", "polarmesh.monitor.sinks.FileSink.write"])
+@pytest.mark.parametrize("call", ["os.mkdir", "polarmesh.monitor.recording.sinks.FileSink.write"])
 def test_a_disk_that_is_full_from_the_start_does_not_stop_the_job(tmp_path, monkeypatch, call):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from polarmesh.monitor.model import Fixed
+from polarmesh.monitor.recording.model import Fixed
 
 Value: TypeAlias = float | str | None
 Reading: TypeAlias = Mapping[str, Value]

@@ -1,0 +1,1 @@
+"""From samples to figures: energy, means and peaks, by device and by region."""

@@ -1,0 +1,157 @@
+"""A device's readings as functions of time, in which a gap is unknown and not zero."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from polarmesh.monitor import metrics
+from polarmesh.monitor.analysis.spans import Indices, Mask, Spans
+from polarmesh.monitor.recording.model import Device, Floats, Rank
+
+# Neighbouring readings speak for the time between them unless it exceeds both of these.
+_GAP_SECONDS = 2.0
+_GAP_INTERVALS = 5
+
+# Power cap, hardware slowdown, software and hardware thermal slowdown, and power brake. NVIDIA's
+# other bits, such as "idle" and "application clocks", hold nothing back.
+_NVIDIA_THROTTLE_BITS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+
+
+class Accrual:
+    """An amount that builds up evenly within each of some ascending stretches."""
+
+    def __init__(self, starts: Floats, ends: Floats, amounts: Floats) -> None:
+        # A stretch of no length at the front spares the searches below a special case.
+        self._starts = np.append(-np.inf, starts)
+        self._lengths = np.append(0.0, ends - starts)
+        self._amounts = np.append(0.0, amounts)
+        self._seconds_before = np.cumsum(self._lengths) - self._lengths
+        self._amounts_before = np.cumsum(self._amounts) - self._amounts
+
+    def until(self, times: Floats) -> tuple[Floats, Floats]:
+        """The amount up to each of `times`, and the seconds that the stretches cover of it."""
+        at = np.searchsorted(self._starts, times, "right") - 1
+        lengths = self._lengths[at]
+        seconds = np.minimum(times - self._starts[at], lengths)
+        share = np.divide(seconds, lengths, out=np.ones_like(seconds), where=lengths > 0)
+        amounts = self._amounts_before[at] + share * self._amounts[at]
+        return amounts, self._seconds_before[at] + seconds
+
+    def between(self, starts: Floats, ends: Floats) -> tuple[Floats, Floats]:
+        """The amount from each start to its end, and the seconds covered."""
+        amounts_before, seconds_before = self.until(starts)
+        amounts, seconds = self.until(ends)
+        return amounts - amounts_before, seconds - seconds_before
+
+
+@dataclass(frozen=True)
+class Signal:
+    """The readings of one metric that succeeded.
+
+    Attributes:
+        stretch: For each reading, how many pauses came before it.
+        spacing: The usual time between readings.
+    """
+
+    times: Floats
+    values: Floats
+    stretch: Indices
+    spacing: float
+
+    @property
+    def reach(self) -> float:
+        """The longest time that two readings speak for."""
+        return max(_GAP_SECONDS, _GAP_INTERVALS * self.spacing)
+
+    @functools.cached_property
+    def linked(self) -> Mask:
+        """For each reading but the last, whether neither a pause nor a long gap follows it."""
+        linked: Mask = (np.diff(self.stretch) == 0) & (np.diff(self.times) <= self.reach)
+        return linked
+
+    def trapezoids(self) -> Accrual:
+        """The integral, for readings of a moment, such as power."""
+        return self._integral((self.values[:-1] + self.values[1:]) / 2)
+
+    def steps(self) -> Accrual:
+        """The integral, for readings of the time since the one before, such as utilisation."""
+        return self._integral(self.values[1:])
+
+    def peaks(self, starts: Floats, ends: Floats) -> Floats:
+        """The highest reading within each stretch, or NaN. `starts` should ascend."""
+        first = np.searchsorted(self.times, starts)
+        last = np.searchsorted(self.times, ends, "right")
+        if not len(first):
+            return np.empty(0)
+        bounds = np.column_stack([first, last]).ravel()
+        highest = np.maximum.reduceat(np.append(self.values, -np.inf), bounds)[::2]
+        return np.where(last > first, highest, np.nan)
+
+    def nearest(self, times: Floats) -> Floats:
+        """The reading closest to each of `times`, or NaN where none is near."""
+        at = np.searchsorted((self.times[:-1] + self.times[1:]) / 2, times)
+        return np.where(np.abs(self.times[at] - times) <= self.reach / 2, self.values[at], np.nan)
+
+    def _integral(self, heights: Floats) -> Accrual:
+        starts, ends = self.times[:-1][self.linked], self.times[1:][self.linked]
+        return Accrual(starts, ends, heights[self.linked] * (ends - starts))
+
+
+class Readings:
+    """One rank's samples of one device, in memory."""
+
+    def __init__(self, rank: Rank, device: Device) -> None:
+        self.info = device.info
+        self.samples = device.samples()
+        self.interval = rank.info.interval
+        self.active = Spans.sampled_by(rank)
+        # Split in mid-pause, so that a sample just past a pause's edge closes the stretch before.
+        middles = (self.active.ends[:-1] + self.active.starts[1:]) / 2
+        self.stretch = np.searchsorted(middles, self.samples.times)
+
+    def signal(self, name: str) -> Signal | None:
+        """The metric `name`, if it is a number and was ever read."""
+        column = self.samples.columns.get(name)
+        if column is None or column.texts is not None:
+            return None
+        return self._signal(column.values)
+
+    def power(self) -> Signal | None:
+        """Watts as read or, without such readings, the energy counter's rate."""
+        power, counter = self.signal(metrics.POWER), self.signal(metrics.ENERGY)
+        if power is not None or counter is None:
+            return power
+        # A counter moves in steps, so over a short time its rate would show peaks that never were.
+        window = max(0.5, counter.spacing)
+        at = np.flatnonzero(np.diff(np.floor(counter.times / window), prepend=-np.inf))
+        seconds, joules = np.diff(counter.times[at]), np.diff(counter.values[at])
+        kept = (seconds >= window / 2) & (joules > 0) & (np.diff(counter.stretch[at]) == 0)
+        if not kept.any():
+            return None
+        at = at[1:][kept]
+        return Signal(counter.times[at], joules[kept] / seconds[kept], counter.stretch[at], window)
+
+    def throttled(self) -> Signal | None:
+        """1 while power or heat holds the clocks down, else 0."""
+        if (reasons := self.signal(metrics.THROTTLED)) is not None:
+            held = reasons.values != 0  # some releases of amdsmi give their bits here
+        elif (reasons := self.signal(metrics.THROTTLE_BITS)) is not None:
+            bits = np.clip(reasons.values, 0, 2**62).astype(np.int64)
+            if self.info.identification.startswith("gpu_nvidia"):
+                bits &= _NVIDIA_THROTTLE_BITS
+            held = bits != 0
+        else:
+            return None
+        return Signal(reasons.times, held.astype(float), reasons.stretch, reasons.spacing)
+
+    def _signal(self, values: Floats) -> Signal | None:
+        read = ~np.isnan(values)
+        times = self.samples.times[read]
+        if not len(times):
+            return None
+        spacing = self.interval
+        # Slow metrics are read less often than the rest; a few stray readings set no rhythm.
+        if len(times) > 8:
+            spacing = max(spacing, float(np.median(np.diff(times[:4096]))))
+        return Signal(times, values[read], self.stretch[read], spacing)

@@ -1,0 +1,114 @@
+"""Adds up a device's readings over the whole run and over every region at once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from polarmesh.monitor import metrics
+from polarmesh.monitor.analysis import energy
+from polarmesh.monitor.analysis.signals import Readings, Signal
+from polarmesh.monitor.analysis.spans import Indices, Spans
+from polarmesh.monitor.recording.model import Floats, Rank
+
+WHOLE_RUN = 0
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Stretches by ascending start, each owned by one of `rows` rows. One row's never overlap."""
+
+    rows: int
+    row: Indices
+    starts: Floats
+    ends: Floats
+
+    @classmethod
+    def of(cls, ranks: Iterable[Rank], rows: Mapping[tuple[str, ...], int]) -> "Windows":
+        """All time as row WHOLE_RUN, and as its row the time that any rank is in a region."""
+        passes = [(WHOLE_RUN, -np.inf, np.inf)]
+        passes += [(rows[r.path], r.start, r.end) for rank in ranks for r in rank.regions]
+        merged: list[tuple[int, float, float]] = []
+        for row, start, end in sorted(passes):
+            if merged and merged[-1][0] == row and start <= merged[-1][2]:
+                merged[-1] = row, merged[-1][1], max(end, merged[-1][2])
+            else:
+                merged.append((row, start, end))
+        table = np.array(merged)
+        return cls(len(rows) + 1, table[:, 0].astype(np.intp), table[:, 1], table[:, 2])
+
+    def within(self, spans: Spans) -> "Windows":
+        """The parts that lie in `spans`."""
+        source, starts, ends = spans.clip(self.starts, self.ends)
+        order = np.argsort(starts, kind="stable")
+        return Windows(self.rows, self.row[source][order], starts[order], ends[order])
+
+    def total(self, amounts: Floats) -> Floats:
+        """By row, the sum of an amount for each stretch."""
+        return np.bincount(self.row, amounts, self.rows).astype(float)
+
+    def seconds(self) -> Floats:
+        """By row, the length of its stretches."""
+        return self.total(self.ends - self.starts)
+
+    def peak(self, signal: Signal) -> Floats:
+        """By row, the highest reading, or NaN."""
+        highest = np.full(self.rows, np.nan)
+        np.fmax.at(highest, self.row, signal.peaks(self.starts, self.ends))
+        return highest
+
+
+class Tally:
+    """One device's sums by row. Each sum comes with the seconds for which it was measured."""
+
+    def __init__(self, rows: int) -> None:
+        self.seconds = np.zeros(rows)
+        self.counted = np.zeros((2, rows))
+        self.integrated = np.zeros((2, rows))
+        self.busy = np.zeros((2, rows))
+        self.throttled = np.zeros((2, rows))
+        self.peak_power = np.full(rows, np.nan)
+        self.peak_memory = np.full(rows, np.nan)
+
+    def add(self, readings: Readings, power: Signal | None, windows: Windows) -> None:
+        """Add what `readings`, and their `power`, say of `windows`."""
+        self.seconds += windows.seconds()
+        accruals = []
+        if (used := energy.measure(readings)) is not None:
+            accruals.append((self.counted, used.accrual(used.counted)))
+            accruals.append((self.integrated, used.accrual(used.integrated)))
+        if (busy := readings.signal(metrics.UTILIZATION)) is not None:
+            accruals.append((self.busy, busy.steps()))
+        if (throttled := readings.throttled()) is not None:
+            accruals.append((self.throttled, throttled.steps()))
+        for sums, accrual in accruals:
+            sums += [windows.total(part) for part in accrual.between(windows.starts, windows.ends)]
+        if power is not None:
+            self.peak_power = np.fmax(self.peak_power, windows.peak(power))
+        if (memory := readings.signal(metrics.MEMORY)) is not None:
+            self.peak_memory = np.fmax(self.peak_memory, windows.peak(memory))
+
+
+class JobPower:
+    """The devices' power added up moment by moment, since their peaks need not coincide."""
+
+    _MOST_MOMENTS = 4_000_000
+
+    def __init__(self, active: Spans, interval: float) -> None:
+        self._step = max(interval, active.seconds / self._MOST_MOMENTS)
+        moments = [np.append(np.arange(a, b, self._step), b) for a, b in active.pairs()]
+        self._times = np.concatenate(moments)
+        self._watts = np.zeros(len(self._times))
+        self._known = np.zeros(len(self._times), bool)
+
+    def add(self, power: Signal, spans: Spans) -> None:
+        """Add one device's power during `spans`."""
+        watts = power.nearest(self._times)
+        known = spans.holds(self._times) & ~np.isnan(watts)
+        self._watts += np.where(known, watts, 0.0)
+        self._known |= known
+
+    def signal(self) -> Signal:
+        """The sum."""
+        times = self._times[self._known]
+        return Signal(times, self._watts[self._known], np.zeros(len(times), np.intp), self._step)

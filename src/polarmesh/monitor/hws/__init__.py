@@ -1,0 +1,1 @@
+"""The YAML layout of hws (SC-SGS/hardware_sampling), read and written."""

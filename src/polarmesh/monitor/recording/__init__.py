@@ -1,0 +1,1 @@
+"""What a recording holds, and the file that each rank writes it to."""

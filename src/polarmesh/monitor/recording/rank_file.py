@@ -1,0 +1,322 @@
+"""Reads one rank's recording, whole or cut short."""
+
+import contextlib
+import functools
+import json
+import math
+import mmap
+import zlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polarmesh.monitor.metrics import Metric
+from polarmesh.monitor.recording import frames
+from polarmesh.monitor.recording.model import (
+    STARTED,
+    STOPPED,
+    Column,
+    Device,
+    DeviceInfo,
+    Event,
+    Floats,
+    Rank,
+    RankInfo,
+    RecordingError,
+    Region,
+    Samples,
+    Series,
+    checked_date,
+)
+
+# What contents that pass their checksum, but that no recorder wrote, can raise.
+_NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
+
+
+class EmptyRecordingError(RecordingError):
+    """The file ends before it says who recorded it."""
+
+
+@dataclass
+class _Layout:
+    """Some of a device's rows: their columns, and where in the file they lie."""
+
+    device: int
+    columns: list[tuple[Metric, bool]]
+    starts: "array[int]" = field(default_factory=lambda: array("q"))
+    ends: "array[int]" = field(default_factory=lambda: array("q"))
+
+
+class RankFile:
+    """A recording in a file or in memory. Opening it reads only its first frame.
+
+    Attributes:
+        info: Who recorded.
+        started: When, in Unix time.
+    """
+
+    def __init__(self, source: Path | bytes) -> None:
+        self._source = source
+        self._name = str(source) if isinstance(source, Path) else "the recording"
+        with self._contents() as data:
+            first = next(self._frames(data), None)
+            if first is None:
+                raise self._empty()
+            _, start, end = first
+            with self._decoding(start):
+                _, time, info = json.loads(data[start:end])[0]
+                self.info = _rank_info(info)
+                self._start = float(time)
+                self.started = checked_date(self._start + self.info.clock_offset)
+
+    def read(self, origin: float) -> Rank:
+        """Check the whole file, and give its times from the Unix time `origin`."""
+        scan = _Scan(self._start, self.info.clock_offset)
+        with self._contents() as data, self._decoding(None):
+            for kind, start, end in self._frames(data):
+                if kind == frames.ROWS:
+                    scan.add_rows(data, start, end)
+                elif kind == frames.RECORDS:
+                    for record in json.loads(data[start:end]):
+                        scan.add_record(*record)
+            last_sample = scan.last_sample(data)
+        with self._decoding(None):
+            return self._rank(scan, _Clock(scan.offsets, origin), last_sample)
+
+    def _rank(self, scan: "_Scan", clock: "_Clock", last_sample: float) -> Rank:
+        last = max(scan.last_mark, last_sample)
+        checked_date(last + self.info.clock_offset)
+        start, end = clock([self._start, last]).tolist()
+        marks = [(self._start, STARTED), *scan.events]
+        if scan.stopped:
+            marks.append((last, STOPPED))
+        times = clock([time for time, _ in marks]).tolist()
+        events = [Event(time, name) for time, (_, name) in zip(times, marks, strict=True)]
+        starts = clock([time for _, time in scan.begun.values()]).tolist()
+        ends = clock([scan.ended.get(number, last) for number in scan.begun]).tolist()
+        regions = [
+            Region(path, begin, max(begin, finish))
+            for (path, _), begin, finish in zip(scan.begun.values(), starts, ends, strict=True)
+        ]
+        series = {}
+        for name, numbers in scan.series.items():
+            rows = np.array(numbers).reshape(-1, 3)
+            rows = rows[np.argsort(rows[:, 0], kind="stable")]
+            series[name] = Series(clock(rows[:, 0]), rows[:, 1], rows[:, 2])
+        texts = tuple(scan.texts)
+        devices = []
+        for number, (info, metrics) in enumerate(scan.devices):
+            layouts = [layout for layout in scan.layouts if layout.device == number]
+            read = functools.partial(self._samples, layouts, texts, clock)
+            devices.append(Device(info, read, metrics))
+        events.sort(key=lambda event: event.time)
+        return Rank(
+            self.info, start, end, scan.stopped, devices, events, regions, series, scan.notes
+        )
+
+    def _samples(self, layouts: list[_Layout], texts: tuple[str, ...], clock: "_Clock") -> Samples:
+        blocks = []
+        with self._contents() as data, self._decoding(None):
+            for layout in layouts:
+                spans = zip(layout.starts, layout.ends, strict=True)
+                rows = np.frombuffer(b"".join([data[a:b] for a, b in spans]), "<f8")
+                blocks.append(rows.reshape(-1, len(layout.columns) + 1))
+        kinds = {kind[0].name: kind for layout in layouts for kind in layout.columns}
+        places = {name: place for place, name in enumerate(kinds, 1)}
+        table = np.full((len(kinds) + 1, sum(map(len, blocks))), np.nan)
+        done = 0
+        for layout, block in zip(layouts, blocks, strict=True):
+            targets = [0, *(places[metric.name] for metric, _ in layout.columns)]
+            # In pieces that fit the cache, or each column would cost a pass over all the memory.
+            for first in range(0, len(block), 2048):
+                piece = block[first : first + 2048]
+                table[targets, done : done + len(piece)] = piece.T
+                done += len(piece)
+        if not (np.diff(table[0]) >= 0).all() or not np.isfinite(table[0]).all():
+            table = table[:, np.isfinite(table[0])]
+            table = table[:, np.argsort(table[0], kind="stable")]
+        columns = {}
+        for name, (metric, is_text) in kinds.items():
+            values = table[places[name]]
+            values[np.isinf(values)] = np.nan
+            if is_text:
+                values[(values < 0) | (values >= len(texts))] = np.nan
+            if not np.isnan(values).all():
+                columns[name] = Column(metric, values, texts if is_text else None)
+        return Samples(clock(table[0]), columns)
+
+    @contextlib.contextmanager
+    def _contents(self) -> Iterator[bytes | mmap.mmap]:
+        if isinstance(self._source, bytes):
+            yield self._source
+        elif self._source.stat().st_size == 0:
+            yield b""
+        else:
+            # Mapped anew for each use: a job may have more ranks than a process may have files.
+            with (
+                self._source.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+            ):
+                yield data
+
+    def _frames(self, data: bytes | mmap.mmap) -> Iterator[tuple[int, int, int]]:
+        """The kind and the payload's bounds of each whole frame."""
+        position, size = self._after_first_line(data[:64]), len(data)
+        head_size, unpack, crc = frames.HEAD.size, frames.HEAD.unpack_from, zlib.crc32
+        checked = frames.KIND_AND_LENGTH.size
+        while (start := position + head_size) <= size:
+            kind, length, head_check, payload_check = unpack(data, position)
+            end = start + length
+            if crc(data[position : position + checked]) != head_check:
+                end = start
+            elif end > size:
+                return
+            elif crc(data[start:end]) == payload_check:
+                yield kind, start, end
+                position = end
+                continue
+            # A power cut can leave zeros where the file's last blocks should be.
+            if _zeros_from(data, end - 1) and size > end:
+                return
+            raise RecordingError(
+                f"{self._name} is damaged at byte {position:,}; copy it again from where it was "
+                f"recorded, or report on what lies before with a copy cut by `head -c {position}`"
+            )
+
+    def _after_first_line(self, head: bytes) -> int:
+        if frames.first_line().startswith(head):
+            raise self._empty()
+        line = head.partition(b"\n")[0]
+        version = line.removeprefix(frames.MAGIC)
+        if not line.startswith(frames.MAGIC):
+            raise RecordingError(f"{self._name} is not a polarmesh recording; move it elsewhere")
+        if not version.isdigit() or int(version) == 0:
+            raise RecordingError(
+                f"{self._name} is damaged in its first line; copy it again, as a binary file"
+            )
+        if int(version) > frames.VERSION:
+            raise RecordingError(
+                f"{self._name} has format version {int(version)}, newer than this polarmesh "
+                f"reads ({frames.VERSION}); upgrade polarmesh"
+            )
+        return len(line) + 1
+
+    def _empty(self) -> EmptyRecordingError:
+        return EmptyRecordingError(
+            f"{self._name} is empty or ends within its header, as when the disk was full from "
+            "the start; record again"
+        )
+
+    @contextlib.contextmanager
+    def _decoding(self, position: int | None) -> Iterator[None]:
+        try:
+            yield
+        except RecordingError:
+            raise
+        except _NONSENSE as error:
+            where = "" if position is None else f" at byte {position:,}"
+            raise RecordingError(
+                f"{self._name} is damaged{where}: it holds what no recorder writes ({error}); "
+                "copy it again from where it was recorded"
+            ) from error
+
+
+class _Clock:
+    """Turns a rank's own times into the job's."""
+
+    def __init__(self, offsets: dict[float, float], origin: float) -> None:
+        self._times = sorted(offsets)
+        self._shifts = [offsets[time] - origin for time in self._times]
+
+    def __call__(self, times: "Floats | list[float]") -> Floats:
+        shifted: Floats = np.add(times, np.interp(times, self._times, self._shifts))
+        return shifted
+
+
+class _Scan:
+    """What one pass over the frames collects: everything but the samples themselves."""
+
+    def __init__(self, start: float, clock_offset: float) -> None:
+        self.offsets = {start: clock_offset}
+        self.last_mark = start
+        self.stopped = False
+        self.devices: list[tuple[DeviceInfo, dict[str, Metric]]] = []
+        self.layouts: list[_Layout] = []
+        self.texts: list[str] = []
+        self.notes: list[str] = []
+        self.events: list[tuple[float, str]] = []
+        self.begun: dict[int, tuple[tuple[str, ...], float]] = {}
+        self.ended: dict[int, float] = {}
+        self.series: dict[str, array[float]] = {}
+        self._paths: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def add_rows(self, data: bytes | mmap.mmap, start: int, end: int) -> None:
+        first_row = start + frames.LAYOUT_NUMBER.size
+        layout = self.layouts[int.from_bytes(data[start:first_row], "little")]
+        layout.starts.append(first_row)
+        layout.ends.append(end)
+
+    def add_record(self, kind: str, *parts: Any) -> None:
+        """Kinds and trailing parts that a later release adds within this version are skipped."""
+        match kind, parts:
+            case "begin", (time, number, names, *_):
+                path = tuple(map(str, names)) or ("",)
+                self.begun[number] = self._paths.setdefault(path, path), self._seen(time)
+            case "end", (time, number, *_):
+                self.ended[number] = self._seen(time)
+            case "value", (time, name, value, step, *_):
+                row = self._seen(time), value, math.nan if step is None else step
+                self.series.setdefault(str(name), array("d")).extend(row)
+            case "event", (time, name, *_):
+                self.events.append((self._seen(time), str(name)))
+            case "device", (identification, host, uuid, index, fixed, *_):
+                values = {str(row[0]): row[3] for row in fixed}
+                info = DeviceInfo(str(identification), str(host), str(uuid), values, index)
+                self.devices.append((info, {str(row[0]): _metric(row) for row in fixed}))
+            case "layout", (device, columns, *_):
+                self.layouts.append(_Layout(device, [(_metric(c), bool(c[3])) for c in columns]))
+            case "text", (text, *_):
+                self.texts.append(str(text))
+            case "note", (text, *_):
+                self.notes.append(str(text))
+            case "clock", (time, offset, *_):
+                checked_date(time + offset)
+                self.offsets[float(time)] = float(offset)
+            case "stop", (time, *_):
+                self._seen(time)
+                self.stopped = True
+
+    def last_sample(self, data: bytes | mmap.mmap) -> float:
+        last = -math.inf
+        for layout in self.layouts:
+            if layout.starts:
+                rows = np.frombuffer(data[layout.starts[-1] : layout.ends[-1]], "<f8")
+                last = max(last, float(rows[:: len(layout.columns) + 1].max()))
+        return last
+
+    def _seen(self, time: float) -> float:
+        if not math.isfinite(time):
+            raise ValueError(f"a time of {time}")
+        if time > self.last_mark:
+            self.last_mark = time
+        return time
+
+
+def _metric(row: list[Any]) -> Metric:
+    return Metric(str(row[0]), str(row[1]), str(row[2]))
+
+
+def _rank_info(stored: dict[str, Any]) -> RankInfo:
+    info = RankInfo(**{field.name: stored[field.name] for field in fields(RankInfo)})
+    if not (0 <= info.rank < info.world_size and 0 < info.interval < math.inf):
+        raise ValueError(f"rank {info.rank} of {info.world_size}, every {info.interval} s")
+    return info
+
+
+def _zeros_from(data: bytes | mmap.mmap, position: int) -> bool:
+    step = 1 << 20
+    return not any(data[at : at + step].strip(b"\0") for at in range(position, len(data), step))

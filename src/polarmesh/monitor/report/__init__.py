@@ -1,0 +1,1 @@
+"""A recording and its figures as tables and as a page."""

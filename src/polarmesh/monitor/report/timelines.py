@@ -1,0 +1,235 @@
+"""The data behind the page's charts, of a size that does not grow with the job's length."""
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from polarmesh.monitor import metrics
+from polarmesh.monitor.analysis.devices import job_devices
+from polarmesh.monitor.analysis.signals import Readings, Signal
+from polarmesh.monitor.analysis.spans import Spans
+from polarmesh.monitor.recording.model import AUTOMATIC, Floats, Recording
+from polarmesh.monitor.report.tables import printable, shortened
+from polarmesh.monitor.report.thinning import thin
+
+
+@dataclass(frozen=True)
+class _Chart:
+    """`worst` is the extreme that a heat map's cell shows: "highest" or "lowest"."""
+
+    title: str
+    worst: str = "highest"
+    from_zero: bool = True
+
+
+# These are drawn at once; any other metric is drawn on request.
+_MAIN_CHARTS = {
+    metrics.POWER: _Chart("Power"),
+    metrics.UTILIZATION: _Chart("Utilisation", "lowest"),
+    metrics.MEMORY: _Chart("Memory used"),
+    metrics.THROTTLED: _Chart("Throttled"),
+    "clock_frequency": _Chart("Clock", "lowest", from_zero=False),
+    "temperature": _Chart("Temperature", from_zero=False),
+}
+_UNITS = {
+    "B": ("GiB", 2.0**-30),
+    "B/s": ("GB/s", 1e-9),
+    "percentage": ("%", 1.0),
+    "int": ("", 1.0),
+    "bool": ("", 1.0),
+    "string": ("", 1.0),
+}
+# Points for one chart, shared by the devices, and the bounds for each device's share.
+_MAIN_POINTS = (130_000, 300, 20_000)
+_OTHER_POINTS = (16_000, 100, 4_000)
+_SERIES_POINTS = 4_000
+_MOST_SERIES = 24
+_MOST_LINES_OF_A_SERIES = 16
+_MOST_EVENTS = 2_000
+_MOST_LANES = 12
+_MOST_BARS = 4_000
+# A step this many times the usual one is drawn as a gap.
+_GAP_STEPS = 1.9
+
+
+def timelines(recording: Recording) -> dict[str, Any]:
+    """What the page's script draws, as plain data."""
+    ranks, devices = recording.ranks, job_devices(recording)
+    end = max(rank.end for rank in ranks)
+    charts: dict[str, dict[str, Any]] = {}
+    for number, device in enumerate(devices):
+        pieces: dict[str, list[tuple[Floats, Floats]]] = {}
+        for readings, spans in device.shifts():
+            for metric, signal in _signals(readings):
+                total, fewest, most = _MAIN_POINTS if metric.name in _MAIN_CHARTS else _OTHER_POINTS
+                points = min(max(total // len(devices), fewest), most)
+                share = min(1.0, 2 * spans.seconds / end) if end > 0 else 1.0
+                if (piece := _piece(signal, spans, max(20, int(points * share)))) is not None:
+                    charts.setdefault(metric.name, _chart(metric))
+                    pieces.setdefault(metric.name, []).append(piece)
+                    if len(signal.times) > points and len(piece[0]) > points / 2:
+                        charts[metric.name]["slice"] = end / (points // 2)
+        for name, parts in pieces.items():
+            times, values = _joined(parts)
+            charts[name]["eventful"] |= name != metrics.THROTTLED or bool(np.nanmax(values))
+            line = _line(times, values * charts[name]["scale"])
+            charts[name]["lines"].append(line | {"device": number})
+    order = [name for name in _MAIN_CHARTS if name in charts]
+    order += sorted(charts.keys() - _MAIN_CHARTS.keys())
+    active = Spans.sampled_in(recording)
+    pauses = list(zip(active.ends[:-1].tolist(), active.starts[1:].tolist(), strict=True))
+    omitted: list[str] = []
+    return {
+        "end": end,
+        "devices": [{"label": shortened(d.label), "cpu": d.info.is_cpu} for d in devices],
+        "charts": [charts[name] for name in order],
+        "series": _series(recording, omitted),
+        "events": _events(recording, omitted),
+        "lanes": _lanes(recording, end, omitted),
+        "pauses": _bars(pauses, end),
+        "omitted": omitted,
+    }
+
+
+def _signals(readings: Readings) -> Iterator[tuple[metrics.Metric, Signal]]:
+    derived = {metrics.POWER: readings.power(), metrics.THROTTLED: readings.throttled()}
+    for name, signal in derived.items():
+        if signal is not None:
+            yield metrics.metric(name), signal
+    for name, column in readings.samples.columns.items():
+        if name in (*derived, metrics.ENERGY) or column.metric.unit == "bitmask":
+            continue
+        if (signal := readings.signal(name)) is not None:
+            yield column.metric, signal
+
+
+def _chart(metric: metrics.Metric) -> dict[str, Any]:
+    chart = _MAIN_CHARTS.get(metric.name, _Chart(shortened(metric.name.replace("_", " "))))
+    unit, scale = _UNITS.get(metric.unit, (metric.unit if len(metric.unit) < 12 else "", 1.0))
+    return {
+        "name": printable(metric.name),
+        "title": chart.title,
+        "unit": printable(unit),
+        "scale": scale,
+        "worst": chart.worst,
+        "fromZero": chart.from_zero,
+        "main": metric.name in _MAIN_CHARTS,
+        "eventful": False,
+        "slice": 0.0,  # the seconds that thinning took as one
+        "lines": [],
+    }
+
+
+def _piece(signal: Signal, spans: Spans, points: int) -> tuple[Floats, Floats] | None:
+    inside = spans.holds(signal.times)
+    if not inside.any():
+        return None
+    times = signal.times[inside]
+    broken = (np.diff(times) > _GAP_STEPS * signal.spacing) | (np.diff(signal.stretch[inside]) != 0)
+    return thin(times, signal.values[inside], broken, points)
+
+
+def _joined(parts: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+    """Several ranks' turns at one device as one line, broken between the turns."""
+    if len(parts) == 1:
+        return parts[0]
+    times = np.concatenate([np.append(times, times[-1]) for times, _ in parts])
+    values = np.concatenate([np.append(values, np.nan) for _, values in parts])
+    order = np.argsort(times, kind="stable")
+    return times[order], values[order]
+
+
+def _line(times: Floats, values: Floats) -> dict[str, Any]:
+    return {"x": _packed(times), "y": _packed(values)}
+
+
+def _packed(numbers: Floats) -> str:
+    """Little-endian float32 in base64."""
+    return base64.b64encode(np.clip(numbers, -3e38, 3e38).astype("<f4").tobytes()).decode()
+
+
+def _series(recording: Recording, omitted: list[str]) -> list[dict[str, Any]]:
+    lines: dict[str, list[dict[str, Any]]] = {}
+    names = list(dict.fromkeys(name for rank in recording.ranks for name in rank.series))
+    for name in names[:_MOST_SERIES]:
+        ranks = [rank for rank in recording.ranks if name in rank.series]
+        if len(ranks) > _MOST_LINES_OF_A_SERIES:
+            omitted.append(f"{shortened(name)} is drawn for {_MOST_LINES_OF_A_SERIES} ranks only.")
+        for rank in ranks[:_MOST_LINES_OF_A_SERIES]:
+            series = rank.series[name]
+            finite = np.isfinite(series.values)
+            if not finite.any():
+                continue
+            broken = np.diff(np.flatnonzero(finite)) > 1
+            all_times = series.times[finite]
+            times, values = thin(all_times, series.values[finite], broken, _SERIES_POINTS)
+            steps = series.steps[finite][np.searchsorted(all_times, times)]
+            line = _line(times, values) | {"rank": rank.info.rank}
+            if np.isfinite(steps).all():
+                line["steps"] = steps.astype(np.int64).tolist()
+            lines.setdefault(name, []).append(line)
+    if len(names) > _MOST_SERIES:
+        omitted.append(f"{_MOST_SERIES} of {len(names):,} series are drawn.")
+    return [{"title": shortened(name), "lines": found} for name, found in lines.items()]
+
+
+def _events(recording: Recording, omitted: list[str]) -> list[tuple[float, str]]:
+    """Users' events. One that several ranks mark at about the same time is shown once."""
+    marks = sorted(
+        (event.time, event.name, rank.info.rank, rank.info.interval)
+        for rank in recording.ranks
+        for event in rank.events
+        if event.name not in AUTOMATIC
+    )
+    events: list[tuple[float, str]] = []
+    latest: dict[str, tuple[float, set[int]]] = {}
+    for time, name, rank, interval in marks:
+        since, ranks = latest.get(name, (-np.inf, set()))
+        if rank in ranks or time - since > interval:
+            events.append((time, name))
+            latest[name] = time, {rank}
+        else:
+            ranks.add(rank)
+    if len(events) > _MOST_EVENTS:
+        omitted.append(f"{_MOST_EVENTS:,} of {len(events):,} events are drawn.")
+        # The rarer a name, the more it says: "diverged" must outlast a million "step"s.
+        uses: dict[str, list[int]] = {}
+        for number, (_, name) in enumerate(events):
+            uses.setdefault(name, []).append(number)
+        kept: list[int] = []
+        once = [numbers[0] for numbers in uses.values() if len(numbers) == 1]
+        groups = sorted([once, *(n for n in uses.values() if len(n) > 1)], key=len)
+        for done, numbers in enumerate(groups):
+            room = min(len(numbers), (_MOST_EVENTS - len(kept)) // (len(groups) - done))
+            kept += [numbers[place * len(numbers) // room] for place in range(room)]
+        events = [events[number] for number in sorted(kept)]
+    return [(round(time, 6), shortened(name)) for time, name in events]
+
+
+def _lanes(recording: Recording, end: float, omitted: list[str]) -> list[dict[str, Any]]:
+    """For each of the longest regions, the time that any rank is in it."""
+    passes: dict[tuple[str, ...], list[tuple[float, float]]] = {}
+    for rank in recording.ranks:
+        for region in rank.regions:
+            passes.setdefault(region.path, []).append((region.start, region.end))
+    longest = sorted(passes, key=lambda path: -sum(b - a for a, b in passes[path]))
+    if len(longest) > _MOST_LANES:
+        omitted.append(f"The {_MOST_LANES} longest of {len(longest):,} regions are drawn.")
+
+    def place(path: tuple[str, ...]) -> list[tuple[float, str]]:
+        return [
+            (passes.get(path[: n + 1], [(0.0, 0.0)])[0][0], name) for n, name in enumerate(path)
+        ]
+
+    return [
+        {"name": shortened("/".join(path)), "depth": len(path), "bars": _bars(passes[path], end)}
+        for path in sorted(longest[:_MOST_LANES], key=place)
+    ]
+
+
+def _bars(pairs: list[tuple[float, float]], end: float) -> list[tuple[float, float]]:
+    spans = Spans.union(pairs, bridge=end / _MOST_BARS if len(pairs) > _MOST_BARS else 0.0)
+    return [(round(start, 6), round(finish, 6)) for start, finish in spans.pairs()]

@@ -1,0 +1,1 @@
+from monitor.machines import gpu, nvml, tree  # noqa: F401
