@@ -99,7 +99,7 @@ def test_a_full_disk_costs_the_figures_and_not_the_run(train, counter, monkeypat
     def write(sink, data):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("polarmesh.monitor.recording.sinks.FileSink.write", write)
+    monkeypatch.setattr("polarmesh.monitor.recording.recorder._write", write)
     run = train(f"{QUICK} --steps 2 --json").summary
     assert (run["step"], run["joules_per_token"], run["report"]) == (2, None, None)
     assert "No space left" in run["sampling_notes"][0]

@@ -49,15 +49,15 @@ def monitor(
     Signals are passed on, and the status is the program's.
     """
     from polarmesh.monitor.sampling.command import CannotRunError, Command
-    from polarmesh.monitor.sampling.coordination.locks import LockTeam
+    from polarmesh.monitor.sampling.coordination.locks import LockCoordinator
     from polarmesh.monitor.sampling.sampler import Sampler
 
     warnings.showwarning = lambda message, *_: _say(f"warning: {message}")
     try:
         program = Command(command)
-        team = LockTeam(out, program.signalled)
+        coordinator = LockCoordinator(out, program.signalled)
         sampler = Sampler(
-            team, mode, interval, out, categories=category or None, title=shlex.join(command)
+            coordinator, mode, interval, out, categories=category or None, title=shlex.join(command)
         )
         sampler.start()
         with program.catching_signals():
@@ -67,7 +67,7 @@ def monitor(
                     raise typer.Exit(status)
             finally:
                 sampler.stop()
-                if team.rank == 0 and not quiet and sampler.file is not None:
+                if coordinator.rank == 0 and not quiet and sampler.file is not None:
                     _say(f"recorded; to see it, run: polarmesh report {shlex.quote(str(out))}")
     except CannotRunError as error:
         _say(f"error: {error}")

@@ -195,8 +195,8 @@ def _rows(run: "Summary") -> dict[str, str]:
 
 
 def _energy_row(run: "Summary") -> dict[str, str]:
+    from polarmesh.monitor.notices import listing
     from polarmesh.monitor.report.tables import joules
-    from polarmesh.monitor.summary import listing
 
     if run.energy_joules is None:
         return {} if run.recording is None else {"Energy": "not measured"}

@@ -1,5 +1,5 @@
 """Hardware sampling, its recordings and their reports. Nothing here imports torch.
 
-A sampler feeds a `recorder.Recorder`. `loading` turns what that wrote, or a YAML file from hws,
-into a `model.Recording`, which `summary`, `yaml_writer` and `page` present.
+`sampling` polls the sensors of `sources` and writes a `recording`. `loading` opens that, or a YAML
+file through `hws`. `summary` gets its figures from `analysis`, and `report` presents them.
 """

@@ -20,10 +20,8 @@ def replacing(file: str | os.PathLike[str]) -> Iterator[TextIO]:
                 yield stream
             return
         path = named.resolve()
-        if path.exists():
-            with path.open("rb") as old:
-                if old.read(len(frames.MAGIC)) == frames.MAGIC:
-                    raise ValueError(f"{named} is a recording; name another file to write")
+        if path.exists() and frames.is_recording(path):
+            raise ValueError(f"{named} is a recording; name another file to write")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
         try:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from polarmesh.monitor.hws.load import read_yaml
 from polarmesh.monitor.recording import frames, runs
 from polarmesh.monitor.recording.model import Recording, RecordingError
 from polarmesh.monitor.recording.rank_file import EmptyRecordingError, RankFile
@@ -20,18 +21,16 @@ def load(path: str | os.PathLike[str], run: runs.Choice = "latest") -> Recording
         RecordingError: It is missing, damaged, something else, or from a newer polarmesh.
     """
     path = Path(path)
+    parts: Sequence[runs.Part]
     if path.is_dir():
-        return _load_directory(path, run)
-    if not path.is_file():
+        parts, notes = _rank_files(path)
+    elif not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise RecordingError(f"{path} {problem}; name a recording's directory or a YAML file")
-    with path.open("rb") as file:
-        is_recording = file.read(len(frames.MAGIC)) == frames.MAGIC
-    if is_recording or path.suffix == frames.SUFFIX:
-        return _noting_absent_ranks(runs.choose([[RankFile(path)]], run, str(path), []))
-    from polarmesh.monitor.hws.load import read_yaml
-
-    parts, notes = read_yaml(path)
+    elif frames.is_recording(path) or path.suffix == frames.SUFFIX:
+        parts, notes = [RankFile(path)], []
+    else:
+        parts, notes = read_yaml(path)
     return _noting_absent_ranks(runs.choose(runs.group(parts), run, str(path), notes))
 
 
@@ -66,8 +65,8 @@ def absent_ranks(recording: Recording) -> str | None:
     )
 
 
-def _load_directory(directory: Path, run: runs.Choice) -> Recording:
-    # Hidden files are other programs' litter, such as the "._" twins that macOS adds to archives.
+def _rank_files(directory: Path) -> tuple[list[RankFile], list[str]]:
+    # Hidden files are other programs', such as the "._" twins that macOS adds to archives.
     files = [path for path in sorted(directory.iterdir()) if not path.name.startswith(".")]
     recordings = [path for path in files if path.suffix == frames.SUFFIX and path.is_file()]
     if not recordings:
@@ -83,7 +82,7 @@ def _load_directory(directory: Path, run: runs.Choice) -> Recording:
             notes.append(str(error))
     if not parts:
         raise RecordingError(notes[0])
-    return _noting_absent_ranks(runs.choose(runs.group(parts), run, str(directory), notes))
+    return parts, notes
 
 
 def _noting_absent_ranks(recording: Recording) -> Recording:

@@ -56,3 +56,9 @@ def tell(text: str) -> None:
 def describe(error: BaseException) -> str:
     """An exception in one line."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+
+
+def listing(names: list[str], most: int = 8) -> str:
+    """The first few of `names`, and how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -19,6 +19,7 @@ from monitor.recordings import (
 from polarmesh.monitor.report.page import write_page
 from polarmesh.monitor.report.thinning import thin
 from polarmesh.monitor.report.timelines import timelines
+from polarmesh.monitor.summary import summarize
 
 DRAWN = "body[data-drawn=yes]"
 
@@ -75,7 +76,7 @@ def show(browser, tmp_path):
     page.on("request", lambda asked: asked.url.startswith(inline) or problems.append(asked.url))
 
     def open_page(recording):
-        write_page(recording, file)
+        write_page(recording, file, summarize(recording))
         page.goto(file.as_uri())
         page.wait_for_selector(DRAWN)
         return page

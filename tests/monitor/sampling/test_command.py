@@ -20,7 +20,6 @@ from polarmesh.launch import Launch
 from polarmesh.monitor import loading
 from polarmesh.monitor.notices import Notices
 from polarmesh.monitor.sampling.coordination import locks
-from polarmesh.monitor.sampling.coordination.base import Offer
 from polarmesh.monitor.summary import summarize
 
 TWO_HOSTS = Path(__file__).with_name("monitor_on_two_hosts.py")
@@ -146,12 +145,12 @@ def test_a_rank_that_cannot_agree_samples_all_that_it_sees(out, monkeypatch, tro
     monkeypatch.setattr(locks, "ARRIVAL_SECONDS", 0.05)
     if trouble == "no locks":
         monkeypatch.setattr(fcntl, "lockf", refuse)
-    team, notices = locks.LockTeam(out, lambda: False), Notices()
+    coordinator, notices = locks.LockCoordinator(out, lambda: False), Notices()
 
-    assert team.share_out(Offer("a", "whole_node", ["cpu", "gpu"]), notices) == ["cpu", "gpu"]
+    assert coordinator.assign("a", "whole_node", ["cpu", "gpu"], notices) == ["cpu", "gpu"]
     assert len(notices.texts) == 1
-    team.part(failed=False)
-    team.close()
+    coordinator.finish(failed=False)
+    coordinator.close()
 
 
 def test_the_benchmark_compares_sampled_and_paused_steps(gpu, monkeypatch):

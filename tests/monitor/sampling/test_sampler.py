@@ -20,7 +20,7 @@ import polarmesh as pm
 from polarmesh.monitor import loading
 from polarmesh.monitor.notices import Notices
 from polarmesh.monitor.sampling import worker
-from polarmesh.monitor.sources.device import Device, gauge
+from polarmesh.monitor.sources.device import LiveDevice, gauge
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -50,7 +50,7 @@ def test_slow_reads_do_not_make_the_clock_drift(monkeypatch):
     clock, times = SimpleNamespace(now=50.0), []
     costs = iter([0.0, *[0.03] * 500, 0.25, *[0.03] * 10])
 
-    class Slow(Device):
+    class Slow(LiveDevice):
         identification, uuid = "cpu_device", "cpu"
 
         def facts(self):
@@ -229,7 +229,7 @@ def test_a_path_that_cannot_be_used_is_refused_at_the_start(tmp_path, nvml, gpu)
     assert nvml.users == 0
 
 
-@pytest.mark.parametrize("call", ["os.mkdir", "polarmesh.monitor.recording.sinks.FileSink.write"])
+@pytest.mark.parametrize("call", ["os.mkdir", "polarmesh.monitor.recording.recorder._write"])
 def test_a_disk_that_is_full_from_the_start_does_not_stop_the_job(tmp_path, monkeypatch, call):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from polarmesh.monitor.analysis.signals import Readings
+from polarmesh.monitor.analysis.signals import Signals
 from polarmesh.monitor.analysis.spans import Spans
 from polarmesh.monitor.recording.model import Device, DeviceInfo, Rank, Recording
 
@@ -18,8 +18,8 @@ class JobDevice:
     info: DeviceInfo
     views: list[tuple[Rank, Device]]
 
-    def shifts(self) -> Iterator[tuple[Readings, Spans]]:
-        """Readings, and the time for which they count. No two count for the same time.
+    def segments(self) -> Iterator[tuple[Signals, Spans]]:
+        """Signals, and the time for which they count. No two count for the same time.
 
         The first rank's count throughout; the others' only while it was paused, or gone.
         """
@@ -29,7 +29,7 @@ class JobDevice:
             if number:
                 spans = spans.without(covered, shortest=2 * rank.info.interval)
             if len(spans.starts):
-                yield Readings(rank, device), spans
+                yield Signals(rank, device), spans
                 covered = Spans.union(covered.pairs() + spans.pairs())
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from polarmesh.monitor import metrics
-from polarmesh.monitor.analysis.signals import Accrual, Readings, Signal
+from polarmesh.monitor.analysis.signals import Cumulative, Signal, Signals
 from polarmesh.monitor.analysis.spans import Mask
 from polarmesh.monitor.recording.model import Floats
 
@@ -26,17 +26,17 @@ class Energy:
     counted: Mask
     integrated: Mask
 
-    def accrual(self, steps: Mask) -> Accrual:
+    def cumulative(self, steps: Mask) -> Cumulative:
         """The energy of some steps, such as `counted`."""
-        return Accrual(self.times[:-1][steps], self.times[1:][steps], self.joules[steps])
+        return Cumulative(self.times[:-1][steps], self.times[1:][steps], self.joules[steps])
 
 
-def measure(readings: Readings) -> Energy | None:
+def measure(signals: Signals) -> Energy | None:
     """The energy between the device's samples, or None if it is known nowhere."""
-    times = readings.samples.times
+    times = signals.samples.times
     if len(times) < 2:
         return None
-    power, counter = readings.signal(metrics.POWER), readings.signal(metrics.ENERGY)
+    power, counter = signals.signal(metrics.POWER), signals.signal(metrics.ENERGY)
     integral = None if power is None else power.trapezoids()
     joules = np.zeros(len(times) - 1)
     counted, integrated = np.zeros(len(joules), bool), np.zeros(len(joules), bool)
@@ -44,12 +44,12 @@ def measure(readings: Readings) -> Energy | None:
         joules = np.diff(integral.until(times)[0])
         integrated = _spread(power.times, power.linked, times)
     if counter is not None and len(counter.times) > 1:
-        secondhand = _said_to_be_integrated(readings)
-        rises, trusted = _rises(counter, integral, secondhand)
-        accrual = Accrual(counter.times[:-1], counter.times[1:], np.where(trusted, rises, 0.0))
+        derived = _said_to_be_integrated(signals)
+        rises, trusted = _rises(counter, integral, derived)
+        amount = Cumulative(counter.times[:-1], counter.times[1:], np.where(trusted, rises, 0.0))
         known = _spread(counter.times, trusted, times)
-        joules = np.where(known, np.diff(accrual.until(times)[0]), joules)
-        counted = _spread(counter.times, trusted & ~secondhand, times)
+        joules = np.where(known, np.diff(amount.until(times)[0]), joules)
+        counted = _spread(counter.times, trusted & ~derived, times)
         integrated = (integrated | known) & ~counted
     joules = np.where(counted | integrated, joules, 0.0)
     # No device runs on nothing: these are the dummy sensors that some virtual machines have.
@@ -63,22 +63,22 @@ def _spread(coarse: Floats, flags: Mask, fine: Floats) -> Mask:
     return spread
 
 
-def _said_to_be_integrated(readings: Readings) -> Mask:
+def _said_to_be_integrated(signals: Signals) -> Mask:
     """For each step between energy readings, whether their writer got it by integrating power."""
-    read = ~np.isnan(readings.samples.columns[metrics.ENERGY].values)
-    source = readings.samples.columns.get(metrics.ENERGY_SOURCE)
+    read = ~np.isnan(signals.samples.columns[metrics.ENERGY].values)
+    source = signals.samples.columns.get(metrics.ENERGY_SOURCE)
     if source is not None and metrics.INTEGRATED in (source.texts or ()):
         said: Mask = source.values[read][1:] == (source.texts or ()).index(metrics.INTEGRATED)
         return said
-    always = readings.info.fixed.get(metrics.ENERGY_SOURCE) == metrics.INTEGRATED
+    always = signals.info.fixed.get(metrics.ENERGY_SOURCE) == metrics.INTEGRATED
     return np.full(read.sum() - 1, always)
 
 
-def _rises(counter: Signal, power: Accrual | None, secondhand: Mask) -> tuple[Floats, Mask]:
+def _rises(counter: Signal, power: Cumulative | None, integrated: Mask) -> tuple[Floats, Mask]:
     """The counter's rise in each of its steps, and whether to believe it."""
     times, rises = counter.times, np.diff(counter.values)
     # A counter keeps counting through failed reads, so only a pause or a reset breaks it.
-    trusted = (np.diff(counter.stretch) == 0) & (rises >= 0) & (counter.linked | ~secondhand)
+    trusted = (np.diff(counter.stretch) == 0) & (rises >= 0) & (counter.linked | ~integrated)
     still = trusted & (rises == 0)
     if not (trusted & ~still).any():
         return rises, np.zeros_like(trusted)

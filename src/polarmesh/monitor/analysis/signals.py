@@ -9,7 +9,7 @@ from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis.spans import Indices, Mask, Spans
 from polarmesh.monitor.recording.model import Device, Floats, Rank
 
-# Neighbouring readings speak for the time between them unless it exceeds both of these.
+# Neighbouring readings cover the time between them unless it exceeds both of these.
 _GAP_SECONDS = 2.0
 _GAP_INTERVALS = 5
 
@@ -18,7 +18,7 @@ _GAP_INTERVALS = 5
 _NVIDIA_THROTTLE_BITS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 
 
-class Accrual:
+class Cumulative:
     """An amount that builds up evenly within each of some ascending stretches."""
 
     def __init__(self, starts: Floats, ends: Floats, amounts: Floats) -> None:
@@ -61,7 +61,7 @@ class Signal:
 
     @property
     def reach(self) -> float:
-        """The longest time that two readings speak for."""
+        """The longest time that two readings cover."""
         return max(_GAP_SECONDS, _GAP_INTERVALS * self.spacing)
 
     @functools.cached_property
@@ -70,11 +70,11 @@ class Signal:
         linked: Mask = (np.diff(self.stretch) == 0) & (np.diff(self.times) <= self.reach)
         return linked
 
-    def trapezoids(self) -> Accrual:
+    def trapezoids(self) -> Cumulative:
         """The integral, for readings of a moment, such as power."""
         return self._integral((self.values[:-1] + self.values[1:]) / 2)
 
-    def steps(self) -> Accrual:
+    def steps(self) -> Cumulative:
         """The integral, for readings of the time since the one before, such as utilisation."""
         return self._integral(self.values[1:])
 
@@ -93,12 +93,12 @@ class Signal:
         at = np.searchsorted((self.times[:-1] + self.times[1:]) / 2, times)
         return np.where(np.abs(self.times[at] - times) <= self.reach / 2, self.values[at], np.nan)
 
-    def _integral(self, heights: Floats) -> Accrual:
+    def _integral(self, heights: Floats) -> Cumulative:
         starts, ends = self.times[:-1][self.linked], self.times[1:][self.linked]
-        return Accrual(starts, ends, heights[self.linked] * (ends - starts))
+        return Cumulative(starts, ends, heights[self.linked] * (ends - starts))
 
 
-class Readings:
+class Signals:
     """One rank's samples of one device, in memory."""
 
     def __init__(self, rank: Rank, device: Device) -> None:

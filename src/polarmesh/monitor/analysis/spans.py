@@ -13,6 +13,20 @@ Indices: TypeAlias = NDArray[np.intp]
 Mask: TypeAlias = NDArray[np.bool_]
 
 
+def region_passes(ranks: Iterable[Rank]) -> dict[tuple[str, ...], list[tuple[float, float]]]:
+    """Each pass's start and end, by path: a region after the one around it, else as entered."""
+    passes: dict[tuple[str, ...], list[tuple[float, float]]] = {}
+    for rank in ranks:
+        for region in rank.regions:
+            passes.setdefault(region.path, []).append((region.start, region.end))
+    entered = {path: min(pairs)[0] for path, pairs in passes.items()}
+
+    def place(path: tuple[str, ...]) -> list[tuple[float, str]]:
+        return [(entered.get(path[: n + 1], 0.0), name) for n, name in enumerate(path)]
+
+    return {path: passes[path] for path in sorted(passes, key=place)}
+
+
 @dataclass(frozen=True)
 class Spans:
     """Stretches in ascending order that do not overlap."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis import energy
-from polarmesh.monitor.analysis.signals import Readings, Signal
-from polarmesh.monitor.analysis.spans import Indices, Spans
+from polarmesh.monitor.analysis.signals import Signal, Signals
+from polarmesh.monitor.analysis.spans import Indices, Spans, region_passes
 from polarmesh.monitor.recording.model import Floats, Rank
 
 WHOLE_RUN = 0
@@ -26,15 +26,9 @@ class Windows:
     @classmethod
     def of(cls, ranks: Iterable[Rank], rows: Mapping[tuple[str, ...], int]) -> "Windows":
         """All time as row WHOLE_RUN, and as its row the time that any rank is in a region."""
-        passes = [(WHOLE_RUN, -np.inf, np.inf)]
-        passes += [(rows[r.path], r.start, r.end) for rank in ranks for r in rank.regions]
-        merged: list[tuple[int, float, float]] = []
-        for row, start, end in sorted(passes):
-            if merged and merged[-1][0] == row and start <= merged[-1][2]:
-                merged[-1] = row, merged[-1][1], max(end, merged[-1][2])
-            else:
-                merged.append((row, start, end))
-        table = np.array(merged)
+        spans = {WHOLE_RUN: Spans.union([(-np.inf, np.inf)])}
+        spans |= {rows[path]: Spans.union(pairs) for path, pairs in region_passes(ranks).items()}
+        table = np.array([(row, *pair) for row, each in spans.items() for pair in each.pairs()])
         return cls(len(rows) + 1, table[:, 0].astype(np.intp), table[:, 1], table[:, 2])
 
     def within(self, spans: Spans) -> "Windows":
@@ -58,7 +52,7 @@ class Windows:
         return highest
 
 
-class Tally:
+class DeviceTotals:
     """One device's sums by row. Each sum comes with the seconds for which it was measured."""
 
     def __init__(self, rows: int) -> None:
@@ -70,22 +64,22 @@ class Tally:
         self.peak_power = np.full(rows, np.nan)
         self.peak_memory = np.full(rows, np.nan)
 
-    def add(self, readings: Readings, power: Signal | None, windows: Windows) -> None:
-        """Add what `readings`, and their `power`, say of `windows`."""
+    def add(self, signals: Signals, power: Signal | None, windows: Windows) -> None:
+        """Add what `signals`, and their `power`, say of `windows`."""
         self.seconds += windows.seconds()
-        accruals = []
-        if (used := energy.measure(readings)) is not None:
-            accruals.append((self.counted, used.accrual(used.counted)))
-            accruals.append((self.integrated, used.accrual(used.integrated)))
-        if (busy := readings.signal(metrics.UTILIZATION)) is not None:
-            accruals.append((self.busy, busy.steps()))
-        if (throttled := readings.throttled()) is not None:
-            accruals.append((self.throttled, throttled.steps()))
-        for sums, accrual in accruals:
-            sums += [windows.total(part) for part in accrual.between(windows.starts, windows.ends)]
+        amounts = []
+        if (used := energy.measure(signals)) is not None:
+            amounts.append((self.counted, used.cumulative(used.counted)))
+            amounts.append((self.integrated, used.cumulative(used.integrated)))
+        if (busy := signals.signal(metrics.UTILIZATION)) is not None:
+            amounts.append((self.busy, busy.steps()))
+        if (throttled := signals.throttled()) is not None:
+            amounts.append((self.throttled, throttled.steps()))
+        for sums, amount in amounts:
+            sums += [windows.total(part) for part in amount.between(windows.starts, windows.ends)]
         if power is not None:
             self.peak_power = np.fmax(self.peak_power, windows.peak(power))
-        if (memory := readings.signal(metrics.MEMORY)) is not None:
+        if (memory := signals.signal(metrics.MEMORY)) is not None:
             self.peak_memory = np.fmax(self.peak_memory, windows.peak(memory))
 
 

@@ -6,6 +6,7 @@ PyYAML's emitter is fed events, so that no document is ever whole in memory.
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ import yaml
 from polarmesh import __version__
 from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis import energy
-from polarmesh.monitor.analysis.signals import Readings
-from polarmesh.monitor.analysis.spans import Mask
+from polarmesh.monitor.analysis.signals import Signals
+from polarmesh.monitor.analysis.spans import Mask, region_passes
 from polarmesh.monitor.files import replacing
 from polarmesh.monitor.recording.model import AUTOMATIC, Column, Device, Floats, Rank, Recording
 from polarmesh.monitor.recording.runs import date
@@ -28,60 +29,50 @@ _WHOLE_UNITS = ("int", "B", "Bit")
 
 def dump_yaml(recording: Recording, file: str | os.PathLike[str]) -> None:
     """Replace `file` with one document for each device of each rank."""
-    _write(file, (doc for rank in recording.ranks for doc in _devices(recording, rank)))
+    _write(file, (_device(recording, r, device) for r in recording.ranks for device in r.devices))
 
 
 def dump_yaml_global(recording: Recording, file: str | os.PathLike[str]) -> None:
     """Replace `file` with one document for each rank: `rank`, `sampler_0`, `sampler_1`, ..."""
-    _write(file, (_rank_document(recording, rank) for rank in recording.ranks))
+    _write(file, (_rank(recording, rank) for rank in recording.ranks))
 
 
-class _Entries:
-    """A mapping whose values are made as they are written."""
-
-    def __init__(self, items: Iterator[tuple[str, object]]) -> None:
-        self.items = lambda: items
-
-
-def _rank_document(recording: Recording, rank: Rank) -> _Entries:
-    def items() -> Iterator[tuple[str, object]]:
-        yield "rank", rank.info.rank
-        for number, document in enumerate(_devices(recording, rank)):
-            yield f"sampler_{number}", document
-        marked = rank.regions or rank.series or any(e.name not in AUTOMATIC for e in rank.events)
-        if marked and not rank.devices:
-            yield "polarmesh", _additions(recording, rank, True) | {"events": _events(rank)}
-
-    return _Entries(items())
+def _rank(recording: Recording, rank: Rank) -> dict[str, object]:
+    document: dict[str, object] = {"rank": rank.info.rank}
+    for number, device in enumerate(rank.devices):  # each is read only when it is written
+        document[f"sampler_{number}"] = partial(_device, recording, rank, device)
+    marked = rank.regions or rank.series or any(e.name not in AUTOMATIC for e in rank.events)
+    if marked and not rank.devices:
+        document["polarmesh"] = _additions(recording, rank, True) | {"events": _events(rank)}
+    return document
 
 
-def _devices(recording: Recording, rank: Rank) -> Iterator[dict[str, object]]:
-    for number, device in enumerate(rank.devices):
-        readings = Readings(rank, device)
-        kept = _regular_samples(readings)
-        index = {} if device.info.index is None else {"index": device.info.index}
-        yield {
-            "device_identification": device.info.identification,
-            "version": __version__,
-            "start_time": date(recording.started + rank.start).removesuffix(" UTC"),
-            "events": _events(rank),
-            "sampling_interval": {"unit": "ms", "values": _whole(rank.info.interval * 1000)},
-            "time_points": {"unit": "s", "values": _since(rank, readings.samples.times[kept])},
-            **_categories(device, readings, kept),
-            "host": device.info.host,
-            "uuid": device.info.uuid,
-            "polarmesh": _additions(recording, rank, number == 0) | index,
-        }
+def _device(recording: Recording, rank: Rank, device: Device) -> dict[str, object]:
+    signals = Signals(rank, device)
+    kept = _regular_samples(signals)
+    index = {} if device.info.index is None else {"index": device.info.index}
+    return {
+        "device_identification": device.info.identification,
+        "version": __version__,
+        "start_time": date(recording.started + rank.start).removesuffix(" UTC"),
+        "events": _events(rank),
+        "sampling_interval": {"unit": "ms", "values": _whole(rank.info.interval * 1000)},
+        "time_points": {"unit": "s", "values": _since(rank, signals.samples.times[kept])},
+        **_categories(device, signals, kept),
+        "host": device.info.host,
+        "uuid": device.info.uuid,
+        "polarmesh": _additions(recording, rank, device is rank.devices[0]) | index,
+    }
 
 
-def _regular_samples(readings: Readings) -> Mask:
+def _regular_samples(signals: Signals) -> Mask:
     """All but those that read only the energy, at a region's edge: to a script they look failed."""
-    columns = readings.samples.columns
+    columns = signals.samples.columns
     others = [
         c for name, c in columns.items() if name not in (metrics.ENERGY, metrics.ENERGY_SOURCE)
     ]
     if metrics.ENERGY not in columns or not others:
-        return np.ones(len(readings.samples.times), bool)
+        return np.ones(len(signals.samples.times), bool)
     kept = np.isnan(columns[metrics.ENERGY].values)
     for column in others:
         kept |= ~np.isnan(column.values)
@@ -89,16 +80,16 @@ def _regular_samples(readings: Readings) -> Mask:
     return kept
 
 
-def _categories(device: Device, readings: Readings, kept: Mask) -> dict[str, dict[str, object]]:
+def _categories(device: Device, signals: Signals, kept: Mask) -> dict[str, dict[str, object]]:
     entries: dict[str, tuple[metrics.Metric, object]] = {
         name: (device.fixed_metrics[name], value) for name, value in device.info.fixed.items()
     }
-    for name, column in readings.samples.columns.items():
+    for name, column in signals.samples.columns.items():
         entries[name] = column.metric, _listed(column, column.values[kept])
     for name in (metrics.ENERGY, metrics.ENERGY_SOURCE):
         entries.pop(name, None)
-    if (used := energy.measure(readings)) is not None:
-        total, sources = _energy(used, readings)
+    if (used := energy.measure(signals)) is not None:
+        total, sources = _energy(used, signals)
         kinds = set(sources[kept].tolist()) - {None}
         source = kinds.pop() if len(kinds) == 1 else iter(sources[kept])
         entries[metrics.ENERGY] = metrics.metric(metrics.ENERGY), _floats(total[kept].round(6))
@@ -109,12 +100,12 @@ def _categories(device: Device, readings: Readings, kept: Mask) -> dict[str, dic
     return {name: found for name, found in categories.items() if found}
 
 
-def _energy(used: energy.Energy, readings: Readings) -> tuple[Floats, np.ndarray[Any, Any]]:
+def _energy(used: energy.Energy, signals: Signals) -> tuple[Floats, np.ndarray[Any, Any]]:
     """For each sample, the joules from 0 and how their last rise was measured."""
     total = np.append(0.0, np.cumsum(used.joules))
     known = used.counted | used.integrated
     read = np.append(False, known) | np.append(known, False)
-    if (counter := readings.samples.columns.get(metrics.ENERGY)) is not None:
+    if (counter := signals.samples.columns.get(metrics.ENERGY)) is not None:
         bridged = np.append(False, used.counted) & np.append(used.counted, False)
         read &= ~(bridged & np.isnan(counter.values))
     counted = np.where(
@@ -176,14 +167,10 @@ def _additions(recording: Recording, rank: Rank, with_marks: bool) -> dict[str, 
     }
     if not with_marks:
         return additions
-    passes: dict[tuple[str, ...], tuple[list[float], list[float]]] = {}
-    for region in rank.regions:
-        starts, ends = passes.setdefault(region.path, ([], []))
-        starts.append(region.start)
-        ends.append(region.end)
+    edges = {path: np.transpose(pairs) for path, pairs in region_passes([rank]).items()}
     regions = [
         {"path": list(path), "starts": _since(rank, starts), "ends": _since(rank, ends)}
-        for path, (starts, ends) in passes.items()
+        for path, (starts, ends) in edges.items()
     ]
     series = [
         {
@@ -211,7 +198,9 @@ def _write(file: str | os.PathLike[str], documents: Iterable[object]) -> None:
 
 
 def _node(value: object) -> Iterator[yaml.Event]:
-    if isinstance(value, Mapping | _Entries):
+    if isinstance(value, partial):
+        yield from _node(value())
+    elif isinstance(value, Mapping):
         yield yaml.MappingStartEvent(None, None, True, flow_style=False)
         for key, item in value.items():
             # Keys can come from a file that was read, and must not turn into numbers or booleans.

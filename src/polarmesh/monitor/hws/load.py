@@ -1,11 +1,10 @@
 """Reads YAML files in hws's layout, per device or global, whether hws or polarmesh wrote them."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -50,7 +49,7 @@ class YamlRank:
         # Each of hws's devices stamps the same event with a time of its own.
         same = [e.name for e in mine.events] == [e.name for e in theirs.events]
         extra = [] if same else [event for event in theirs.events if event not in known]
-        self.rank = dataclasses.replace(
+        self.rank = replace(
             mine,
             end=max(mine.end, theirs.end),
             complete=mine.complete and theirs.complete,
@@ -66,9 +65,10 @@ def read_yaml(path: Path) -> tuple[list[YamlRank], list[str]]:
     """The ranks in the file, which may be of several runs, and notes on reading them."""
     ranks: list[YamlRank] = []
     for number, document in enumerate(parser.documents(path), 1):
-        if document is None or _keys(document) == {"device_correlation_hints"}:
+        keys = set(Node(document, "").names())
+        if document is None or keys == {"device_correlation_hints"}:
             continue
-        if not _keys(document) & {"device_identification", "rank"}:
+        if not keys & {"device_identification", "rank"}:
             raise _foreign(path, f"document {number} has no device_identification and no rank")
         try:
             _add_document(Node(document, ""), ranks, path)
@@ -89,10 +89,6 @@ def read_yaml(path: Path) -> tuple[list[YamlRank], list[str]]:
     if any(name.startswith("gpu_amd") for name in names):
         notes.append(_AMD_ENERGY)
     return ranks, notes
-
-
-def _keys(document: Any) -> set[str]:
-    return set(document) if isinstance(document, dict) else set()
 
 
 def _foreign(path: Path, reason: str) -> RecordingError:
@@ -119,7 +115,7 @@ def _add_document(document: Node, ranks: list[YamlRank], path: Path) -> None:
         parts.append(_our_rank(added, _events(added["events"]), 1.0, []))
     if not parts and ranks:  # a rank that sampled nothing is still one of the job's
         last = ranks[-1]
-        info = dataclasses.replace(last.info, rank=number)
+        info = replace(last.info, rank=number)
         parts.append(YamlRank(Rank(info, 0.0, 0.0, True, [], [], [], {}, []), last.started))
     for part in parts[1:]:
         parts[0].absorb(part)
@@ -173,7 +169,7 @@ def _device(document: Node, rank: int, previous: YamlRank | None) -> YamlRank:
         index = document["polarmesh"]["index"].whole()
     fixed, fixed_metrics, columns = read_metrics(document, len(times), from_hws=not ours)
     info = DeviceInfo(identification, host, uuid, fixed, index)
-    device = Device(info, _Shifted(Samples(times, columns), 0.0), fixed_metrics)
+    device = Device(info, lambda: Samples(times, columns), fixed_metrics)
     if ours:
         return _our_rank(document["polarmesh"], events, interval, [device])
 
@@ -247,22 +243,16 @@ def _series(added: Node) -> Iterator[tuple[str, Series]]:
         yield series["name"].text(), Series(*points)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Shifted:
-    samples: Samples
-    seconds: float
-
-    def __call__(self) -> Samples:
-        return Samples(self.samples.times + self.seconds, self.samples.columns)
-
-
 def _shifted(rank: Rank, seconds: float) -> Rank:
-    replace = dataclasses.replace
+    def moved(device: Device) -> Device:
+        samples = device.samples()
+        return replace(device, samples=lambda: Samples(samples.times + seconds, samples.columns))
+
     return replace(
         rank,
         start=rank.start + seconds,
         end=rank.end + seconds,
-        devices=[replace(d, samples=_Shifted(d.samples(), seconds)) for d in rank.devices],
+        devices=list(map(moved, rank.devices)),
         events=[Event(event.time + seconds, event.name) for event in rank.events],
         regions=[Region(r.path, r.start + seconds, r.end + seconds) for r in rank.regions],
         series={name: replace(s, times=s.times + seconds) for name, s in rank.series.items()},

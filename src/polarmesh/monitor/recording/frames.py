@@ -2,9 +2,11 @@
 
 import struct
 import zlib
+from pathlib import Path
 
 MAGIC = b"polarmesh-recording "
 VERSION = 1
+FIRST_LINE = MAGIC + b"%d\n" % VERSION
 SUFFIX = ".pmrec"
 
 # A frame holds a JSON list of records, or a layout's number and rows of little-endian doubles.
@@ -18,9 +20,10 @@ KIND_AND_LENGTH = struct.Struct("<BI")
 LAYOUT_NUMBER = struct.Struct("<I")
 
 
-def first_line() -> bytes:
-    """What every recording starts with."""
-    return MAGIC + b"%d\n" % VERSION
+def is_recording(path: Path) -> bool:
+    """Whether the file starts as a recording does."""
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def frame(kind: int, payload: bytes) -> bytes:

@@ -7,7 +7,7 @@ import math
 import mmap
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,8 @@ from polarmesh.monitor.recording.model import (
 
 # What contents that pass their checksum, but that no recorder wrote, can raise.
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
+# Turns a rank's own times into the job's.
+_Clock = Callable[["Floats | list[float]"], Floats]
 
 
 class EmptyRecordingError(RecordingError):
@@ -42,7 +44,7 @@ class EmptyRecordingError(RecordingError):
 
 
 @dataclass
-class _Layout:
+class _Rows:
     """Some of a device's rows: their columns, and where in the file they lie."""
 
     device: int
@@ -84,10 +86,11 @@ class RankFile:
                     for record in json.loads(data[start:end]):
                         scan.add_record(*record)
             last_sample = scan.last_sample(data)
-        with self._decoding(None):
-            return self._rank(scan, _Clock(scan.offsets, origin), last_sample)
+            known = sorted(scan.offsets)
+            shifts = [scan.offsets[time] - origin for time in known]
+            return self._rank(scan, lambda t: np.add(t, np.interp(t, known, shifts)), last_sample)
 
-    def _rank(self, scan: "_Scan", clock: "_Clock", last_sample: float) -> Rank:
+    def _rank(self, scan: "_Scan", clock: _Clock, last_sample: float) -> Rank:
         last = max(scan.last_mark, last_sample)
         checked_date(last + self.info.clock_offset)
         start, end = clock([self._start, last]).tolist()
@@ -118,7 +121,7 @@ class RankFile:
             self.info, start, end, scan.stopped, devices, events, regions, series, scan.notes
         )
 
-    def _samples(self, layouts: list[_Layout], texts: tuple[str, ...], clock: "_Clock") -> Samples:
+    def _samples(self, layouts: list[_Rows], texts: tuple[str, ...], clock: _Clock) -> Samples:
         blocks = []
         with self._contents() as data, self._decoding(None):
             for layout in layouts:
@@ -188,7 +191,7 @@ class RankFile:
             )
 
     def _after_first_line(self, head: bytes) -> int:
-        if frames.first_line().startswith(head):
+        if frames.FIRST_LINE.startswith(head):
             raise self._empty()
         line = head.partition(b"\n")[0]
         version = line.removeprefix(frames.MAGIC)
@@ -225,18 +228,6 @@ class RankFile:
             ) from error
 
 
-class _Clock:
-    """Turns a rank's own times into the job's."""
-
-    def __init__(self, offsets: dict[float, float], origin: float) -> None:
-        self._times = sorted(offsets)
-        self._shifts = [offsets[time] - origin for time in self._times]
-
-    def __call__(self, times: "Floats | list[float]") -> Floats:
-        shifted: Floats = np.add(times, np.interp(times, self._times, self._shifts))
-        return shifted
-
-
 class _Scan:
     """What one pass over the frames collects: everything but the samples themselves."""
 
@@ -245,7 +236,7 @@ class _Scan:
         self.last_mark = start
         self.stopped = False
         self.devices: list[tuple[DeviceInfo, dict[str, Metric]]] = []
-        self.layouts: list[_Layout] = []
+        self.layouts: list[_Rows] = []
         self.texts: list[str] = []
         self.notes: list[str] = []
         self.events: list[tuple[float, str]] = []
@@ -278,7 +269,7 @@ class _Scan:
                 info = DeviceInfo(str(identification), str(host), str(uuid), values, index)
                 self.devices.append((info, {str(row[0]): _metric(row) for row in fixed}))
             case "layout", (device, columns, *_):
-                self.layouts.append(_Layout(device, [(_metric(c), bool(c[3])) for c in columns]))
+                self.layouts.append(_Rows(device, [(_metric(c), bool(c[3])) for c in columns]))
             case "text", (text, *_):
                 self.texts.append(str(text))
             case "note", (text, *_):

@@ -4,6 +4,7 @@ Times are seconds on any one steady clock; `RankInfo.clock_offset` ties it to th
 """
 
 import dataclasses
+import io
 import itertools
 import json
 import math
@@ -12,6 +13,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,6 @@ from polarmesh.monitor.metrics import metric
 from polarmesh.monitor.notices import tell
 from polarmesh.monitor.recording import frames
 from polarmesh.monitor.recording.model import PAUSED, RESUMED, DeviceInfo, RankInfo
-from polarmesh.monitor.recording.sinks import FileSink, MemorySink
 
 FLUSH_SECONDS = 0.5
 
@@ -48,7 +49,9 @@ class Recorder:
     ) -> None:
         self.info = info
         self.failure: str | None = None
-        self._sink = MemorySink() if directory is None else FileSink(Path(directory), info.rank)
+        self._memory = bytearray()
+        self._file = None if directory is None else _new_file(Path(directory), info.rank)
+        self.path = None if self._file is None else Path(self._file.name)
         # For samples only. Marks come from the job's thread and take no lock: a signal handler that
         # stopped the sampler in the middle of one would wait for threads that wait for that lock.
         self._lock = threading.RLock()
@@ -59,17 +62,12 @@ class Recorder:
         self._layout_count = 0
         self._region_numbers = itertools.count()
         self._texts: dict[str, int] = {}
-        self._preamble = frames.first_line()
+        self._preamble = frames.FIRST_LINE
         self._accepting = True
         self._closed = threading.Event()
         self._process = os.getpid()
         self.flush()
         threading.Thread(target=self._keep_flushing, name="polarmesh-recorder", daemon=True).start()
-
-    @property
-    def path(self) -> Path | None:
-        """The file, if there is one."""
-        return self._sink.path
 
     def add_device(self, info: DeviceInfo) -> int:
         """Declare a device, at any time. Returns its number for `add_sample`."""
@@ -169,7 +167,8 @@ class Recorder:
             self.flush()
             self._closed.set()
             try:
-                self._sink.close()
+                if self._file is not None:
+                    self._file.close()
             except OSError as error:  # Network file systems report a full disk this late.
                 self._fail(error)
 
@@ -177,7 +176,7 @@ class Recorder:
         """The recording so far; the same with or without a file."""
         with self._writing:
             self.flush()
-            return self._sink.read()
+            return bytes(self._memory) if self.path is None else self.path.read_bytes()
 
     def flush(self) -> None:
         """Write now what the thread would write within half a second."""
@@ -197,8 +196,11 @@ class Recorder:
             for number, values in rows.items():
                 payload = struct.pack(f"<I{len(values)}d", number, *values)
                 parts.append(frames.frame(frames.ROWS, payload))
+            if self._file is None:
+                self._memory += b"".join(parts)
+                return
             try:
-                self._sink.write(b"".join(parts))
+                _write(self._file, b"".join(parts))
             except OSError as error:
                 self._fail(error)
 
@@ -239,6 +241,23 @@ class Recorder:
             "and what was written stays readable. Free some space or record elsewhere."
         )
         tell(self.failure)
+
+
+def _new_file(directory: Path, rank: int) -> io.FileIO:
+    """Unbuffered, so that every byte outlives the process, and a forked child repeats none."""
+    directory.mkdir(parents=True, exist_ok=True)
+    stem = name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-rank{rank}"
+    attempts = itertools.count(1)
+    while True:
+        try:  # Absolute, as the job may change its working directory.
+            return io.FileIO(directory.absolute() / (name + frames.SUFFIX), "x")
+        except FileExistsError:
+            name = f"{stem}-{next(attempts)}"
+
+
+def _write(file: io.FileIO, data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]
 
 
 def _plain(value: object) -> object:

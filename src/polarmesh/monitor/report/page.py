@@ -6,11 +6,11 @@ from importlib import resources
 
 from polarmesh import __version__
 from polarmesh.errors import BackendUnavailableError
+from polarmesh.monitor.analysis.figures import MIXED, JobFigures
 from polarmesh.monitor.files import replacing
 from polarmesh.monitor.recording.model import Recording
 from polarmesh.monitor.report import tables
 from polarmesh.monitor.report.timelines import timelines
-from polarmesh.monitor.summary import MIXED, Summary, summarize
 
 # The extra's packages, since naming polarmesh sends some installers to an index that lacks it.
 INSTALL_COMMAND = 'pip install "plotly>=6" "Jinja2>=3.1"'
@@ -33,20 +33,14 @@ def check_installed() -> None:
 def write_page(
     recording: Recording,
     file: str | os.PathLike[str],
-    summary: Summary | None = None,
+    summary: JobFigures,
     headline: dict[str, str] | None = None,
 ) -> None:
-    """Replace `file` with the page.
-
-    Args:
-        summary: The recording's, if the caller has it already.
-        headline: More figures for the top of the page, by their captions.
-    """
+    """Replace `file` with the page. `headline` has more figures for its top, by caption."""
     check_installed()
     import jinja2
     from plotly.offline import get_plotlyjs
 
-    summary = summary or summarize(recording)
     assets = resources.files("polarmesh.monitor.report") / "assets"
     template, style, script = (
         (assets / f"page.{suffix}").read_text(encoding="utf-8") for suffix in ("html", "css", "js")
@@ -71,7 +65,7 @@ def write_page(
         stream.write(html)
 
 
-def _cards(summary: Summary) -> list[tuple[str, str, str]]:
+def _cards(summary: JobFigures) -> list[tuple[str, str, str]]:
     """The job's figures, each as its caption, its value and a remark."""
     job = summary.job
     energy, source, mean, peak, busy, memory, _ = tables.cells(job)

@@ -1,7 +1,7 @@
 """A summary in words and cells, for the terminal and the page alike."""
 
 import io
-import unicodedata
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,14 +10,14 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from polarmesh.monitor.summary import Figures, Summary, listing
+from polarmesh.monitor.analysis.figures import Figures, JobFigures
+from polarmesh.monitor.notices import listing
 
 UNKNOWN = "-"
 _FIGURES = ["Energy", "From", "Mean", "Peak", "Util.", "Memory", "Throttled"]
 _LONGEST_NAME = 60
 # Characters that move the cursor, reorder the text around them or cannot be encoded.
-_UNSAFE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
-_UNSAFE_DIRECTIONS = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,7 @@ class Table:
 
 def printable(text: str) -> str:
     """`text` with control characters shown as escapes, so that a name stays one line of text."""
-    if text.isprintable():
-        return text
-    return "".join(ascii(char)[1:-1] if _is_unsafe(char) else char for char in text)
-
-
-def _is_unsafe(char: str) -> bool:
-    return (
-        unicodedata.category(char) in _UNSAFE_CATEGORIES
-        or unicodedata.bidirectional(char) in _UNSAFE_DIRECTIONS
-    )
+    return _UNSAFE.sub(lambda char: ascii(char[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:
@@ -105,13 +96,13 @@ def shortened(text: str) -> str:
     return printable(text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "...")
 
 
-def device_table(summary: Summary) -> Table:
+def device_table(summary: JobFigures) -> Table:
     """A row for each device, and a last one for the job."""
     rows = [[shortened(d.label), shortened(d.name or ""), *cells(d)] for d in summary.devices]
     return Table(["Device", "Model", *_FIGURES], [*rows, ["job", "", *cells(summary.job)]], 2)
 
 
-def region_table(summary: Summary, most: int) -> Table:
+def region_table(summary: JobFigures, most: int) -> Table:
     """A row for each of the `most` longest regions, indented by depth."""
     longest = sorted(summary.regions, key=lambda region: -region.seconds)[:most]
     shown = {tuple(region.path) for region in longest}
@@ -130,7 +121,7 @@ def region_table(summary: Summary, most: int) -> Table:
     return Table(["Region", "Calls", "Time", *_FIGURES], rows, 1, footnote)
 
 
-def overview(summary: Summary) -> str:
+def overview(summary: JobFigures) -> str:
     """When, for how long and on what."""
     counts = {"rank": summary.ranks, "host": summary.hosts, "device": len(summary.devices)}
     paused = f" (and {duration(summary.paused_seconds)} paused)" if summary.paused_seconds else ""
@@ -138,7 +129,7 @@ def overview(summary: Summary) -> str:
     return f"{duration(summary.job.seconds)}{paused} from {summary.started}; {things}"
 
 
-def findings(summary: Summary) -> dict[str, str]:
+def findings(summary: JobFigures) -> dict[str, str]:
     """The idle and the throttled devices, under those headings, if there are any."""
     devices = {device.label: device for device in summary.devices}
     idle = [
@@ -156,7 +147,7 @@ def findings(summary: Summary) -> dict[str, str]:
     return {heading: listing(names, most=16) for heading, names in found.items() if names}
 
 
-def as_text(summary: Summary) -> str:
+def as_text(summary: JobFigures) -> str:
     """The whole report. It is as wide as it needs to be: a cut figure would mislead."""
     lines = [printable(summary.title)] if summary.title else []
     lines += [overview(summary), "", *_drawn(device_table(summary))]

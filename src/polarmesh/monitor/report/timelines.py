@@ -9,8 +9,8 @@ import numpy as np
 
 from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis.devices import job_devices
-from polarmesh.monitor.analysis.signals import Readings, Signal
-from polarmesh.monitor.analysis.spans import Spans
+from polarmesh.monitor.analysis.signals import Signal, Signals
+from polarmesh.monitor.analysis.spans import Spans, region_passes
 from polarmesh.monitor.recording.model import AUTOMATIC, Floats, Recording
 from polarmesh.monitor.report.tables import printable, shortened
 from polarmesh.monitor.report.thinning import thin
@@ -62,8 +62,8 @@ def timelines(recording: Recording) -> dict[str, Any]:
     charts: dict[str, dict[str, Any]] = {}
     for number, device in enumerate(devices):
         pieces: dict[str, list[tuple[Floats, Floats]]] = {}
-        for readings, spans in device.shifts():
-            for metric, signal in _signals(readings):
+        for signals, spans in device.segments():
+            for metric, signal in _signals(signals):
                 total, fewest, most = _MAIN_POINTS if metric.name in _MAIN_CHARTS else _OTHER_POINTS
                 points = min(max(total // len(devices), fewest), most)
                 share = min(1.0, 2 * spans.seconds / end) if end > 0 else 1.0
@@ -94,15 +94,15 @@ def timelines(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _signals(readings: Readings) -> Iterator[tuple[metrics.Metric, Signal]]:
-    derived = {metrics.POWER: readings.power(), metrics.THROTTLED: readings.throttled()}
+def _signals(signals: Signals) -> Iterator[tuple[metrics.Metric, Signal]]:
+    derived = {metrics.POWER: signals.power(), metrics.THROTTLED: signals.throttled()}
     for name, signal in derived.items():
         if signal is not None:
             yield metrics.metric(name), signal
-    for name, column in readings.samples.columns.items():
+    for name, column in signals.samples.columns.items():
         if name in (*derived, metrics.ENERGY) or column.metric.unit == "bitmask":
             continue
-        if (signal := readings.signal(name)) is not None:
+        if (signal := signals.signal(name)) is not None:
             yield column.metric, signal
 
 
@@ -211,22 +211,14 @@ def _events(recording: Recording, omitted: list[str]) -> list[tuple[float, str]]
 
 def _lanes(recording: Recording, end: float, omitted: list[str]) -> list[dict[str, Any]]:
     """For each of the longest regions, the time that any rank is in it."""
-    passes: dict[tuple[str, ...], list[tuple[float, float]]] = {}
-    for rank in recording.ranks:
-        for region in rank.regions:
-            passes.setdefault(region.path, []).append((region.start, region.end))
+    passes = region_passes(recording.ranks)
     longest = sorted(passes, key=lambda path: -sum(b - a for a, b in passes[path]))
     if len(longest) > _MOST_LANES:
         omitted.append(f"The {_MOST_LANES} longest of {len(longest):,} regions are drawn.")
-
-    def place(path: tuple[str, ...]) -> list[tuple[float, str]]:
-        return [
-            (passes.get(path[: n + 1], [(0.0, 0.0)])[0][0], name) for n, name in enumerate(path)
-        ]
-
     return [
-        {"name": shortened("/".join(path)), "depth": len(path), "bars": _bars(passes[path], end)}
-        for path in sorted(longest[:_MOST_LANES], key=place)
+        {"name": shortened("/".join(path)), "depth": len(path), "bars": _bars(pairs, end)}
+        for path, pairs in passes.items()
+        if path in longest[:_MOST_LANES]
     ]
 
 

@@ -23,7 +23,7 @@ PASSED_ON = (
     signal.SIGALRM,
 )
 # How long after this process the other members of its group may get the same signal.
-_WITNESS_SECONDS = 0.2
+_DELIVERY_SECONDS = 0.2
 _STALE_SECONDS = 2.0
 
 
@@ -51,14 +51,14 @@ class Command:
             raise CannotRunError(program, OSError(cause, os.strerror(cause)))
         self._arguments = arguments
         # Signals' numbers, and None once the program has ended. Safe to fill from a handler.
-        self._news: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._signals: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
         """Keep the signals that would end this process, for `run` and `signalled`."""
         # One that is ignored, as under nohup, stays so for the program.
         caught = [number for number in PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
-        before = {each: signal.signal(each, lambda n, _: self._news.put(n)) for each in caught}
+        before = {each: signal.signal(each, lambda n, _: self._signals.put(n)) for each in caught}
         try:
             yield
         finally:
@@ -67,7 +67,7 @@ class Command:
 
     def signalled(self) -> bool:
         """Whether a signal has come since the program ended."""
-        return not self._news.empty()
+        return not self._signals.empty()
 
     def run(self) -> int:
         """Run it to its end. Returns its status, or 128 plus the signal that ended it."""
@@ -78,27 +78,27 @@ class Command:
 
         def await_end() -> None:
             child.wait()
-            self._news.put(None)
+            self._signals.put(None)
 
         threading.Thread(target=await_end, name="polarmesh command", daemon=True).start()
-        witness = _Witness()
+        group = _GroupSignals()
         try:
-            while (number := self._next_news()) is not None:
-                if not (witness.also_got(number) and _in_our_group(child)):
+            while (number := self._next_signal()) is not None:
+                if not (group.received(number) and _in_our_group(child)):
                     child.send_signal(number)
         finally:
-            witness.dismiss()
+            group.close()
         return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
-    def _next_news(self) -> int | None:
+    def _next_signal(self) -> int | None:
         # A signal that lands on another thread does not wake this one, where its handler must run.
         while True:
             with contextlib.suppress(queue.Empty):
-                return self._news.get(timeout=_WITNESS_SECONDS)
+                return self._signals.get(timeout=_DELIVERY_SECONDS)
 
 
-class _Witness:
-    """An idle process in our group, which tells by its death that a signal went to all of it.
+class _GroupSignals:
+    """Tells whether a signal went to our whole process group: it then ends an idle process too.
 
     Ctrl-C and most launchers signal the group, so the program has that signal already, and many
     programs take a second one as the order to quit without saving.
@@ -106,27 +106,27 @@ class _Witness:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._deaths: list[tuple[int, float]] = []  # by which signal, and when
-        self._dismissed = False
+        self._received: list[tuple[int, float]] = []  # by which signal, and when
+        self._closed = False
         self._process = _idle_process()
-        self._watcher = threading.Thread(target=self._watch, name="polarmesh witness", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="polarmesh signals", daemon=True)
         self._watcher.start()
 
-    def also_got(self, number: int) -> bool:
-        # An older death was someone's aim at the witness alone.
+    def received(self, number: int) -> bool:
+        # An older one was sent to the idle process alone.
         recent = time.monotonic() - _STALE_SECONDS
 
         def matching() -> list[tuple[int, float]]:
-            return [(by, when) for by, when in self._deaths if by == number and when > recent]
+            return [(by, when) for by, when in self._received if by == number and when > recent]
 
         with self._changed:
-            if found := self._changed.wait_for(matching, _WITNESS_SECONDS):
-                self._deaths.remove(found[0])
+            if found := self._changed.wait_for(matching, _DELIVERY_SECONDS):
+                self._received.remove(found[0])
         return bool(found)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         with self._changed:
-            self._dismissed = True
+            self._closed = True
             if self._process is not None:
                 self._process.kill()
         self._watcher.join()
@@ -136,8 +136,8 @@ class _Witness:
             with process:
                 status = process.wait()
             with self._changed:
-                self._deaths.append((-status, time.monotonic()))
-                self._process = _idle_process() if status < 0 and not self._dismissed else None
+                self._received.append((-status, time.monotonic()))
+                self._process = _idle_process() if status < 0 and not self._closed else None
                 self._changed.notify_all()
 
 

@@ -3,13 +3,12 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from polarmesh.monitor.metrics import ENERGY, metric
 from polarmesh.monitor.notices import Notices, describe
 from polarmesh.monitor.recording.model import DeviceInfo, Fixed
-from polarmesh.monitor.sources.device import Device, Reading, Sensor, Value
+from polarmesh.monitor.sources.device import LiveDevice, Reading, Sensor, Value
 
 
 @dataclass
@@ -21,15 +20,16 @@ class _Slot:
     reported: bool = False
 
 
-class Reader:
+class Poller:
     """A device, opened for the metrics in `categories`. Sensors that it lacks are dropped."""
 
     def __init__(
-        self, device: Device, host: str, categories: frozenset[str], notices: Notices
+        self, device: LiveDevice, host: str, categories: frozenset[str], notices: Notices
     ) -> None:
         self._device, self._categories, self._notices = device, categories, notices
         fixed: dict[str, Fixed] = {}
         self.info = DeviceInfo(device.identification, host, device.uuid, fixed, device.index)
+        self._label = f"{device.identification} on {host}"
         try:
             facts = device.facts()
         except Exception as error:
@@ -47,23 +47,12 @@ class Reader:
                 self._try(sensor)
         except Exception as error:
             notices.warn(f"Some sensors of {self._label} could not be listed: {describe(error)}")
-
-    def read(self) -> dict[str, Value]:
-        """One sample. What failed is missing from it."""
-        return self._read(self._slots)
-
-    def read_energy(self) -> dict[str, Value]:
-        """The energy alone, if its counter is quick to read and always current, as RAPL's."""
-        return self._read(self._fine_counters())
-
-    @property
-    def counts_finely(self) -> bool:
-        """Whether `read_energy` has anything to read."""
-        return bool(self._fine_counters())
+        # Those that are quick to read and always current, as RAPL's.
+        self.fine_counters = [s for s in self._slots if s.sensor.wraps and s.wanted == (ENERGY,)]
 
     def follow_counters(self) -> None:
         """Read the counters that would otherwise wrap unseen."""
-        self._read(slot for slot in self._slots if slot.sensor.wraps)
+        self.read([slot for slot in self._slots if slot.sensor.wraps])
 
     def restart(self) -> None:
         """Keep what happened during a pause out of the samples after it."""
@@ -72,13 +61,6 @@ class Reader:
             if slot.sensor.restart is not None:
                 with contextlib.suppress(Exception):  # the next read reports it
                     slot.sensor.restart()
-
-    @property
-    def _label(self) -> str:
-        return f"{self.info.identification} on {self.info.host}"
-
-    def _fine_counters(self) -> list[_Slot]:
-        return [slot for slot in self._slots if slot.sensor.wraps and slot.wanted == (ENERGY,)]
 
     def _try(self, sensor: Sensor) -> None:
         wanted = tuple(name for name in sensor.metrics if metric(name).category in self._categories)
@@ -93,10 +75,11 @@ class Reader:
                 return
         self._slots.append(slot)
 
-    def _read(self, slots: Iterable[_Slot]) -> dict[str, Value]:
+    def read(self, slots: list[_Slot] | None = None) -> dict[str, Value]:
+        """One sample, by default of every sensor. What failed is missing from it."""
         values: dict[str, Value] = {}
         failures: dict[str, list[str]] = {}
-        for slot in slots:
+        for slot in self._slots if slots is None else slots:
             sensor = slot.sensor
             if not sensor.period or time.monotonic() - slot.read_at >= sensor.period:
                 try:

@@ -21,8 +21,7 @@ from polarmesh.monitor.notices import Notices
 from polarmesh.monitor.recording.model import RankInfo, Recording
 from polarmesh.monitor.recording.recorder import Recorder
 from polarmesh.monitor.sampling import accelerators, options, worker
-from polarmesh.monitor.sampling.coordination import team_of
-from polarmesh.monitor.sampling.coordination.base import Offer
+from polarmesh.monitor.sampling.coordination import coordinator_for
 from polarmesh.monitor.sources import SOURCES
 from polarmesh.monitor.sources.counters import SHORTEST_WINDOW
 from polarmesh.monitor.sources.machine import host_name
@@ -84,7 +83,7 @@ class Sampler:
         self._categories = options.as_categories(categories)
         self._directory = None if path is None else Path(path)
         self._title = options.as_name(title)
-        self._team = team_of(
+        self._coordinator = coordinator_for(
             comm, None if timeout is None else options.as_seconds("timeout", timeout)
         )
         self._state = _State.NEW
@@ -104,7 +103,7 @@ class Sampler:
         return None if self._recorder is None else self._recorder.path
 
     def start(self) -> None:
-        """Find the devices, meet the other ranks and take the opening sample.
+        """Find the devices, wait for the other ranks and take the opening sample.
 
         Raises:
             OSError: `path` cannot be written to. The other ranks then raise PolarmeshError.
@@ -228,40 +227,39 @@ class Sampler:
         from polarmesh.monitor.hws import dump
 
         self._readable()
-        if self._team.size > 1 and self._state is not _State.STOPPED:
+        if self._coordinator.size > 1 and self._state is not _State.STOPPED:
             raise PolarmeshError("the ranks pool their samples when they stop: call stop() first")
-        if self._team.speaks_for_job:
+        if self._coordinator.is_root:
             recording = self.recording()
             dump.dump_yaml_global(recording, file)
             if (absent := loading.absent_ranks(recording)) is not None:
                 self._notices.warn(f"{file} is incomplete. {absent}")
 
     def _begin(self) -> None:
-        team, notices, host = self._team, self._notices, host_name()
+        coordinator, notices, host = self._coordinator, self._notices, host_name()
         self._workers = [worker.Worker(name, find, notices) for name, find in SOURCES.items()]
         worker.wait(self._workers, START_SECONDS, notices)
         uuids = [device.uuid for each in self._workers for device in each.devices]
         if len(uuids) == 1 and not notices.texts:
             notices.note(_NO_GPU)
-        mine = team.share_out(Offer(host, self._mode, uuids), notices)
+        mine = coordinator.assign(host, self._mode, uuids, notices)
         for idle in [w for w in self._workers if not any(d.uuid in mine for d in w.devices)]:
             self._workers.remove(idle)
             idle.end()
         self._each(lambda each: each.open(mine, host, self._categories), START_SECONDS)
         time.sleep(1.5 * SHORTEST_WINDOW)  # so that the opening sample has rates too
 
-        offset = team.clock_offset() or time.time() - time.monotonic()
-        info = RankInfo(
-            team.rank, team.size, host, self._mode, self._interval, offset, team.run, self._title
-        )
+        offset = coordinator.clock_offset() or time.time() - time.monotonic()
+        rank, size, run = coordinator.rank, coordinator.size, coordinator.run
+        info = RankInfo(rank, size, host, self._mode, self._interval, offset, run, self._title)
         try:
             self._recorder = recorder = self._open_recorder(info)
         except OSError as error:
-            team.confirm(error)
+            coordinator.confirm(error)
             raise
         notices.send_to(recorder.add_note)
         self._each(lambda each: each.begin(recorder, self._interval))
-        team.confirm(None)
+        coordinator.confirm(None)
 
     def _open_recorder(self, info: RankInfo) -> Recorder:
         try:
@@ -294,20 +292,20 @@ class Sampler:
             atexit.unregister(self._finish)
             try:
                 # Sampling goes on meanwhile, since this rank's devices may be at work for others.
-                self._team.part(failed)
-                if (offset := self._team.clock_offset()) is not None:
+                self._coordinator.finish(failed)
+                if (offset := self._coordinator.clock_offset()) is not None:
                     self._recorder.align_clock(time.monotonic(), offset)
                 self._close_recording()
-                self._gathered = self._team.exchange(self._recorder)
+                self._gathered = self._coordinator.exchange(self._recorder)
             except BaseException:
                 self._abandon()
                 raise
-            self._team.close()
+            self._coordinator.close()
 
     def _abandon(self) -> None:
-        self._team.part(failed=True)
+        self._coordinator.finish(failed=True)
         self._close_recording()
-        self._team.close()
+        self._coordinator.close()
 
     def _close_recording(self) -> None:
         try:

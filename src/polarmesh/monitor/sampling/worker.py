@@ -10,16 +10,16 @@ from functools import partial
 
 from polarmesh.monitor.notices import Notices, describe
 from polarmesh.monitor.recording.recorder import Recorder
-from polarmesh.monitor.sampling.poller import Reader
+from polarmesh.monitor.sampling.poller import Poller
 from polarmesh.monitor.sources import Source
-from polarmesh.monitor.sources.device import Device
+from polarmesh.monitor.sources.device import LiveDevice
 from polarmesh.monitor.sources.machine import Machine
 
 # A RAPL counter can wrap in a few minutes, however long the interval or a pause is.
 FOLLOW_SECONDS = 20.0
 
 # A device, and what records a sample of it.
-_Feed = tuple[Reader, Callable[..., None]]
+_Target = tuple[Poller, Callable[..., None]]
 
 
 class Worker:
@@ -27,12 +27,12 @@ class Worker:
 
     def __init__(self, name: str, source: Source, notices: Notices) -> None:
         self.name = name
-        self.devices: list[Device] = []
+        self.devices: list[LiveDevice] = []
         self.stuck = False
         self._notices = notices
         self._machine = Machine(notices)
-        self._readers: list[Reader] = []
-        self._feeds: list[_Feed] = []
+        self._pollers: list[Poller] = []
+        self._targets: list[_Target] = []
         self._interval = self._origin = 0.0
         self._due = self._follow_due = math.inf
         self._ended = False
@@ -47,20 +47,20 @@ class Worker:
 
         def job() -> None:
             mine = [device for device in self.devices if device.uuid in uuids]
-            self._readers = [Reader(device, host, categories, self._notices) for device in mine]
+            self._pollers = [Poller(device, host, categories, self._notices) for device in mine]
 
         self._ask(job)
 
     def begin(self, recorder: Recorder, interval: float) -> None:
         """Once `open` is done: take a sample, and one at each multiple of `interval` after it."""
         # On the caller's thread, so that the devices' order in a recording is no race.
-        feeds: list[_Feed] = [
-            (reader, partial(recorder.add_sample, recorder.add_device(reader.info)))
-            for reader in self._readers
+        targets: list[_Target] = [
+            (poller, partial(recorder.add_sample, recorder.add_device(poller.info)))
+            for poller in self._pollers
         ]
 
         def job() -> None:
-            self._feeds, self._interval, self._origin = feeds, interval, time.monotonic()
+            self._targets, self._interval, self._origin = targets, interval, time.monotonic()
             self._sample()
 
         self._ask(job)
@@ -69,11 +69,11 @@ class Worker:
         """Record the energy as it stands, where that is cheap."""
 
         def job() -> None:
-            for reader, add_sample in self._feeds:
-                if self._due != math.inf and (energy := reader.read_energy()):
+            for poller, add_sample in self._targets:
+                if self._due != math.inf and (energy := poller.read(poller.fine_counters)):
                     add_sample(time.monotonic(), energy)
 
-        if any(reader.counts_finely for reader in self._readers):
+        if any(poller.fine_counters for poller in self._pollers):
             self._ask(job)
 
     def pause(self) -> None:
@@ -84,8 +84,8 @@ class Worker:
         """Take a sample, and go on at the times that an unpaused run would have."""
 
         def job() -> None:
-            for reader in self._readers:
-                reader.restart()
+            for poller in self._pollers:
+                poller.restart()
             self._sample()
 
         self._ask(job)
@@ -130,17 +130,17 @@ class Worker:
         self.devices = source(self._machine)
 
     def _sample(self) -> None:
-        if not self._feeds:
+        if not self._targets:
             return
-        for reader, add_sample in self._feeds:
-            add_sample(time.monotonic(), reader.read())
+        for poller, add_sample in self._targets:
+            add_sample(time.monotonic(), poller.read())
         now = time.monotonic()
         self._due = next_tick(self._origin, self._interval, now)
         self._follow_due = now + FOLLOW_SECONDS
 
     def _follow(self) -> None:
-        for reader in self._readers:
-            reader.follow_counters()
+        for poller in self._pollers:
+            poller.follow_counters()
         self._follow_due = time.monotonic() + FOLLOW_SECONDS
 
     def _pause(self) -> None:

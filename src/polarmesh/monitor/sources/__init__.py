@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from polarmesh.monitor.sources import amd, cpu, intel, nvidia
-from polarmesh.monitor.sources.device import Device
+from polarmesh.monitor.sources.device import LiveDevice
 from polarmesh.monitor.sources.machine import Machine
 
-Source = Callable[[Machine], list[Device]]
+Source = Callable[[Machine], list[LiveDevice]]
 
 SOURCES: dict[str, Source] = {
     "CPU": cpu.find,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from polarmesh.monitor.notices import describe
 from polarmesh.monitor.sources import amd_smi, amd_sysfs, visibility
-from polarmesh.monitor.sources.device import Device
+from polarmesh.monitor.sources.device import LiveDevice
 from polarmesh.monitor.sources.machine import Machine
 
 
-def find(machine: Machine) -> list[Device]:
+def find(machine: Machine) -> list[LiveDevice]:
     """The GPUs that ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES leave."""
     in_sysfs = amd_sysfs.gpus(machine)
     gpus: Sequence[amd_smi.SmiGpu | amd_sysfs.SysfsGpu] = in_sysfs

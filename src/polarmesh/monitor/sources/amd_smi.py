@@ -10,8 +10,8 @@ from polarmesh.monitor.metrics import ENERGY, POWER, THROTTLED, UTILIZATION
 from polarmesh.monitor.sources import drm
 from polarmesh.monitor.sources.device import (
     SELDOM,
-    Device,
     Facts,
+    LiveDevice,
     Reading,
     Sensor,
     UnsupportedError,
@@ -43,7 +43,7 @@ def gpus(machine: Machine) -> list["SmiGpu"]:
     return [whole[gpu.address.partition(".")[0]] for gpu in found]
 
 
-class SmiGpu(Device):
+class SmiGpu(LiveDevice):
     """The GPU that amd-smi numbers `index`."""
 
     def __init__(self, smi: Any, handle: Any, index: int, machine: Machine) -> None:

@@ -9,14 +9,14 @@ from polarmesh.monitor.metrics import POWER, UTILIZATION
 from polarmesh.monitor.sources import drm, hwmon
 from polarmesh.monitor.sources.device import (
     SELDOM,
-    Device,
     Facts,
+    LiveDevice,
     Reading,
     Sensor,
     UnsupportedError,
     gauge,
 )
-from polarmesh.monitor.sources.machine import Machine, listing, read_number, read_text
+from polarmesh.monitor.sources.machine import Machine, entries, read_number, read_text
 
 _VENDOR = 0x1002
 _FULL_FAN = 255
@@ -31,14 +31,14 @@ def gpus(machine: Machine) -> list["SysfsGpu"]:
 
 
 def _rocm_order(machine: Machine) -> Iterator[str]:
-    for node in listing(machine.sys / "class/kfd/kfd/topology/nodes", r"\d+"):
+    for node in entries(machine.sys / "class/kfd/kfd/topology/nodes", r"\d+"):
         told = dict(re.findall(r"^(\w+) (\d+)$", read_text(node / "properties"), re.MULTILINE))
         if int(told.get("simd_count", 0)):  # the others are CPUs
             domain, location = int(told.get("domain", 0)), int(told.get("location_id", 0))
             yield f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 0x1F:02x}"
 
 
-class SysfsGpu(Device):
+class SysfsGpu(LiveDevice):
     """The `index`-th AMD card on the bus."""
 
     def __init__(self, card: drm.Card, index: int, machine: Machine) -> None:
@@ -71,7 +71,7 @@ class SysfsGpu(Device):
             "power_measurement_type": lambda: kinds.get(self._power_file().name),
             "memory_total": lambda: read_number(device / "mem_info_vram_total"),
             **drm.link_facts(device),
-            "num_fans": lambda: len(listing(chip, r"fan\d+_input")),
+            "num_fans": lambda: len(entries(chip, r"fan\d+_input")),
             "temperature_max": lambda: min(
                 hwmon.critical_temperatures([hwmon.channel(chip, "temp", "edge", "")])
             ),
@@ -101,10 +101,8 @@ class SysfsGpu(Device):
 
     def _power_file(self) -> Path:
         files = [self._chip / "power1_input", self._chip / "power1_average"]
-        readable = [file for file in files if read_text(file)]
-        return next(
-            iter(readable or [file for file in files if file.exists()]), self._chip / "none"
-        )
+        usable = [*filter(read_text, files), *filter(Path.exists, files), self._chip / "none"]
+        return usable[0]
 
 
 def _clock_levels(file: Path) -> list[int]:

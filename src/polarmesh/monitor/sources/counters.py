@@ -1,4 +1,4 @@
-"""Readings that come from counters: totals without their wraps, and rates."""
+"""Signals that come from counters: totals without their wraps, and rates."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -8,18 +8,18 @@ from pathlib import Path
 import psutil
 
 from polarmesh.monitor.sources import cpu_cores, cpu_usage, hwmon, rapl
-from polarmesh.monitor.sources.device import Device, Facts, Sensor, gauge
-from polarmesh.monitor.sources.machine import Machine, listing, read_text
+from polarmesh.monitor.sources.device import Facts, LiveDevice, Sensor, gauge
+from polarmesh.monitor.sources.machine import Machine, entries, read_text
 
 _THERMOMETERS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 
 
-def find(machine: Machine) -> list[Device]:
+def find(machine: Machine) -> list[LiveDevice]:
     """Every machine has one."""
     return [_Cpu(machine)]
 
 
-class _Cpu(Device):
+class _Cpu(LiveDevice):
     identification = "cpu_device"
     uuid = "cpu"
 
@@ -31,9 +31,9 @@ class _Cpu(Device):
         described = _first_processor()
         packages = {
             read_text(cpu / "topology/physical_package_id")
-            for cpu in listing(self._cpus, r"cpu\d+")
+            for cpu in entries(self._cpus, r"cpu\d+")
         } - {""}
-        nodes = listing(self._machine.sys / "devices/system/node", r"node\d+")
+        nodes = entries(self._machine.sys / "devices/system/node", r"node\d+")
         return {
             "name": lambda: described.get("model name") or platform.machine(),
             "vendor_id": lambda: described.get("vendor_id"),

@@ -15,7 +15,7 @@ import psutil
 
 from polarmesh.monitor.sources.counters import Rate
 from polarmesh.monitor.sources.device import Reading, Sensor, UnsupportedError, Value, gauge
-from polarmesh.monitor.sources.machine import listing, read_number, read_text
+from polarmesh.monitor.sources.machine import entries, read_number, read_text
 
 _CLOCKS_PER_SAMPLE = 2
 # Without cpufreq, psutil has the kernel describe every processor in full.
@@ -53,7 +53,7 @@ def clock(cpus: Path) -> Sensor:
 def idle_states(cpus: Path) -> Iterator[Sensor]:
     """For each idle state, how often the cores entered it and their share of time in it."""
     cores = [
-        [_State(folder) for folder in listing(cpuidle, r"state\d+")]
+        [_State(folder) for folder in entries(cpuidle, r"state\d+")]
         for cpuidle in _online(cpus, "cpuidle")
     ]
     if cores := [states for states in cores if states]:
@@ -113,16 +113,13 @@ class _IdleStates:
 def _online(cpus: Path, entry: str) -> list[Path]:
     return [
         cpu / entry
-        for cpu in listing(cpus, r"cpu\d+")
+        for cpu in entries(cpus, r"cpu\d+")
         if (cpu / entry).exists() and read_text(cpu / "online") != "0"
     ]
 
 
 def _clock_by_psutil() -> float:
-    try:
-        clocks = psutil.cpu_freq()
-    except (AttributeError, NotImplementedError, OSError, RuntimeError) as error:
-        raise UnsupportedError("psutil knows no clock here") from error
-    if clocks is None or not clocks.current:
-        raise UnsupportedError("psutil knows no clock here")
-    return float(clocks.current)
+    with contextlib.suppress(AttributeError, NotImplementedError, OSError, RuntimeError):
+        if (clocks := psutil.cpu_freq()) and clocks.current:
+            return float(clocks.current)
+    raise UnsupportedError("psutil knows no clock here")

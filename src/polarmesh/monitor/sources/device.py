@@ -42,7 +42,7 @@ def gauge(metric: str, read: Callable[[], Value], period: float = 0.0) -> Sensor
     return Sensor((metric,), lambda: {metric: read()}, period)
 
 
-class Device(ABC):
+class LiveDevice(ABC):
     """A CPU or GPU that this process sees; the attributes are those of `model.DeviceInfo`.
 
     Only the rank that samples a device asks for its facts and sensors.

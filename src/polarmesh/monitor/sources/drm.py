@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polarmesh.monitor.sources.device import SELDOM, Facts, Sensor, UnsupportedError, gauge
-from polarmesh.monitor.sources.machine import Machine, listing, read_number, read_text
+from polarmesh.monitor.sources.machine import Machine, entries, read_number, read_text
 
 # By gigatransfers a second.
 _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
@@ -28,9 +28,9 @@ class Card:
 def cards(machine: Machine, vendor: int) -> list[Card]:
     """One vendor's cards in the order of the bus, less those that a container or cgroup denies."""
     found = []
-    for folder in listing(machine.sys / "class/drm", r"card\d+"):
+    for folder in entries(machine.sys / "class/drm", r"card\d+"):
         device = (folder / "device").resolve()
-        nodes = [machine.root / "dev/dri" / n.name for n in listing(device / "drm", r"renderD\d+")]
+        nodes = [machine.root / "dev/dri" / n.name for n in entries(device / "drm", r"renderD\d+")]
         allowed = all(os.access(node, os.R_OK | os.W_OK) for node in nodes)
         if read_text(device / "vendor") == f"{vendor:#06x}" and allowed:
             found.append(Card(folder, device))

@@ -3,17 +3,17 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from polarmesh.monitor.sources.machine import listing, read_text
+from polarmesh.monitor.sources.machine import entries, read_text
 
 
 def chips(folder: Path, drivers: Collection[str]) -> list[Path]:
     """The chips under `folder` that one of `drivers` runs."""
-    return [chip for chip in listing(folder, r"hwmon\d+") if read_text(chip / "name") in drivers]
+    return [chip for chip in entries(folder, r"hwmon\d+") if read_text(chip / "name") in drivers]
 
 
 def channels(chip: Path, kind: str, label: str) -> list[Path]:
     """The inputs of a `kind`, such as "temp", whose label starts with `label`."""
-    inputs = listing(chip, rf"{kind}\d+_input")
+    inputs = entries(chip, rf"{kind}\d+_input")
     return [path for path in inputs if read_text(sibling(path, "label")).startswith(label)]
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from polarmesh.monitor.notices import describe
 from polarmesh.monitor.sources import intel_sysfs, intel_zes, visibility
-from polarmesh.monitor.sources.device import Device
+from polarmesh.monitor.sources.device import LiveDevice
 from polarmesh.monitor.sources.machine import Machine
 
 
-def find(machine: Machine) -> list[Device]:
+def find(machine: Machine) -> list[LiveDevice]:
     """The cards of which ZE_AFFINITY_MASK leaves any tile."""
     in_sysfs = intel_sysfs.gpus(machine)
     if not in_sysfs:

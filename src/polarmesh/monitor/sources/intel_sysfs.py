@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from polarmesh.monitor.metrics import THROTTLED
 from polarmesh.monitor.sources import drm, hwmon
 from polarmesh.monitor.sources.counters import energy_and_power
-from polarmesh.monitor.sources.device import Device, Facts, Sensor, gauge
-from polarmesh.monitor.sources.machine import Machine, listing, read_number, read_text
+from polarmesh.monitor.sources.device import Facts, LiveDevice, Sensor, gauge
+from polarmesh.monitor.sources.machine import Machine, entries, read_number, read_text
 
 _VENDOR = 0x8086
 
@@ -21,7 +21,7 @@ def _is_integrated(card: drm.Card) -> bool:
     return card.address == "0000:00:02.0"
 
 
-class SysfsGpu(Device):
+class SysfsGpu(LiveDevice):
     """Level Zero's `index`-th card."""
 
     def __init__(self, card: drm.Card, index: int, machine: Machine) -> None:
@@ -33,11 +33,11 @@ class SysfsGpu(Device):
         self.identification = f"gpu_intel_device_{index}"
         self.uuid = f"PCI-{card.address}"
         if (xe := card.device / "tile0/gt0/freq0").is_dir():
-            self.tiles = len(listing(card.device, r"tile\d+"))
+            self.tiles = len(entries(card.device, r"tile\d+"))
             clocks = [xe / f"{name}_freq" for name in ("act", "rpn", "rp0")]
             self._throttle = xe / "throttle/status"
         else:
-            self.tiles = 1 if _is_integrated(card) else len(listing(card.folder / "gt", r"gt\d+"))
+            self.tiles = 1 if _is_integrated(card) else len(entries(card.folder / "gt", r"gt\d+"))
             clocks = [card.folder / f"gt_{name}_freq_mhz" for name in ("act", "RPn", "RP0")]
             self._throttle = card.folder / "gt/gt0/throttle_reason_status"
         self._clock, self._lowest_clock, self._highest_clock = clocks
@@ -47,7 +47,7 @@ class SysfsGpu(Device):
         chip = self._chip
 
         def limit(item: str) -> float | None:
-            return read_number(listing(chip, rf"power\d+_{item}")[0]) / 1e6 or None
+            return read_number(entries(chip, rf"power\d+_{item}")[0]) / 1e6 or None
 
         return {
             "name": lambda: f"Intel GPU {read_text(self._device / 'device')}",
@@ -61,7 +61,7 @@ class SysfsGpu(Device):
                 "average" if hwmon.channel(chip, "energy", "") else None
             ),
             **drm.link_facts(self._device),
-            "num_fans": lambda: len(listing(chip, r"fan\d+_input")) or None,
+            "num_fans": lambda: len(entries(chip, r"fan\d+_input")) or None,
         }
 
     def sensors(self, categories: frozenset[str]) -> Iterator[Sensor]:

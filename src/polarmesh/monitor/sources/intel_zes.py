@@ -12,8 +12,8 @@ from polarmesh.monitor.metrics import THROTTLE_BITS, THROTTLE_TEXT, THROTTLED, U
 from polarmesh.monitor.sources import drm
 from polarmesh.monitor.sources.counters import Rate, energy_and_power
 from polarmesh.monitor.sources.device import (
-    Device,
     Facts,
+    LiveDevice,
     Reading,
     Sensor,
     UnsupportedError,
@@ -88,7 +88,7 @@ def gpus(machine: Machine) -> list["ZesGpu"]:
     return [ZesGpu(sysman, handle, index, machine) for index, handle in enumerate(handles)]
 
 
-class ZesGpu(Device):
+class ZesGpu(LiveDevice):
     """Level Zero's `index`-th card, with all its tiles."""
 
     def __init__(self, sysman: _Sysman, handle: Any, index: int, machine: Machine) -> None:
@@ -148,9 +148,9 @@ class ZesGpu(Device):
                 yield gauge(metric, partial(self._degrees, thermometers))
 
     def _parts(self, kind: str) -> list[_Part]:
-        listing, handle_kind, describe = _PARTS[kind]
+        entries, handle_kind, describe = _PARTS[kind]
         try:
-            handles = self._sysman.handles(f"zesDeviceEnum{listing}", handle_kind, self._handle)
+            handles = self._sysman.handles(f"zesDeviceEnum{entries}", handle_kind, self._handle)
             return [(h, self._sysman.get(describe, h, f"{kind}_properties")) for h in handles]
         except UnsupportedError:
             return []

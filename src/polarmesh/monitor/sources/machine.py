@@ -38,7 +38,7 @@ class Machine:
         self.cleanup = contextlib.ExitStack()
 
     def watch(self, path: Path, size: int = 64) -> Callable[[], bytes]:
-        """A reader of up to `size` bytes of `path`, which stays open from its first use.
+        """A function that reads up to `size` bytes of `path`, which stays open from its first use.
 
         Every system call hands the interpreter's lock back and forth with the job's own thread,
         so a reading is one call, where `open` and `read` would make six.
@@ -60,7 +60,7 @@ class Machine:
         return read
 
     def watch_number(self, path: Path, scale: float = 1.0) -> Callable[[], float]:
-        """A reader of the whole number in `path`, times `scale`."""
+        """A function that gives the whole number in `path`, times `scale`."""
         read = self.watch(path)
         return lambda: int(read()) * scale
 
@@ -82,7 +82,7 @@ def read_text(path: Path) -> str:
         return ""
 
 
-def listing(folder: Path, pattern: str) -> list[Path]:
+def entries(folder: Path, pattern: str) -> list[Path]:
     """The entries whose whole name matches a regular expression, with `cpu2` before `cpu10`."""
     try:
         names = [name for name in os.listdir(folder) if re.fullmatch(pattern, name)]

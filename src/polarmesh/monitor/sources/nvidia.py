@@ -5,12 +5,12 @@ import importlib
 from typing import Any
 
 from polarmesh.monitor.sources import cuda_order, visibility
-from polarmesh.monitor.sources.device import Device
+from polarmesh.monitor.sources.device import LiveDevice
 from polarmesh.monitor.sources.machine import Machine
 from polarmesh.monitor.sources.nvidia_gpu import NvidiaGpu
 
 
-def find(machine: Machine) -> list[Device]:
+def find(machine: Machine) -> list[LiveDevice]:
     """The GPUs in CUDA_VISIBLE_DEVICES. A MIG slice has no sensors, so it stands for its card."""
     setting = machine.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is not None and not setting.strip():

@@ -11,7 +11,7 @@ from typing import Any
 
 from polarmesh.monitor.metrics import ENERGY, POWER, THROTTLE_BITS, THROTTLE_TEXT, UTILIZATION
 from polarmesh.monitor.sources import nvidia_gpm
-from polarmesh.monitor.sources.device import SELDOM, Device, Facts, Reading, Sensor, gauge
+from polarmesh.monitor.sources.device import SELDOM, Facts, LiveDevice, Reading, Sensor, gauge
 from polarmesh.monitor.sources.machine import Machine
 
 _ARCHITECTURES = dict(
@@ -45,7 +45,7 @@ _FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal"
 _UNKNOWN_PERFORMANCE_STATE = 32
 
 
-class NvidiaGpu(Device):
+class NvidiaGpu(LiveDevice):
     """The GPU that NVML and nvidia-smi number `index`."""
 
     def __init__(self, nvml: Any, index: int, machine: Machine) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from polarmesh.monitor.sources import hwmon
 from polarmesh.monitor.sources.counters import energy_and_power, power_of, unwrapped
 from polarmesh.monitor.sources.device import Sensor
-from polarmesh.monitor.sources.machine import Machine, listing, read_number, read_text
+from polarmesh.monitor.sources.machine import Machine, entries, read_number, read_text
 
 _PARTS = {"core": "core_power", "dram": "dram_power"}
 
@@ -38,7 +38,7 @@ class Zone:
 
 def zones(machine: Machine) -> list[Zone]:
     """The zones at the top: packages, or their dies, and the platform."""
-    folders = listing(machine.sys / "class/powercap", r"intel-rapl:\d+")
+    folders = entries(machine.sys / "class/powercap", r"intel-rapl:\d+")
     return [Zone(folder, read_text(folder / "name")) for folder in folders]
 
 
@@ -75,7 +75,7 @@ def sensors(machine: Machine) -> Iterator[Sensor]:
     inner = [
         Zone(folder, read_text(folder / "name"))
         for package in packages
-        for folder in listing(package.folder, rf"{re.escape(package.folder.name)}:\d+")
+        for folder in entries(package.folder, rf"{re.escape(package.folder.name)}:\d+")
     ]
     for name, metric in _PARTS.items():
         if parts := [zone for zone in inner if zone.name == name]:

@@ -1,7 +1,6 @@
-"""A sampler's side of its job. This one works alone; subclasses meet the other ranks."""
+"""The coordinator of a sampler that works alone. Its subclasses involve the other ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from polarmesh.launch import Launch, detect
@@ -9,21 +8,12 @@ from polarmesh.monitor.notices import Notices
 from polarmesh.monitor.recording.recorder import Recorder
 
 
-@dataclass(frozen=True)
-class Offer:
-    """What a rank brings: its host, its mode, and the UUIDs of the devices that it sees."""
-
-    host: str
-    mode: str
-    uuids: Sequence[str]
-
-
-class Team:
+class Coordinator:
     """A process that talks to no other. Under a launcher, it still records as its own rank.
 
     Attributes:
         run: What tells this run's files from others', if the ranks could agree on it.
-        speaks_for_job: Whether this rank writes the files that hold every rank.
+        is_root: Whether this rank writes the files that hold every rank.
     """
 
     def __init__(self) -> None:
@@ -33,22 +23,20 @@ class Team:
             self.launch = Launch()
         self.rank, self.size = self.launch.rank, self.launch.size
         self.run: str | None = None
-        self.speaks_for_job = True
+        self.is_root = True
 
-    def share_out(self, offer: Offer, notices: Notices) -> Sequence[str]:
-        """The UUIDs that this rank is to sample."""
-        return offer.uuids
+    def assign(self, host: str, mode: str, uuids: list[str], notices: Notices) -> list[str]:
+        """Of the `uuids` that this rank sees, those that it is to sample."""
+        return uuids
 
     def clock_offset(self) -> float | None:
-        """Meet, and return what turns `time.monotonic()` into rank 0's Unix time, if known."""
+        """What turns `time.monotonic()` into rank 0's Unix time, if known."""
         return None
 
     def confirm(self, error: Exception | None) -> None:
-        """Meet, and raise on every rank if any could not begin to record."""
-        if error is not None:
-            raise error
+        """Raise on the other ranks if any rank has an `error`, and so cannot record."""
 
-    def part(self, failed: bool) -> None:
+    def finish(self, failed: bool) -> None:
         """Wait until every rank's work is over. A rank that has `failed` waits for none."""
 
     def exchange(self, recorder: Recorder) -> Sequence[Path | bytes]:
@@ -56,4 +44,4 @@ class Team:
         return []
 
     def close(self) -> None:
-        """Release what the team holds."""
+        """Release what it holds."""

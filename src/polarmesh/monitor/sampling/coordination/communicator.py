@@ -1,25 +1,20 @@
 """A channel over a polarmesh Communicator, whose owner has already imported torch."""
 
-import struct
 import sys
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from polarmesh.errors import CommunicationError
-from polarmesh.monitor.sampling.coordination.channel import Channel
 from polarmesh.monitor.sampling.coordination.mpi import MpiChannel
 
-_RANK = struct.Struct("<q")
 
-
-def open_channel(comm: Any, timeout: float) -> Channel:
+def open_channel(comm: Any, timeout: float) -> "Channel":
     """A channel apart from `comm` where that is cheap, so that any rank can leave it unharmed.
 
     That is MPI's if it runs, else a second Gloo group. A second NCCL communicator would take GPU
     memory from the job, so there the calls are made on `comm` itself.
     """
     shared = TensorChannel(comm, owned=False)
-    places = [_RANK.unpack(part)[0] for part in shared.gather(_RANK.pack(_place_in_mpi()))]
+    places = list(map(int, shared.gather(b"%20d" % _place_in_mpi())))
     if min(places) >= 0 and len(set(places)) == comm.size:
         world = sys.modules["mpi4py.MPI"].COMM_WORLD
         everyone = world.Get_group()
@@ -40,7 +35,7 @@ def _place_in_mpi() -> int:
 
 
 class TensorChannel:
-    """See `channel.Channel`. It closes `comm` if that is `owned`."""
+    """The few collectives that samplers need. It closes `comm` if that is `owned`."""
 
     def __init__(self, comm: Any, owned: bool) -> None:
         self._comm, self._owned = comm, owned
@@ -48,29 +43,25 @@ class TensorChannel:
         self._device = "cpu" if comm.backend in ("gloo", "mpi") else comm.device
 
     def gather(self, data: bytes) -> list[bytes]:
-        """Every rank's `data`."""
+        """Every rank's `data`, which are equally long."""
         joined, width = _bytes(self._comm.all_gather(self._tensor(data))), len(data)
         return [joined[rank * width : (rank + 1) * width] for rank in range(self._comm.size)]
 
-    def pass_to_first(self, data: bytes, lengths: Sequence[int]) -> list[bytes]:
-        """On rank 0, the other ranks' `data`."""
-        if self._comm.rank:
-            if data:
-                self._comm.send(self._tensor(data), 0)
-            return []
-        return [
-            _bytes(self._comm.recv(self._tensor(bytes(length)), rank))
-            for rank, length in enumerate(lengths)
-            if rank and length
-        ]
+    def send(self, data: bytes) -> None:
+        """Send to rank 0."""
+        self._comm.send(self._tensor(data), 0)
 
-    def meet(self) -> bool:
+    def receive(self, length: int, rank: int) -> bytes:
+        """On rank 0, take what `rank` sends."""
+        return _bytes(self._comm.recv(self._tensor(bytes(length)), rank))
+
+    def barrier(self) -> bool:
         """This raises if a rank has left."""
         self._comm.barrier()
         return True
 
     def leave(self) -> None:
-        """Closing as after an exception hangs up, which wakes every rank that waits."""
+        """Close as after an exception, which wakes every rank that waits."""
         if self._owned:
             reason = CommunicationError("this rank's sampler has left")
             self._comm.__exit__(type(reason), reason, None)
@@ -82,6 +73,9 @@ class TensorChannel:
 
     def _tensor(self, data: bytes) -> Any:
         return self._torch.frombuffer(bytearray(data), dtype=self._torch.uint8).to(self._device)
+
+
+Channel: TypeAlias = MpiChannel | TensorChannel
 
 
 def _bytes(tensor: Any) -> bytes:

@@ -10,11 +10,11 @@ import hashlib
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from polarmesh.monitor.notices import Notices
-from polarmesh.monitor.sampling.coordination.base import Offer, Team
+from polarmesh.monitor.sampling.coordination.base import Coordinator
 from polarmesh.monitor.sources.machine import read_text
 
 FILE_NAME = ".polarmesh-locks"
@@ -23,7 +23,7 @@ ARRIVAL_SECONDS = 20.0
 _POLL_SECONDS = 0.02
 
 
-class LockTeam(Team):
+class LockCoordinator(Coordinator):
     """The ranks of a host start together and end together, and the lowest samples a device."""
 
     def __init__(self, directory: Path, interrupted: Callable[[], bool]) -> None:
@@ -35,11 +35,11 @@ class LockTeam(Team):
         self._me = self.launch.local_rank
         self._others = [rank for rank in range(self.launch.local_size) if rank != self._me]
 
-    def share_out(self, offer: Offer, notices: Notices) -> Sequence[str]:
+    def assign(self, host: str, mode: str, uuids: list[str], notices: Notices) -> list[str]:
         """Where locks fail, every rank samples all that it sees. Totals still count it once."""
         if not self._others:
-            return offer.uuids
-        devices = {uuid: f"sees {offer.host} {uuid}" for uuid in offer.uuids}
+            return uuids
+        devices = {uuid: f"sees {host} {uuid}" for uuid in uuids}
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self._directory / FILE_NAME, os.O_RDWR | os.O_CREAT, 0o666)
@@ -49,22 +49,22 @@ class LockTeam(Team):
             missing = self._others
             while missing := [rank for rank in missing if not self._held("arrived", rank)]:
                 if time.monotonic() > deadline:
-                    notices.note(f"Local ranks {missing} of {offer.host} did not start in time.")
+                    notices.note(f"Local ranks {missing} of {host} did not start in time.")
                     break
                 time.sleep(_POLL_SECONDS)
-            lower = range(self._me if offer.mode == "whole_node" else 0)
+            lower = range(self._me if mode == "whole_node" else 0)
             mine = [u for u, seen in devices.items() if not any(self._held(seen, r) for r in lower)]
             self._release("starting")
         except OSError as error:
             self.close()
             notices.note(
-                f"The ranks of {offer.host} could not share out its devices through a lock on "
+                f"The ranks of {host} could not divide its devices through a lock on "
                 f"{self._directory / FILE_NAME}: {error.strerror}. Each samples all that it sees."
             )
-            return offer.uuids
+            return uuids
         return mine
 
-    def part(self, failed: bool) -> None:
+    def finish(self, failed: bool) -> None:
         """Go on sampling until the other ranks' programs end. A failure is reported at once."""
         if self._descriptor is None:
             return

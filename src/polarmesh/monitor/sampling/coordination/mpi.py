@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
-_VERDICT_TAG, _DATA_TAG = 1, 2
+_STATUS_TAG, _DATA_TAG = 1, 2
 _STAYED, _LEFT = b"\1", b"\0"
 _PIECE = 2**30  # MPI counts in 32 bits
 
@@ -16,13 +16,13 @@ _abandoned: list[object] = []
 
 
 class MpiChannel:
-    """See `channel.Channel`. It owns `comm`."""
+    """The few collectives that samplers need. It owns `comm`."""
 
     def __init__(self, comm: Any, timeout: float) -> None:
         self._comm, self._timeout = comm, timeout
         self._rank, self._size = comm.Get_rank(), comm.Get_size()
         self._mpi: Any = sys.modules["mpi4py.MPI"]
-        self._has_spoken = False
+        self._status_sent = False
         comm.Set_errhandler(self._mpi.ERRORS_RETURN)
 
     @classmethod
@@ -33,61 +33,58 @@ class MpiChannel:
         return cls(copy, timeout)
 
     def gather(self, data: bytes) -> list[bytes]:
-        """Every rank's `data`."""
+        """Every rank's `data`, which are equally long."""
         joined, width = bytearray(len(data) * self._size), len(data)
         byte = self._mpi.BYTE
         _wait([self._comm.Iallgather([data, byte], [joined, byte])], (data, joined), self._timeout)
         return [bytes(joined[rank * width : (rank + 1) * width]) for rank in range(self._size)]
 
-    def pass_to_first(self, data: bytes, lengths: Sequence[int]) -> list[bytes]:
-        """On rank 0, the other ranks' `data`."""
-        if self._rank:
-            self._move(self._comm.Isend, memoryview(data), 0)
-            return []
-        parts = []
-        for rank, length in enumerate(lengths):
-            if rank and length:
-                self._move(self._comm.Irecv, room := memoryview(bytearray(length)), rank)
-                parts.append(bytes(room))
-        return parts
+    def send(self, data: bytes) -> None:
+        """Send to rank 0."""
+        self._move(self._comm.Isend, memoryview(data), 0)
 
-    def meet(self) -> bool:
-        """Each rank tells rank 0, which answers all once it has heard from all.
+    def receive(self, length: int, rank: int) -> bytes:
+        """On rank 0, take what `rank` sends."""
+        self._move(self._comm.Irecv, room := memoryview(bytearray(length)), rank)
+        return bytes(room)
 
-        A barrier would need the part of a rank that has left. One-byte messages go out at once.
+    def barrier(self) -> bool:
+        """Whether no rank has left. Each tells rank 0, which answers once it has heard from all.
+
+        MPI's barrier would need a rank that has left. One-byte messages go out at once.
         """
         if self._mpi.Is_finalized():
             raise CommunicationError("MPI was finalised before the sampler stopped")
         if self._rank:
-            self._speak([0], _STAYED)
-            return self._hear([0]) == [_STAYED]
+            self._send_status([0], _STAYED)
+            return self._receive_status([0]) == [_STAYED]
         others = range(1, self._size)
-        stayed = [rank for rank, word in enumerate(self._hear(others), 1) if word == _STAYED]
-        self._speak(stayed, _STAYED if len(stayed) == len(others) else _LEFT)
+        stayed = [r for r, s in enumerate(self._receive_status(others), 1) if s == _STAYED]
+        self._send_status(stayed, _STAYED if len(stayed) == len(others) else _LEFT)
         return len(stayed) == len(others)
 
     def leave(self) -> None:
         """The communicator is not freed: a later one could then receive its stray messages."""
-        if not self._has_spoken and not self._mpi.Is_finalized():
-            self._speak([0] if self._rank else range(1, self._size), _LEFT)
+        if not self._status_sent and not self._mpi.Is_finalized():
+            self._send_status([0] if self._rank else range(1, self._size), _LEFT)
 
     def close(self) -> None:
         """Free the communicator."""
         self._comm.Free()
 
-    def _speak(self, ranks: Sequence[int], word: bytes) -> None:
-        self._has_spoken = True
+    def _send_status(self, ranks: Sequence[int], status: bytes) -> None:
+        self._status_sent = True
         for rank in ranks:
-            self._comm.Isend([word, self._mpi.BYTE], rank, _VERDICT_TAG).Free()
+            self._comm.Isend([status, self._mpi.BYTE], rank, _STATUS_TAG).Free()
 
-    def _hear(self, ranks: Sequence[int]) -> list[bytes]:
-        words = [bytearray(1) for _ in ranks]
+    def _receive_status(self, ranks: Sequence[int]) -> list[bytes]:
+        statuses = [bytearray(1) for _ in ranks]
         requests = [
-            self._comm.Irecv([word, self._mpi.BYTE], rank, _VERDICT_TAG)
-            for word, rank in zip(words, ranks, strict=True)
+            self._comm.Irecv([status, self._mpi.BYTE], rank, _STATUS_TAG)
+            for status, rank in zip(statuses, ranks, strict=True)
         ]
-        _wait(requests, words, self._timeout)
-        return [bytes(word) for word in words]
+        _wait(requests, statuses, self._timeout)
+        return [bytes(status) for status in statuses]
 
     def _move(self, start: Any, data: memoryview, peer: int) -> None:
         pieces = [data[at : at + _PIECE] for at in range(0, len(data), _PIECE)]

@@ -1,0 +1,83 @@
+"""The figures of a device, a region and a job."""
+
+from dataclasses import dataclass
+
+MIXED = "mixed"
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of a device, a region or the job, pauses left out. None means "not measured", never 0.
+
+    Attributes:
+        energy_source: "counter", "integrated" (from power) or "mixed".
+        integrated_joules: The part of the energy that came from integrating power.
+        peak_power_watts: Over several devices, the peak of their sum.
+        utilization_percent: Over several devices, the mean of the GPUs, or without any the CPUs.
+        peak_memory_bytes: Over several devices, that of the fullest GPU, or without any the CPU.
+        throttled_seconds: Over several devices, that of the one throttled longest.
+    """
+
+    seconds: float
+    energy_joules: float | None
+    energy_source: str | None
+    integrated_joules: float | None
+    mean_power_watts: float | None
+    peak_power_watts: float | None
+    utilization_percent: float | None
+    peak_memory_bytes: int | None
+    throttled_seconds: float | None
+
+
+@dataclass(frozen=True)
+class DeviceSummary(Figures):
+    """A device. `energy_coverage` is the share of its seconds for which energy was measured."""
+
+    label: str
+    name: str | None
+    host: str
+    uuid: str
+    identification: str
+    ranks: list[int]
+    energy_coverage: float
+    idle: bool
+
+
+@dataclass(frozen=True)
+class RegionSummary(Figures):
+    """A region, with those inside it. A device counts while any rank on its host is in it.
+
+    Attributes:
+        name: The names in `path`, outermost first, joined by "/".
+        calls: The passes through it of the rank that made most.
+        energy_by_device: Joules by label.
+    """
+
+    name: str
+    path: list[str]
+    calls: int
+    energy_by_device: dict[str, float]
+
+
+@dataclass(frozen=True)
+class JobFigures:
+    """All that a report says.
+
+    Attributes:
+        complete: False if a rank was still running, or ended without being stopped.
+        idle_devices: Labels of the GPUs with a mean utilisation under 5%.
+        throttled_devices: Labels, the longest throttled first.
+    """
+
+    title: str
+    started: str
+    complete: bool
+    ranks: int
+    hosts: int
+    paused_seconds: float
+    job: Figures
+    devices: list[DeviceSummary]
+    regions: list[RegionSummary]
+    idle_devices: list[str]
+    throttled_devices: list[str]
+    notes: list[str]
