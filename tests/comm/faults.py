@@ -95,7 +95,7 @@ def survivable(*faults):
 
 
 def uncaught_exception():
-    comm = start(LONG, None)  # no `with`, and a call that has no gate on MPI
+    comm = start(LONG, None)  # no `with`, and a call that has no polled barrier on MPI
     if IS_CULPRIT:
         raise ZeroDivisionError("the culprit's own error")
     perform(comm, "recv")
@@ -141,10 +141,10 @@ def deadlock(operation):
 
 
 def frozen_mid_transfer():
-    """The culprit stops once it is past the gate, where the others are inside MPI."""
+    """The culprit stops once it is past the polled barrier, where the others are inside MPI."""
     with start(SHORT, False) as comm:
         if IS_CULPRIT:
-            comm._transport._pass_gate()
+            comm._transport._polled_barrier()
             threading.Event().wait()
         perform(comm, "all_reduce")
 

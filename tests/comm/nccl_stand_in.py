@@ -9,6 +9,7 @@ import ctypes
 import os
 import tempfile
 import traceback
+import types
 
 import torch
 import torch.distributed as dist
@@ -17,9 +18,10 @@ from polarmesh.comm import startup
 from polarmesh.comm.backends.nccl import transport as nccl
 from polarmesh.comm.backends.probes import Probe
 from polarmesh.comm.backends.process_group import GlooTransport
+from polarmesh.comm.bootstrap import selection
 from polarmesh.comm.transport import CPU, Subgroup
 from polarmesh.errors import CommunicationError
-from polarmesh.native.nccl import PROTOTYPES, DataType, Nccl, ReduceOp, Result
+from polarmesh.native.nccl import PROTOTYPES, DataType, ReduceOp, Result
 
 
 class Event:
@@ -75,7 +77,7 @@ class Streams:
     def is_finished(self, event):
         return event.query()
 
-    def adopt_thread(self):
+    def bind_thread(self):
         pass
 
 
@@ -248,8 +250,9 @@ class Library:
 def install(patch=setattr):
     """Make `pm.init("nccl")` use the stand-in, on CPU tensors."""
     library = Library()
-    patch(nccl, "Nccl", lambda: Nccl(library))
+    patch(nccl, "load", lambda spec: types.SimpleNamespace(cdll=library))
     patch(nccl, "CudaStreams", Streams)
     patch(startup, "probe", lambda name: Probe(True))
+    patch(selection, "probe", lambda name: Probe(True))
     patch(startup, "_pick_device", lambda *_: CPU)
     return library

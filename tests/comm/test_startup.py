@@ -14,7 +14,7 @@ import polarmesh as pm
 from polarmesh.comm import probe
 from polarmesh.comm.agreement import name_ranks
 from polarmesh.comm.bootstrap.rendezvous import first_host
-from polarmesh.comm.startup import Member, choose
+from polarmesh.comm.bootstrap.selection import RankInfo, choose
 
 JOINING = Path(__file__).with_name("joining.py")
 
@@ -146,7 +146,7 @@ def test_alone():
 
 
 def members(*places, problem=""):
-    return [Member("", host, gpu, host, problem) for host, gpu in places]
+    return [RankInfo("", host, gpu, host, problem) for host, gpu in places]
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,8 @@ def test_config_stops_short_of_the_next_field(header):
 
 def test_the_library_has_every_symbol_and_its_headers_version(library, header):
     assert library.all_to_all is not None
-    assert library.version() == int(macro(header, "NCCL_VERSION_CODE"))
+    assert library.ncclGetVersion(ctypes.byref(code := ctypes.c_int())) == 0
+    assert code.value == int(macro(header, "NCCL_VERSION_CODE"))
 
 
 def test_unique_ids_keep_their_nuls(library):

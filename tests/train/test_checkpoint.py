@@ -58,7 +58,7 @@ def test_every_flipped_byte_and_every_cut_is_noticed(path):
     ],
 )
 def test_whole_files_that_are_not_this_format(path, contents, message):
-    path.write_bytes(checkpoint.sealed(contents))
+    path.write_bytes(checkpoint.with_checksum(contents))
     with pytest.raises(ValueError, match=message):
         checkpoint.load(path)
 

@@ -194,7 +194,7 @@ def test_resuming_refuses_to_become_another_run(train, folder):
     for option in ("--optimizer adamw", "--preset small", "--lr 0.5", "--seed 1", "--batch-size 3"):
         train(f"--resume --out run {option}").check_refused(option.replace(" ", " is "))
     train("--resume --out run --steps 1").check_refused("at step 2 already")
-    with directory.claim(Path("run"), resume=True):
+    with directory.reserve(Path("run"), resume=True):
         train("--resume --out run --steps 3").check_refused("another run is using run")
     (folder / "text.txt").rename(folder / "moved.txt")
     train("--resume --out run").check_refused("text.txt, which is gone", "--text")

@@ -4,13 +4,13 @@ import itertools
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from polarmesh.bench.comm_peers import Binder, Call, libraries
+from polarmesh.bench.comm_peers import Binder, BoundCall, libraries
 from polarmesh.comm import Communicator, init
 
 COLLECTIVES = (
@@ -109,7 +109,7 @@ def run(
     with init(backend, check=check, device=device) as comm:
         if comm.size == 1 and "sendrecv" in collectives:
             raise ValueError("sendrecv needs two ranks: start it with torchrun or mpiexec")
-        home = comm.device if comm.backend == "nccl" else torch.device("cpu")
+        timed_on = comm.device if comm.backend == "nccl" else torch.device("cpu")
         with libraries(comm) as binders:
             for name in dict.fromkeys(collectives or COLLECTIVES):
                 if name == "sendrecv" and comm.size == 1:
@@ -117,10 +117,10 @@ def run(
                 width = getattr(torch, dtype).itemsize * (comm.size if name in _CHUNKED else 1)
                 counts = [0] if name == "barrier" else sorted({max(n // width, 1) for n in sizes})
                 for count in counts:
-                    rows += _Case(comm, name, count, dtype, home).measure(binders, rounds)
+                    rows += _Case(comm, name, count, dtype, timed_on).measure(binders, rounds)
     if comm.rank != 0:
         return None
-    where = torch.cuda.get_device_name(home) if home.type == "cuda" else "cpu"
+    where = torch.cuda.get_device_name(timed_on) if timed_on.type == "cuda" else "cpu"
     return Report(comm.backend, comm.size, where, check, rounds, str(torch.__version__), rows)
 
 
@@ -138,7 +138,7 @@ class _Case:
         self._source = torch.zeros(source_length, dtype=getattr(torch, dtype), device=device)
         in_place = target_length is None
         self._target = self._source if in_place else self._source.new_zeros(target_length or 0)
-        self._finish: Callable[[], None] = torch.cuda.synchronize if self._source.is_cuda else _idle
+        self._finish = torch.get_device_module(device).synchronize
 
     def measure(self, binders: dict[str, Binder], rounds: int) -> list[Row]:
         bound = {
@@ -176,7 +176,7 @@ class _Case:
             ratio=None if library == "polarmesh" else ratio,
         )
 
-    def _time(self, call: Call, repeats: int) -> tuple[float, float]:
+    def _time(self, call: BoundCall, repeats: int) -> tuple[float, float]:
         self._comm.barrier()
         call()  # untimed: it wakes the library's threads and lines the ranks up
         self._finish()
@@ -187,7 +187,7 @@ class _Case:
         self._finish()
         return (time.perf_counter() - started) / repeats, (issued - started) / repeats
 
-    def _warm_up(self, call: Call) -> int:
+    def _warm_up(self, call: BoundCall) -> int:
         """How many calls fill a round; the same number on every rank."""
         seconds = self._largest([self._time(call, 2)])[0, 0].item()
         return max(1, min(_MOST_CALLS_A_ROUND, int(_ROUND_SECONDS / seconds)))
@@ -196,7 +196,7 @@ class _Case:
         mine = torch.tensor(samples, dtype=torch.float64, device=self._source.device)
         return self._comm.all_reduce(mine, "max").cpu()
 
-    def _count_wrong(self, call: Call) -> int:
+    def _count_wrong(self, call: BoundCall) -> int:
         """Elements, over all ranks, that differ from what the collective should give."""
         self._target.fill_(-1)
         self._source.copy_(self._input(self._comm.rank))
@@ -228,7 +228,3 @@ class _Case:
         for peer in ranks:
             total += self._input(peer)
         return total[mine] if self._name == "reduce_scatter" else total
-
-
-def _idle() -> None:
-    """A call on the host has finished when it returns."""

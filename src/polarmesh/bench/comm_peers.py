@@ -17,12 +17,12 @@ from polarmesh.bench.torch_group import torch_group
 from polarmesh.comm import Communicator
 from polarmesh.comm.bootstrap import rendezvous
 
-Call = Callable[[], object]
+BoundCall = Callable[[], object]
 # Takes the collective's name, its input and its output; gives None if the library cannot do it.
-Binder = Callable[[str, Tensor, Tensor], Call | None]
+Binder = Callable[[str, Tensor, Tensor], BoundCall | None]
 
 
-def bind_polarmesh(comm: Communicator, name: str, source: Tensor, target: Tensor) -> Call:
+def bind_polarmesh(comm: Communicator, name: str, source: Tensor, target: Tensor) -> BoundCall:
     if name == "sendrecv":
         return _ring(comm, partial(comm.send, source), partial(comm.recv, target))
     if name == "barrier":
@@ -32,13 +32,13 @@ def bind_polarmesh(comm: Communicator, name: str, source: Tensor, target: Tensor
     return partial(getattr(comm, name), source, out=target)
 
 
-def bind_torch(comm: Communicator, name: str, source: Tensor, target: Tensor) -> Call:
+def bind_torch(comm: Communicator, name: str, source: Tensor, target: Tensor) -> BoundCall:
     dist: Any = torch.distributed
     # torch 2.13 renamed these two.
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     on_gpu = {"device_ids": [comm.device.index]} if comm.backend == "nccl" else {}
-    calls: dict[str, Call] = {
+    calls: dict[str, BoundCall] = {
         "all_reduce": partial(dist.all_reduce, source),
         "reduce": partial(dist.reduce, source, 0),
         "broadcast": partial(dist.broadcast, source, 0),
@@ -51,7 +51,7 @@ def bind_torch(comm: Communicator, name: str, source: Tensor, target: Tensor) ->
     return calls[name]
 
 
-def bind_mpi4py(comm: Communicator, name: str, source: Tensor, target: Tensor) -> Call | None:
+def bind_mpi4py(comm: Communicator, name: str, source: Tensor, target: Tensor) -> BoundCall | None:
     from mpi4py import MPI
 
     if source.dtype in (torch.float16, torch.bfloat16):
@@ -61,7 +61,7 @@ def bind_mpi4py(comm: Communicator, name: str, source: Tensor, target: Tensor) -
     world: Any = MPI.COMM_WORLD
     sent, received = source.numpy(), target.numpy()
     reduced = (MPI.IN_PLACE, sent) if comm.rank == 0 else (sent, None)
-    calls: dict[str, Call] = {
+    calls: dict[str, BoundCall] = {
         "all_reduce": partial(world.Allreduce, MPI.IN_PLACE, sent),
         "reduce": partial(world.Reduce, *reduced),
         "broadcast": partial(world.Bcast, sent),
@@ -74,7 +74,9 @@ def bind_mpi4py(comm: Communicator, name: str, source: Tensor, target: Tensor) -
     return calls[name]
 
 
-def _ring(comm: Communicator, send: Callable[[int], object], recv: Callable[[int], object]) -> Call:
+def _ring(
+    comm: Communicator, send: Callable[[int], object], recv: Callable[[int], object]
+) -> BoundCall:
     """Pass one message to the right, with blocking calls: even ranks send first."""
     steps = [partial(send, (comm.rank + 1) % comm.size), partial(recv, (comm.rank - 1) % comm.size)]
     first, second = reversed(steps) if comm.rank % 2 else steps

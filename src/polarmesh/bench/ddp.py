@@ -121,7 +121,7 @@ def _gradient_difference(
     """The relative distance between the two averages, from equal weights and in fp32."""
     for variant in (ours, theirs):
         variant.backward(windows, bf16=False)
-        _settle(comm)
+        _synchronize(comm)
     distance = (
         torch.dist(ours.gradient(), theirs.gradient()) / theirs.gradient().square().sum().sqrt()
     )
@@ -141,23 +141,23 @@ def _time(variants: list[_Variant], windows: Tensor, comm: Communicator, rounds:
     for variant in variants:
         for _ in range(_WARM_UP_STEPS):
             variant.step(windows, bf16)
-        _settle(comm)
+        _synchronize(comm)
     for index in range(rounds):
         first = index % len(variants)
         for variant in variants[first:] + variants[:first]:
             # Untimed, so that it meets the allocator and caches as its own last step left them.
             variant.step(windows, bf16)
-            _settle(comm)
+            _synchronize(comm)
             began = time.perf_counter()
             for _ in range(steps):
                 variant.step(windows, bf16)
             if windows.is_cuda:
                 torch.cuda.synchronize()
             variant.seconds.append((time.perf_counter() - began) / steps)
-            _settle(comm)
+            _synchronize(comm)
 
 
-def _settle(comm: Communicator) -> None:
+def _synchronize(comm: Communicator) -> None:
     """Let all ranks fall idle, so that two libraries never communicate at once."""
     if comm.device.type == "cuda":
         torch.cuda.synchronize()

@@ -5,6 +5,8 @@ import os
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
@@ -13,25 +15,17 @@ from polarmesh.comm.bootstrap import rendezvous
 from polarmesh.comm.control import gather_json
 
 
-class _CommunicatorMeeting:
-    def __init__(self, comm: Communicator) -> None:
-        self._comm, self.rank, self.size = comm, comm.rank, comm.size
-
-    def gather(self, text: str) -> list[str]:
-        return gather_json(self._comm, text)
-
-
 @contextlib.contextmanager
 def torch_group(comm: Communicator) -> Iterator[None]:
     """Set up torch's default process group: on NCCL if `comm` is, else on Gloo."""
-    meeting = _CommunicatorMeeting(comm)
-    on_one_host = len(set(meeting.gather(socket.gethostname()))) == 1
+    peers = SimpleNamespace(rank=comm.rank, size=comm.size, gather=partial(gather_json, comm))
+    on_one_host = len(set(peers.gather(socket.gethostname()))) == 1
     loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
     if on_one_host and loopback:  # where our own Gloo listens, and torch's would not
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
     dist.init_process_group(
         "nccl" if comm.backend == "nccl" else "gloo",
-        store=rendezvous.meet_through(meeting, on_one_host, comm.timeout).store,
+        store=rendezvous.open_store(peers, on_one_host, comm.timeout).store,
         rank=comm.rank,
         world_size=comm.size,
         timeout=timedelta(seconds=comm.timeout),

@@ -1,7 +1,6 @@
 """What every command shares when it prints."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -18,14 +17,5 @@ def console(*, stderr: bool = False) -> Console:
 
 def print_json(result: Mapping[str, object]) -> None:
     """Print one strict JSON object: NaN and infinity become null."""
-    print(json.dumps(_finite(result), indent=2), flush=True)
-
-
-def _finite(value: object) -> object:
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return value
+    finite = json.loads(json.dumps(dict(result)), parse_constant=lambda name: None)
+    print(json.dumps(finite, indent=2), flush=True)

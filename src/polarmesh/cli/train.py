@@ -105,10 +105,10 @@ def train(
     from polarmesh.train import run
 
     with run.connect(backend, device, timeout) as comm:
-        speaks = comm.rank == 0
-        with _progress(shown=speaks) as report:
+        prints = comm.rank == 0
+        with _progress(shown=prints) as report:
             summary = run.train(request, comm, report)
-        if speaks:
+        if prints:
             _print(summary, as_json=as_json)
         # A launcher ends every rank once one fails, so none leaves before rank 0 has printed.
         comm.barrier()

@@ -1,15 +1,14 @@
 """`check=True`: the ranks compare what they are about to do before any data moves."""
 
 import hashlib
-import json
 from typing import NamedTuple
 
 import torch
 
-from polarmesh.comm.transport import OFFER_TAG, REPLY_TAG, Transport, complete
+from polarmesh.comm.transport import RECEIVER_CHECK_TAG, SENDER_CHECK_TAG, Transport, complete
 from polarmesh.errors import CommunicationError
 
-_MESSAGE_NOTE_BYTES = 256
+_DESCRIPTION_BYTES = 256
 _MODULUS = 2**63
 
 
@@ -51,28 +50,30 @@ def agree(transport: Transport, call: Call) -> None:
     """Raise the same Disagreement on every rank unless all make the same call."""
     description = call.describe()
     # Sixteen bytes a rank settle the usual case; the details travel only to word an error.
-    rows = gather_ints(transport, [fingerprint(description), _imbalance(transport.rank, call)])
+    rows = transport.gather_integers([fingerprint(description), _imbalance(transport.rank, call)])
     if any(row[0] != rows[0][0] for row in rows):
-        raise Disagreement(_who_called_what(gather_text(transport, description)))
+        calls = by_rank(transport.gather(description), "called")
+        raise Disagreement(f"the ranks disagree: {calls}")
     if sum(row[1] for row in rows) % _MODULUS:
-        sizes = gather_ints(transport, [*(call.sent or ()), *(call.received or ())])
-        raise Disagreement(_who_expects_what(sizes))
+        sizes = transport.gather_integers([*(call.sent or ()), *(call.received or ())])
+        raise Disagreement(_describe_size_mismatch(sizes))
 
 
 def agree_on_message(transport: Transport, call: Call, peer: int) -> None:
     """Raise the same Disagreement at both ends unless a send and its recv match."""
     description = f"{call.dtype} of shape {tuple(call.shape)}"
-    if len(description) > _MESSAGE_NOTE_BYTES:
-        description = f"{description[: _MESSAGE_NOTE_BYTES - 32]}... #{fingerprint(description)}"
-    mine = _as_tensor(description.encode(), _MESSAGE_NOTE_BYTES, transport)
+    if len(description) > _DESCRIPTION_BYTES:
+        description = f"{description[: _DESCRIPTION_BYTES - 32]}... #{fingerprint(description)}"
+    padded = bytearray(description.encode().ljust(_DESCRIPTION_BYTES))
+    mine = torch.frombuffer(padded, dtype=torch.uint8).to(transport.device)
     theirs = torch.empty_like(mine)
     if call.name == "send":
-        complete(transport.send(mine, peer, OFFER_TAG, False))
-        complete(transport.recv(theirs, peer, REPLY_TAG, False))
+        complete(transport.send(mine, peer, SENDER_CHECK_TAG, False))
+        complete(transport.recv(theirs, peer, RECEIVER_CHECK_TAG, False))
     else:
-        complete(transport.recv(theirs, peer, OFFER_TAG, False))
-        complete(transport.send(mine, peer, REPLY_TAG, False))
-    other = _as_text(transport.to_host(theirs))
+        complete(transport.recv(theirs, peer, SENDER_CHECK_TAG, False))
+        complete(transport.send(mine, peer, RECEIVER_CHECK_TAG, False))
+    other = bytes(transport.to_host(theirs).tolist()).decode(errors="replace").rstrip()
     if other != description:
         ends = [(transport.rank, description), (peer, other)]
         (sender, sent), (receiver, expected) = ends if call.name == "send" else reversed(ends)
@@ -80,24 +81,6 @@ def agree_on_message(transport: Transport, call: Call, peer: int) -> None:
             f"send and recv disagree: rank {sender} sends {sent}, "
             f"but rank {receiver} expects {expected}"
         )
-
-
-def gather_ints(transport: Transport, values: list[int]) -> list[list[int]]:
-    """Each rank's equally long list."""
-    mine = torch.tensor(values, dtype=torch.int64, device=transport.device)
-    rows = mine.new_empty((transport.size, len(values)))
-    complete(transport.all_gather(mine, rows, False))
-    return transport.to_host(rows).tolist()
-
-
-def gather_text(transport: Transport, text: str) -> list[str]:
-    """Each rank's string. It travels as JSON, never as a pickle."""
-    encoded = json.dumps(text).encode()
-    longest = max(row[0] for row in gather_ints(transport, [len(encoded)]))
-    mine = _as_tensor(encoded, longest, transport)
-    rows = mine.new_empty((transport.size, longest))
-    complete(transport.all_gather(mine, rows, False))
-    return [json.loads(_as_text(row)) for row in transport.to_host(rows)]
 
 
 def fingerprint(value: object) -> int:
@@ -125,10 +108,6 @@ def by_rank(values: list[str], verb: str) -> str:
     return "; ".join(f"{name_ranks(ranks)} {verb} {value}" for value, ranks in ranks_of.items())
 
 
-def _who_called_what(descriptions: list[str]) -> str:
-    return f"the ranks disagree: {by_rank(descriptions, 'called')}"
-
-
 def _imbalance(rank: int, call: Call) -> int:
     """A number whose sum over the ranks is 0 when each expects what the others send it."""
     if call.sent is None or call.received is None:
@@ -138,7 +117,7 @@ def _imbalance(rank: int, call: Call) -> int:
     return (given - taken) % _MODULUS
 
 
-def _who_expects_what(sizes: list[list[int]]) -> str:
+def _describe_size_mismatch(sizes: list[list[int]]) -> str:
     ranks = range(len(sizes))
     faults = [
         f"rank {sender} sends {sent} rows to rank {receiver}, which expects {expected}"
@@ -147,11 +126,3 @@ def _who_expects_what(sizes: list[list[int]]) -> str:
         if (sent := sizes[sender][receiver]) != (expected := sizes[receiver][len(sizes) + sender])
     ]
     return f"the ranks disagree about all_to_all's sizes: {'; '.join(faults[:8])}"
-
-
-def _as_tensor(data: bytes, length: int, transport: Transport) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data.ljust(length)), dtype=torch.uint8).to(transport.device)
-
-
-def _as_text(row: torch.Tensor) -> str:
-    return bytes(row.tolist()).decode(errors="replace").rstrip()

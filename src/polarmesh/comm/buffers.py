@@ -7,6 +7,7 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
+from polarmesh._compat import has_own_memory
 from polarmesh.comm.transport import Transport
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -37,7 +38,7 @@ def _check_kind(tensor: object) -> None:
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout is not _STRIDED or tensor.is_nested:
         raise TypeError("only dense tensors can be communicated: convert sparse or nested ones")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not has_own_memory(tensor):
         raise TypeError(
             f"a {type(tensor).__name__} has no memory of its own to communicate: "
             "pass the plain tensor inside it, such as DTensor.to_local()"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import torch
 from torch import Tensor
 
-from polarmesh.comm.agreement import fingerprint, gather_ints
+from polarmesh.comm.agreement import fingerprint
 from polarmesh.comm.backends.process_group import borrow
 from polarmesh.comm.buffers import as_int, as_rank
 from polarmesh.comm.handle import Handle
@@ -272,7 +272,7 @@ class Communicator:
 
     def _split(self, mine: list[int]) -> "Communicator | None":
         control = self._runner.control
-        colors, keys, hosts, nonces = zip(*gather_ints(control, mine), strict=True)
+        colors, keys, hosts, nonces = zip(*control.gather_integers(mine), strict=True)
         subgroup = None
         if mine[0] >= 0:
             members = [rank for rank, color in enumerate(colors) if color == mine[0]]

@@ -1,11 +1,12 @@
 """Small values that the ranks exchange for the host to read."""
 
-import json
+from functools import partial
 from typing import Any
 
 import torch
 
 from polarmesh.comm.communicator import Communicator
+from polarmesh.comm.transport import gather_as_json
 
 
 def control_device(comm: Communicator) -> torch.device:
@@ -20,11 +21,6 @@ def gather_integers(comm: Communicator, values: list[int]) -> list[list[int]]:
 
 
 def gather_json(comm: Communicator, value: object) -> list[Any]:
-    """Every rank's `value`. It travels as JSON, so nothing from a peer is unpickled."""
-    encoded = json.dumps(value).encode()
-    if comm.size == 1:
-        return [json.loads(encoded)]
-    longest = max(length for (length,) in gather_integers(comm, [len(encoded)]))
-    mine = torch.frombuffer(bytearray(encoded.ljust(longest)), dtype=torch.uint8)
-    rows = comm.all_gather(mine.to(control_device(comm))).cpu().view(comm.size, longest)
-    return [json.loads(row.numpy().tobytes()) for row in rows]
+    """Every rank's `value`, as it comes back from JSON."""
+    exchange = partial(gather_integers, comm) if comm.size > 1 else lambda values: [values]
+    return gather_as_json(exchange, value)

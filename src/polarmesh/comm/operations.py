@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polarmesh.comm.agreement import Call, gather_ints
+from polarmesh.comm.agreement import Call
 from polarmesh.comm.buffers import (
     as_rank,
     as_sizes,
@@ -25,7 +25,7 @@ from polarmesh.comm.buffers import (
     write_back,
 )
 from polarmesh.comm.handle import Handle
-from polarmesh.comm.reductions import OPS, Reduction, meaningless, reductions
+from polarmesh.comm.reductions import OPS, Reduction, reductions, unsupported_op
 from polarmesh.comm.runner import Finish, Runner, Start
 from polarmesh.comm.transport import Work
 
@@ -58,7 +58,7 @@ class Operations:
                 buffer = reduction.scaled(buffer)
             if root is None or root == transport.rank:
                 check_writable(tensor)
-                finish = partial(_settle, reduction, buffer, values, None if usable else tensor)
+                finish = partial(_decode, reduction, buffer, values, None if usable else tensor)
         if not tensor.numel():
             return runner.run(call, None, (), None, tensor, async_op)
         if root is None:
@@ -77,7 +77,7 @@ class Operations:
         elif root == transport.rank:
             buffer, finish = staged(tensor, transport), None
         else:
-            buffer, finish = self._stand_in(tensor)
+            buffer, finish = self._staging_buffer(tensor)
         call = ("broadcast", tensor.dtype, tensor.shape, None, root)
         start = transport.broadcast if tensor.numel() else None
         return runner.run(call, start, (buffer, root), finish, tensor, async_op)
@@ -110,7 +110,7 @@ class Operations:
             source, values = reduction.scaled(reduction.encode(source.detach())), target.data
             if source.dtype != values.dtype:
                 target = source.new_empty(source.numel() // transport.size)
-            finish = partial(_settle, reduction, target.data, values, finish and result)
+            finish = partial(_decode, reduction, target.data, values, finish and result)
         start = transport.reduce_scatter if tensor.numel() else None
         return runner.run(call, start, (source, target, reduction.op), finish, result, async_op)
 
@@ -140,7 +140,7 @@ class Operations:
                 runner.reject(call, ValueError(problem))
         if received is None:
             runner.run((*call, None, None, sent), None, (), None, None, False)
-            everyone = runner.guarded("all_to_all", partial(gather_ints, runner.control, sent))
+            everyone = runner.guarded("all_to_all", partial(runner.control.gather_integers, sent))
             received = [sizes[transport.rank] for sizes in everyone]
         call = (*call, None, None, sent, received)
         if sent[transport.rank] != received[transport.rank]:
@@ -163,7 +163,7 @@ class Operations:
         if self._runner.stopped:
             self._runner.refuse_if_stopped("recv")
         usable = is_usable(tensor, self._transport)
-        buffer, finish = (tensor, None) if usable else self._stand_in(tensor)
+        buffer, finish = (tensor, None) if usable else self._staging_buffer(tensor)
         call = Call("recv", tensor.dtype, tensor.shape)
         return self._runner.message(call, buffer, self._peer(peer), finish, tensor, async_op)
 
@@ -186,9 +186,9 @@ class Operations:
             direct = self._transport.reaches(result)
         else:
             direct = is_usable(result, self._transport) and not overlaps(source, result)
-        return (result, None) if direct else self._stand_in(result)
+        return (result, None) if direct else self._staging_buffer(result)
 
-    def _stand_in(self, tensor: Tensor) -> tuple[Tensor, Finish]:
+    def _staging_buffer(self, tensor: Tensor) -> tuple[Tensor, Finish]:
         check_writable(tensor)
         buffer = blank_like(tensor, self._transport)
         return buffer, partial(write_back, tensor, buffer)
@@ -198,7 +198,7 @@ class Operations:
         if not isinstance(op, str) or op not in OPS:
             raise ValueError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
         if (reduction := self._reductions.get((dtype, op))) is None:
-            self._runner.reject(call, meaningless(dtype, op))
+            self._runner.reject(call, unsupported_op(dtype, op))
         return reduction
 
     def _peer(self, peer: int) -> int:
@@ -221,9 +221,9 @@ def _scale_then(start: Start, scale: float, buffer: Tensor, *args: Any) -> Work 
     return start(buffer, *args)
 
 
-def _settle(reduction: Reduction, reduced: Tensor, values: Tensor, home: Tensor | None) -> None:
-    """Decode into `values`, then copy them to the tensor that they stand in for, if any."""
+def _decode(reduction: Reduction, reduced: Tensor, values: Tensor, original: Tensor | None) -> None:
+    """Decode into `values`, then copy them to the user's tensor, if any."""
     with torch.inference_mode():  # the one mode that may write to tensors of either kind
         reduction.decode(reduced.data, values.data)
-    if home is not None:
-        write_back(home, values)
+    if original is not None:
+        write_back(original, values)

@@ -1,4 +1,4 @@
-"""Lends a communicator's ncclComm_t to another library."""
+"""Gives another library the use of a communicator's ncclComm_t."""
 
 from collections.abc import Callable
 from ctypes import c_void_p
@@ -11,23 +11,23 @@ from polarmesh.comm.communicator import Communicator
 T = TypeVar("T")
 
 
-class NcclLoan:
-    """Every rank of an NCCL communicator takes the loan at once. It lasts until that closes.
+class RawNccl:
+    """Every rank of an NCCL communicator makes one at once. It lasts until that closes.
 
     A borrowed process group gets an NCCL communicator of our own beside torch's, whose handle is
     private, and which torch may destroy at any time.
     """
 
     def __init__(self, comm: Communicator) -> None:
-        lender = comm
+        owner = comm
         if not isinstance(comm._transport, NcclTransport):
-            lender = comm.split(0)
+            owner = comm.split(0)
             comm._runner.before_close.append(
-                lambda in_order: lender._runner.close(after_exception=not in_order)
+                lambda in_order: owner._runner.close(after_exception=not in_order)
             )
-        if not isinstance(lender._transport, NcclTransport):
-            raise ValueError(f"{comm} has no NCCL communicator to lend")
-        self._runner, self._transport = lender._runner, lender._transport
+        if not isinstance(owner._transport, NcclTransport):
+            raise ValueError(f"{comm} does not run on NCCL")
+        self._runner, self._transport = owner._runner, owner._transport
 
     def call(self, name: str, use: Callable[[c_void_p], T], when_idle: bool = False) -> T:
         """Run `use(ncclComm_t)` as a collective whose work ends on the current stream.
@@ -37,8 +37,8 @@ class NcclLoan:
         """
         self._runner.refuse_if_stopped(name)
         if when_idle:
-            self._runner.guarded(name, partial(self._transport.settle, name))
-        return self._runner.guarded(name, partial(self._transport.lend, name, use))
+            self._runner.guarded(name, partial(self._transport.synchronize, name))
+        return self._runner.guarded(name, partial(self._transport.run_external, name, use))
 
     def before_close(self, release: Callable[[], None], forget: Callable[[], None]) -> None:
         """Call `release` while the ncclComm_t still lives, then `forget`.
@@ -49,8 +49,8 @@ class NcclLoan:
         def end(in_order: bool) -> None:
             try:
                 if in_order and not self._transport.has_failed:
-                    lend = partial(self._transport.lend, "close", lambda _: release())
-                    self._runner.guarded("close", lend)
+                    job = partial(self._transport.run_external, "close", lambda _: release())
+                    self._runner.guarded("close", job)
             finally:
                 forget()
 

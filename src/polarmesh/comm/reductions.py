@@ -9,7 +9,7 @@ from torch import Tensor
 OPS = ("sum", "avg", "prod", "min", "max")
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-# Each dtype's stand-in where a back end lacks it. Integers wrap to the same value on the way back.
+# What each dtype widens to where a back end lacks it. Integers wrap back to the same value.
 _WIDER = {
     **dict.fromkeys((*_FLOAT8, torch.float16, torch.bfloat16, torch.float32), torch.float32),
     **dict.fromkeys((torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32), torch.int32),
@@ -94,7 +94,7 @@ def reductions(
     return table
 
 
-def meaningless(dtype: torch.dtype, op: str) -> TypeError:
+def unsupported_op(dtype: torch.dtype, op: str) -> TypeError:
     """The error for a pair that `reductions` leaves out."""
     if dtype.is_complex:
         fix = 'complex tensors take "sum" and "avg"'

@@ -13,7 +13,7 @@ import torch
 
 from polarmesh.comm.agreement import Call, Disagreement, agree, agree_on_message
 from polarmesh.comm.handle import Handle
-from polarmesh.comm.threads import Lane
+from polarmesh.comm.threads import WorkerThread
 from polarmesh.comm.transport import OUT_OF_STEP, PAYLOAD_TAG, Transport, Work, complete
 from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
@@ -21,14 +21,15 @@ T = TypeVar("T")
 Start = Callable[..., Work | None]
 Finish = Callable[[], None] | None
 
-_LANE_EXIT_SECONDS = 2.0
+_WORKER_EXIT_SECONDS = 2.0
+_COLLECTIVES = "collectives"
 
 
 class Runner:
     """The state of one communicator: open, broken by a failure, or closed.
 
     `control` carries the checks. It is `transport` itself, except that our NCCL communicators
-    compare notes on the host, so that a check never waits for the GPU.
+    compare their calls on the host, so that a check never waits for the GPU.
     """
 
     def __init__(
@@ -44,13 +45,13 @@ class Runner:
         self._device = device
         self._failure: CommunicationError | None = None
         self._transports = [transport] if control is transport else [transport, control]
-        self._uses_lane = transport.collectives_on_thread and (
+        self._uses_worker = transport.collectives_on_thread and (
             self.checks or transport.collectives_block
         )
-        self._collective_lane: Lane | None = None
-        self._message_lanes: dict[tuple[str, int], Lane] = {}
+        self._workers: dict[str, WorkerThread] = {}
+        """One for the collectives, and one for each peer and direction."""
         self._unfinished: dict[Work, str] = {}
-        self._unclaimed: dict[Work, Disagreement] = {}
+        self._unreported: dict[Work, Disagreement] = {}
         """The errors of finished calls whose handles have not been waited for."""
         self._process = os.getpid()
         if transport.needs_closing:
@@ -82,8 +83,8 @@ class Runner:
         if async_op:
             return self._launch(call, start, args, finish, result)
         try:
-            if self._collective_lane is not None:
-                self._collective_lane.drain()
+            if _COLLECTIVES in self._workers:
+                self._workers[_COLLECTIVES].drain()
                 self.refuse_if_stopped(call[0])
             if self.checks:
                 self.transport.flush()
@@ -122,10 +123,8 @@ class Runner:
                 agree(self.control, Call(*call))
             return None if start is None else start(*args, True)
 
-        if self._uses_lane:
-            if self._collective_lane is None:
-                self._collective_lane = self._new_lane("collectives")
-            work = self._submit(self._collective_lane, call[0], begin)
+        if self._uses_worker:
+            work = self._submit(_COLLECTIVES, call[0], begin)
         else:
             work = self._start_now(call[0], begin)
         return self._handle(call[0], work, finish, result)
@@ -137,7 +136,6 @@ class Runner:
         transport = self.transport
         name = f"send to rank {peer}" if call.name == "send" else f"recv from rank {peer}"
         move = transport.send if call.name == "send" else transport.recv
-        lane = self._message_lanes.get((call.name, peer))
         if transport.needs_idle_stream:
             _await_streams((buffer,))
 
@@ -157,18 +155,18 @@ class Runner:
 
         work: Work
         if self.checks and self.control is not transport:
-            work = self._submit(lane or self._new_message_lane(call, peer), name, check)
+            work = self._submit(name, name, check)
             if buffer.numel():
                 transport.start_after(work)
                 work = self._start_now(name, partial(start, True))
         elif transport.messages_on_thread and (async_op or self.checks):
             # Blocking calls too, if checked: Gloo's own wait for a message is deaf to Ctrl-C.
-            work = self._submit(lane or self._new_message_lane(call, peer), name, transfer)
+            work = self._submit(name, name, transfer)
         elif async_op:
             work = self._start_now(name, partial(start_checked, True))
         else:
-            if lane is not None:
-                self.guarded(name, lane.drain)
+            if name in self._workers:
+                self.guarded(name, self._workers[name].drain)
             self.guarded(name, transfer)
             if finish is not None:
                 finish()
@@ -176,15 +174,12 @@ class Runner:
         handle = self._handle(name, work, finish, result)
         return handle if async_op else handle.wait()
 
-    def _new_message_lane(self, call: Call, peer: int) -> Lane:
-        lane = self._message_lanes[call.name, peer] = self._new_lane(f"{call.name} {peer}")
-        return lane
+    def _submit(self, queue: str, name: str, begin: Callable[[], Work | None]) -> Work:
+        if queue not in self._workers:
+            on_gpu = self._device.type == "cuda"
+            prepare = partial(torch.cuda.set_device, self._device) if on_gpu else None
+            self._workers[queue] = WorkerThread(queue, prepare)
 
-    def _new_lane(self, name: str) -> Lane:
-        on_gpu = self._device.type == "cuda"
-        return Lane(name, partial(torch.cuda.set_device, self._device) if on_gpu else None)
-
-    def _submit(self, lane: Lane, name: str, begin: Callable[[], Work | None]) -> Work:
         def job() -> Work | None:
             self.refuse_if_stopped(name)
             try:
@@ -192,7 +187,7 @@ class Runner:
             except BaseException as error:
                 self._fail(name, error, in_background=True)
 
-        return _Eventual(lane.submit(job))
+        return _PendingWork(self._workers[queue].submit(job))
 
     def _start_now(self, name: str, begin: Callable[[], Work | None]) -> Work:
         outcome: Future[Work | None] = Future()
@@ -200,21 +195,21 @@ class Runner:
             outcome.set_result(self.guarded(name, begin))
         except Disagreement as error:
             outcome.set_exception(error)  # raised by wait(), as on the other back ends
-        return _Eventual(outcome)
+        return _PendingWork(outcome)
 
     def _handle(self, name: str, work: Work, finish: Finish, result: T) -> Handle[T]:
         unfinished = self._unfinished
         # Forget the work that nobody waited for, once it is over.
         while (oldest := next(iter(unfinished), None)) is not None and oldest.done():
             unfinished.pop(oldest, None)
-            if isinstance(oldest, _Eventual) and (error := oldest.disagreement()):
-                self._unclaimed[oldest] = error
+            if isinstance(oldest, _PendingWork) and (error := oldest.disagreement()):
+                self._unreported[oldest] = error
         unfinished[work] = name
         return Handle(partial(self._wait, name, work), work.done, finish, result)
 
     def _wait(self, name: str, work: Work) -> None:
         self._unfinished.pop(work, None)
-        self._unclaimed.pop(work, None)
+        self._unreported.pop(work, None)
         self.guarded(name, work.wait)
 
     def _fail(self, name: str, error: BaseException, in_background: bool = False) -> NoReturn:
@@ -254,13 +249,13 @@ class Runner:
                     try:
                         self._wait(name, work)
                     except Disagreement as error:
-                        self._unclaimed[work] = error
+                        self._unreported[work] = error
         finally:
-            self._let_go(after_exception)
-        if self._unclaimed and self._failure is None and not after_exception:
-            raise next(iter(self._unclaimed.values()))
+            self._release(after_exception)
+        if self._unreported and self._failure is None and not after_exception:
+            raise next(iter(self._unreported.values()))
 
-    def _let_go(self, after_exception: bool) -> None:
+    def _release(self, after_exception: bool) -> None:
         self.closed = self.stopped = True
         busy = self._failure is not None or not all(each.done() for each in self._unfinished)
         self._unfinished.clear()
@@ -280,9 +275,8 @@ class Runner:
                 else:
                     self.guarded("close", transport.close)
         finally:
-            for lane in (self._collective_lane, *self._message_lanes.values()):
-                if lane is not None:
-                    lane.stop(_LANE_EXIT_SECONDS)
+            for worker in self._workers.values():
+                worker.stop(_WORKER_EXIT_SECONDS)
 
     def _close_at_exit(self) -> None:
         if os.getpid() != self._process:
@@ -307,7 +301,7 @@ def exiting_on_exception() -> bool:
     return getattr(sys, "last_value", None) is not None
 
 
-class _Eventual:
+class _PendingWork:
     """Work that may itself be still to start."""
 
     __slots__ = ("_started",)

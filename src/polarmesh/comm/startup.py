@@ -1,19 +1,15 @@
-"""`polarmesh.init`: find the other ranks, settle on a back end, and connect."""
+"""`polarmesh.init`: find the other ranks, choose a back end, and connect."""
 
-import json
-import os
-import socket
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import torch
 
-from polarmesh import launch as launchers
-from polarmesh.comm.agreement import by_rank, name_ranks
-from polarmesh.comm.backends.probes import BACKENDS, Probe, probe
+from polarmesh.comm.backends.probes import BACKENDS, probe
 from polarmesh.comm.backends.process_group import GlooTransport
 from polarmesh.comm.bootstrap import rendezvous
-from polarmesh.comm.bootstrap.rendezvous import Meeting, StoreMeeting
+from polarmesh.comm.bootstrap.rendezvous import Rendezvous, StoreRendezvous
+from polarmesh.comm.bootstrap.selection import RankInfo, choose, describe_rank
 from polarmesh.comm.communicator import (
     DEFAULT_TIMEOUT,
     Communicator,
@@ -24,18 +20,7 @@ from polarmesh.comm.communicator import (
 )
 from polarmesh.comm.transport import CPU, OUT_OF_STEP, Transport
 from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
-from polarmesh.launch import Launch
-
-
-@dataclass(frozen=True)
-class Member:
-    """What a rank tells the others, so that all make the same choice."""
-
-    request: str
-    host: str
-    gpu: str
-    nccl_host: str
-    nccl_problem: str
+from polarmesh.launch import Launch, detect
 
 
 def init(
@@ -61,7 +46,7 @@ def init(
     timeout, check, wanted = as_timeout(timeout), as_check(check), as_device(device)
     if backend == "nccl" and wanted is not None and wanted.type != "cuda":
         raise ValueError(f'NCCL works on CUDA devices, not on {wanted}: use backend="gloo"')
-    launch = _find_place()
+    launch = _find_launch()
     try:
         return _connect(launch, backend, timeout, check, _pick_device(wanted, launch))
     except CommunicationError as error:
@@ -71,8 +56,8 @@ def init(
         raise type(error)(f"{where}: {error}") from error.__cause__
 
 
-def _find_place() -> Launch:
-    launch = launchers.detect()
+def _find_launch() -> Launch:
+    launch = detect()
     if rendezvous.torch_is_set_up() and torch.distributed.get_world_size() > launch.size:
         # Processes that the user spawned and joined. The launcher's variables, if any, are their
         # parent's, and each taking itself for that one would be silently wrong.
@@ -98,28 +83,28 @@ def _connect(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with ExitStack() as on_failure:
-        meeting: Meeting
+        peers: Rendezvous
         host_side: Transport | None = None
-        if backend == "mpi" or _meets_over_mpi(launch, backend):
+        if backend == "mpi" or _starts_over_mpi(launch, backend):
             from polarmesh.comm.backends.mpi.startup import join_world
 
-            meeting = host_side = join_world(launch, timeout)
+            peers = host_side = join_world(launch, timeout)
             on_failure.callback(host_side.leave)
         else:
-            meeting = rendezvous.meet(launch, timeout)
+            peers = rendezvous.join_store(launch, timeout)
 
-        me = json.dumps(asdict(_introduce(backend, check, device)))
-        members = [Member(**json.loads(text)) for text in meeting.gather(me)]
+        me = asdict(describe_rank(backend, check, device))
+        members = [RankInfo(**fields) for fields in peers.gather(me)]
         chosen = choose(backend, members, has_mpi=host_side is not None)
         on_one_host = len({member.host for member in members}) == 1
         check = chosen != "nccl" if check is None else check
 
-        needs_host_side = chosen != "nccl" or (check and meeting.size > 1)
+        needs_host_side = chosen != "nccl" or (check and peers.size > 1)
         if chosen == "gloo" or (needs_host_side and host_side is None):
             probe("gloo").require("gloo")
-            if not isinstance(meeting, StoreMeeting):
-                meeting = rendezvous.meet_through(meeting, on_one_host, timeout)
-            gloo = GlooTransport(meeting.store, meeting.rank, meeting.size, timeout, on_one_host)
+            if not isinstance(peers, StoreRendezvous):
+                peers = rendezvous.open_store(peers, on_one_host, timeout)
+            gloo = GlooTransport(peers.store, peers.rank, peers.size, timeout, on_one_host)
             if host_side is not None:
                 host_side.close()
             host_side = gloo
@@ -128,7 +113,7 @@ def _connect(
         if chosen == "nccl":
             from polarmesh.comm.backends.nccl.transport import NcclTransport
 
-            nccl = NcclTransport.connect(meeting, device, timeout, on_one_host)
+            nccl = NcclTransport.connect(peers, device, timeout, on_one_host)
             if host_side is not None and not needs_host_side:
                 host_side.close()
             communicator = Communicator(nccl, device, check, host_side if needs_host_side else None)
@@ -139,7 +124,7 @@ def _connect(
     return communicator
 
 
-def _meets_over_mpi(launch: Launch, backend: str) -> bool:
+def _starts_over_mpi(launch: Launch, backend: str) -> bool:
     if not launch.under_mpiexec:
         return False
     has_store = launch.size == 1 or rendezvous.has_address() or rendezvous.torch_is_set_up()
@@ -152,35 +137,3 @@ def _meets_over_mpi(launch: Launch, backend: str) -> bool:
             f"{found.reason}\nFix: {found.fix}; or set MASTER_ADDR and MASTER_PORT"
         )
     return found.usable
-
-
-def _introduce(backend: str, check: bool | None, device: torch.device) -> Member:
-    host = socket.gethostname()
-    gpu, nccl = "", Probe(False, f"it computes on {device}")
-    if device.type == "cuda" and backend in ("auto", "nccl"):
-        gpu, nccl = str(torch.cuda.get_device_properties(device).uuid), probe("nccl")
-    request = f"backend={backend!r}, check={check}"
-    return Member(request, host, gpu, os.environ.get("NCCL_HOSTID", host), nccl.reason)
-
-
-def choose(backend: str, members: list[Member], has_mpi: bool) -> str:
-    """The back end for this job. Every rank has the same `members`, so gets the same answer."""
-    requests = [member.request for member in members]
-    if len(set(requests)) > 1:
-        raise CommunicationError(f"the ranks disagree: {by_rank(requests, 'passed')}")
-    if backend == "auto":
-        a_gpu_each = len({(member.host, member.gpu) for member in members}) == len(members)
-        if a_gpu_each and not any(member.nccl_problem for member in members):
-            return "nccl"
-        return "mpi" if has_mpi else "gloo"
-    if backend == "nccl":
-        # By NCCL's own idea of a host, which NCCL_HOSTID overrides.
-        places = [(member.nccl_host, member.gpu) for member in members]
-        if len(set(places)) < len(places):
-            shared = next(place for place in places if places.count(place) > 1)
-            ranks = [rank for rank, place in enumerate(places) if place == shared]
-            raise BackendUnavailableError(
-                f"NCCL needs a GPU for each rank, but {name_ranks(ranks)} share one. "
-                'Start fewer ranks on that host, or use backend="gloo" or "mpi"'
-            )
-    return backend

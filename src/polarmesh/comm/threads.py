@@ -12,7 +12,7 @@ from polarmesh.errors import CommunicationTimeoutError
 T = TypeVar("T")
 
 
-class Lane:
+class WorkerThread:
     """Runs jobs one after another on a thread of its own."""
 
     def __init__(self, name: str, prepare: Callable[[], None] | None = None) -> None:
@@ -35,9 +35,9 @@ class Lane:
         if self._finished != self._submitted:
             self.submit(lambda: None).result()
 
-    def stop(self, patience: float = 0.0) -> None:
+    def stop(self, timeout: float = 0.0) -> None:
         self._jobs.put(None)
-        self._thread.join(patience)
+        self._thread.join(timeout)
 
     def _serve(self) -> None:
         while (entry := self._jobs.get()) is not None:
@@ -46,11 +46,11 @@ class Lane:
 
     def _run(self, job: Callable[[], Any], future: "Future[Any]") -> None:
         try:
-            settle = partial(future.set_result, job())
+            resolve = partial(future.set_result, job())
         except BaseException as error:
-            settle = partial(future.set_exception, error)
+            resolve = partial(future.set_exception, error)
         self._finished += 1
-        settle()
+        resolve()
 
 
 class Ticker:
@@ -74,17 +74,17 @@ class Ticker:
         self._thread = threading.Thread(target=serve, name=f"polarmesh {name}", daemon=True)
         self._thread.start()
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         self._stopped.set()
         if threading.current_thread() is not self._thread:
-            self._thread.join(patience)
+            self._thread.join(timeout)
 
 
-def within(timeout: float, what: str, job: Callable[[], T]) -> T:
+def run_with_timeout(timeout: float, what: str, job: Callable[[], T]) -> T:
     """Run a call that cannot be interrupted, yet answer to Ctrl-C and give up after `timeout`."""
-    lane = Lane(what)
-    future = lane.submit(job)
-    lane.stop()
+    worker = WorkerThread(what)
+    future = worker.submit(job)
+    worker.stop()
     if not wait([future], timeout).done:
         raise CommunicationTimeoutError(
             f"{what} did not finish within {timeout:g} s. Check that every rank is running and "

@@ -1,9 +1,12 @@
 """What a back end must do for a Communicator."""
 
+import json
 import threading
 from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,10 +16,10 @@ from polarmesh.errors import CommunicationTimeoutError
 CPU = torch.device("cpu")
 
 # Point-to-point channels. They differ from 0, the tag of a borrowed group's own traffic.
-PAYLOAD_TAG, OFFER_TAG, REPLY_TAG = 28781, 28782, 28783
+PAYLOAD_TAG, SENDER_CHECK_TAG, RECEIVER_CHECK_TAG = 28781, 28782, 28783
 
 OUT_OF_STEP = threading.Event()
-"""Set once any back end has lost its ranks. MPI, which may only have introduced them, reads it."""
+"""Set once any back end has lost its ranks. MPI reads it, even if it only started them."""
 
 
 class Work(Protocol):
@@ -129,6 +132,24 @@ class Transport(ABC):
     def to_host(self, tensor: Tensor) -> Tensor:
         """The finished result of an operation, on the CPU."""
         return tensor.cpu()
+
+    def gather_integers(self, values: list[int]) -> list[list[int]]:
+        """Every rank's equally long list."""
+        mine = torch.tensor(values, dtype=torch.int64, device=self.device)
+        rows = mine.new_empty((self.size, len(values)))
+        complete(self.all_gather(mine, rows, False))
+        return self.to_host(rows).tolist()
+
+    def gather(self, value: object) -> list[Any]:
+        return gather_as_json(self.gather_integers, value)
+
+
+def gather_as_json(gather: Callable[[list[int]], list[list[int]]], value: object) -> list[Any]:
+    """Every rank's `value`, by way of a gather of integers. Nothing from a peer is unpickled."""
+    encoded = json.dumps(value).encode()
+    (words,) = max(gather([len(encoded) // 8 + 1]))
+    rows = gather(array("q", encoded.ljust(8 * words)).tolist())
+    return [json.loads(array("q", row).tobytes()) for row in rows]
 
 
 def overdue(timeout: float) -> CommunicationTimeoutError:

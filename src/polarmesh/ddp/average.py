@@ -8,9 +8,8 @@ from torch import Tensor
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
 from polarmesh.comm.control import gather_integers
-from polarmesh.ddp.checks import check_communicator, check_tensor
+from polarmesh.ddp.checks import check_communicator, check_same, check_tensor
 from polarmesh.ddp.packing import apply_flat, gradient_dtype, real
-from polarmesh.ddp.same_model import check_same
 from polarmesh.ddp.sparse import sparse_mean
 
 # The form of a gradient is one of these or, for a sparse one, its number of sparse dimensions.

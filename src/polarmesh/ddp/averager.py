@@ -17,11 +17,10 @@ from torch.utils.hooks import RemovableHandle
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import gather_json
-from polarmesh.ddp import packing
+from polarmesh.ddp import _compat, packing
 from polarmesh.ddp.average import average
-from polarmesh.ddp.checks import check_communicator, check_tensor
+from polarmesh.ddp.checks import check_communicator, check_same, check_tensor, describe
 from polarmesh.ddp.guard import Unaveraged
-from polarmesh.ddp.same_model import check_same, describe
 from polarmesh.ddp.schedule import BucketSchedule
 from polarmesh.errors import PolarmeshError
 
@@ -91,7 +90,7 @@ class GradientAverager:
             # How many buckets have started when backward ends may differ between ranks, so a
             # collective of the user's on the same communicator could be matched with a bucket.
             self._comm = comm.split(0)
-        self._track(self._survey()[0])
+        self._track(self._scan_model()[0])
         self._hooks.warn_on_removal = comm.size > 1
 
     @property
@@ -153,7 +152,7 @@ class GradientAverager:
         if self._order_is_a_guess:
             self._adopt_observed_order()
 
-        new, buffers = self._survey()
+        new, buffers = self._scan_model()
         if new or _kinds(buffers) != self._buffer_kinds:  # a layer was unfrozen, added or replaced
             self._check_model()
             packing.broadcast(new, self._comm)
@@ -176,11 +175,11 @@ class GradientAverager:
         if self._comm.size > 1:
             sparse = _sparse_weights(self._model)
             lines = [f"sparse gradients for {n}" for n, t in tensors.items() if id(t) in sparse]
-            lines += [f"non-persistent buffer {name!r}" for name in _transient_buffers(self._model)]
+            lines += [f"non-persistent buffer {n!r}" for n in _non_persistent_buffers(self._model)]
             check_same(self._comm, [self._options, *describe(tensors), *lines])
-        self._buffer_kinds = _kinds(self._survey()[1])
+        self._buffer_kinds = _kinds(self._scan_model()[1])
 
-    def _survey(self) -> tuple[list[Tensor], list[Tensor]]:
+    def _scan_model(self) -> tuple[list[Tensor], list[Tensor]]:
         """The parameters that are new or newly unfrozen, and the buffers to broadcast.
 
         It runs every step, where torch's own iterators, which build names, take much longer.
@@ -189,17 +188,18 @@ class GradientAverager:
         buffers: dict[int, Tensor] = {}
         modules, seen = [self._model], {id(self._model)}
         for module in modules:
-            for child in module._modules.values():
+            children, parameters, own_buffers = _compat.own_members(module)
+            for child in children.values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)
-            for p in module._parameters.values():
+            for p in parameters.values():
                 if id(p) in self._trainable or p is None:
                     continue
                 if p.requires_grad or id(p) not in self._frozen:
                     new[id(p)] = p
-            for name, buffer in module._buffers.items():
-                if buffer is not None and name not in module._non_persistent_buffers_set:
+            for name, buffer in own_buffers.items():
+                if buffer is not None and name not in _compat.non_persistent_buffers(module):
                     buffers[id(buffer)] = buffer
         return list(new.values()), list(buffers.values()) if self._broadcast_buffers else []
 
@@ -244,9 +244,7 @@ class _Hooks:
         self._unaveraged = averager._unaveraged
         self._handles: list[RemovableHandle] = [
             register_optimizer_step_pre_hook(self._around_step),
-            register_optimizer_step_post_hook(
-                self._around_step
-            ),  # a closure's backward runs inside
+            register_optimizer_step_post_hook(self._around_step),  # for a closure's backward
         ]
 
     def watch(self, parameter: Tensor) -> None:
@@ -265,8 +263,7 @@ class _Hooks:
             )
 
     def _after_gradient(self, parameter: Tensor) -> None:
-        averager = self._averager()
-        if averager is not None:
+        if (averager := self._averager()) is not None:
             averager._on_gradient(parameter)
 
     def _around_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
@@ -281,11 +278,11 @@ def _sparse_weights(model: nn.Module) -> set[int]:
     }
 
 
-def _transient_buffers(model: nn.Module) -> list[str]:
+def _non_persistent_buffers(model: nn.Module) -> list[str]:
     return [
         f"{prefix}.{name}".lstrip(".")
         for prefix, module in model.named_modules()
-        for name in sorted(module._non_persistent_buffers_set)
+        for name in sorted(_compat.non_persistent_buffers(module))
     ]
 
 

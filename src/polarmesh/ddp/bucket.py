@@ -6,7 +6,9 @@ from collections.abc import Container, Sequence
 import torch
 from torch import Tensor
 
+from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator, Handle
+from polarmesh.ddp._compat import use_count, version
 from polarmesh.ddp.packing import gradient_dtype, real
 
 # In elements. Optimizer kernels load whole vectors only from aligned gradients.
@@ -30,7 +32,7 @@ class Bucket:
         # On the CPU, dividing while copying saves a pass over memory. In 16 bits it would flush
         # small gradients to zero, so there the communicator averages.
         self._divide_first = self._device.type == "cpu" and self._dtype.itemsize >= 4
-        self._lends_slots = True
+        self._slots_become_gradients = True
         self._flags_values: Sequence[bool] = ()
         self._flags_source = torch.empty(0)
         self._pending: Handle[Tensor] | None = None
@@ -43,30 +45,27 @@ class Bucket:
         self._real_buffer = real(self._buffer)
         # The slots see the buffer through a storage of their own, so that counting its users
         # finds those who hold a gradient, and not a back end that has yet to let go.
-        self._lent = self._buffer.untyped_storage()[:]
-        window = self._buffer.new_empty(0).set_(self._lent)
+        self._slot_storage = self._buffer.untyped_storage()[:]
+        window = self._buffer.new_empty(0).set_(self._slot_storage)
         self._slots = [
             window[offset : offset + parameter.numel()].view(parameter.shape)
             for offset, parameter in zip(self._offsets, self.parameters, strict=False)
         ]
         self._flags = self._buffer[self._offsets[-1] : size]
         del window
-        self._own_users = self._users()
-
-    def _users(self) -> int:
-        return torch._C._storage_Use_Count(self._lent._cdata)
+        self._own_users = use_count(self._slot_storage)
 
     @torch.no_grad()
     def start(self, flags: Sequence[bool] = ()) -> None:
         """Start averaging the gradients as they are now."""
-        if self._lends_slots and self._users() > self._own_users:
+        if self._slots_become_gradients and use_count(self._slot_storage) > self._own_users:
             # The last result is still held: the user kept it, or zeroes gradients in place.
             # Leave it to them, and hand over copies from now on.
-            self._lends_slots = False
+            self._slots_become_gradients = False
             self._allocate()
 
         gradients = [parameter.grad for parameter in self.parameters]
-        self._copied = [(grad, 0 if grad is None else grad._version) for grad in gradients]
+        self._copied = [(grad, 0 if grad is None else version(grad)) for grad in gradients]
         slots, sources = [], []
         for slot, gradient in zip(self._slots, gradients, strict=True):
             if gradient is None:
@@ -86,7 +85,7 @@ class Bucket:
             for slot, source in zip(slots, sources, strict=True):
                 torch.mul(source, 1 / self._comm.size, out=slot)
         elif slots:
-            torch._foreach_copy_(slots, sources)
+            foreach_copy_(slots, sources)
         op = "sum" if self._divide_first else "avg"
         self._pending = self._comm.all_reduce(self._real_buffer, op=op, async_op=True)
 
@@ -101,8 +100,8 @@ class Bucket:
     def is_current(self) -> bool:
         """Whether autograd saw no change to a gradient since `start`."""
         return all(
-            parameter.grad is gradient and (gradient is None or gradient._version == version)
-            for parameter, (gradient, version) in zip(self.parameters, self._copied, strict=True)
+            parameter.grad is gradient and (gradient is None or version(gradient) == seen)
+            for parameter, (gradient, seen) in zip(self.parameters, self._copied, strict=True)
         )
 
     @torch.no_grad()
@@ -132,7 +131,7 @@ class Bucket:
             if id(parameter) in unused:
                 continue
             # Fused optimizers need a gradient with its parameter's strides; slots are row-major.
-            if self._lends_slots and parameter.is_contiguous():
+            if self._slots_become_gradients and parameter.is_contiguous():
                 parameter.grad = slot.detach()
                 continue
             if parameter.grad is None or parameter.grad.is_sparse:
@@ -140,4 +139,4 @@ class Bucket:
             targets.append(parameter.grad)
             slots.append(slot)
         if targets:
-            torch._foreach_copy_(targets, slots)
+            foreach_copy_(targets, slots)

@@ -1,10 +1,15 @@
-"""Checks of what the user hands over, made before any rank communicates."""
+"""Checks of what the user hands over: on this rank, and that all ranks hold the same model."""
 
+import itertools
 import sys
+from collections.abc import Mapping
 
 from torch import Tensor, nn, strided
 
 from polarmesh.comm import Communicator
+from polarmesh.comm.agreement import fingerprint
+from polarmesh.comm.control import gather_integers, gather_json
+from polarmesh.errors import CommunicationError
 
 
 def check_communicator(comm: object) -> None:
@@ -34,3 +39,25 @@ def check_tensor(name: str, tensor: Tensor, comm: Communicator) -> None:
             f"{name} is on {tensor.device}, but this rank's NCCL communicator is on {comm.device}. "
             "Move the model with model.to(comm.device)."
         )
+
+
+def describe(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [
+        f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}, on {tensor.device.type}"
+        + (", trainable" if tensor.requires_grad else ", not trainable")
+        for name, tensor in tensors.items()
+    ]
+
+
+def check_same(comm: Communicator, lines: list[str]) -> None:
+    """Raise the same error on every rank unless all pass the same `lines`."""
+    if len({row[0] for row in gather_integers(comm, [fingerprint(lines)])}) == 1:
+        return
+    first, *others = gather_json(comm, lines)
+    for rank, other in enumerate(others, start=1):
+        for ours, theirs in itertools.zip_longest(first, other, fillvalue="nothing more"):
+            if ours != theirs:
+                raise CommunicationError(
+                    f"The ranks' models differ: rank 0 has {ours}, where rank {rank} has {theirs}. "
+                    "Build the same model, with the same options, on every rank."
+                )

@@ -5,6 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from polarmesh.ddp._compat import version
 from polarmesh.errors import PolarmeshError
 
 _FIX = "Call averager.finish() after loss.backward() and before the update."
@@ -27,13 +28,13 @@ class Unaveraged:
         earlier = self._arrivals.pop(id(parameter), None)
         dense = gradient is not None and not gradient.is_sparse
         self._arrivals[id(parameter)] = (
-            parameter._version,
+            version(parameter),
             weakref.ref(gradient) if gradient is not None and dense else None,
         )
         if earlier is None or earlier[1] is None:
             return
         # A changed weight and a fresh gradient: an update written by hand, then zero_grad().
-        if earlier[0] != parameter._version and earlier[1]() is not gradient:
+        if earlier[0] != version(parameter) and earlier[1]() is not gradient:
             raise PolarmeshError(
                 f"A parameter of shape {tuple(parameter.shape)} was updated from a gradient that "
                 f"was never averaged. {_FIX}"

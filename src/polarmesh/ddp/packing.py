@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator
 
 MEBIBYTE = 2**20
@@ -42,7 +43,7 @@ def apply_flat(tensors: Iterable[Tensor], collective: Callable[[Tensor], object]
         flat = torch.cat([tensor.reshape(-1) for tensor in run])
         collective(flat)
         parts = flat.split_with_sizes([tensor.numel() for tensor in run])
-        torch._foreach_copy_(run, [p.view(t.shape) for p, t in zip(parts, run, strict=True)])
+        foreach_copy_(run, [p.view(t.shape) for p, t in zip(parts, run, strict=True)])
 
 
 def broadcast(tensors: Sequence[Tensor], comm: Communicator) -> None:

@@ -24,9 +24,9 @@ class BucketSchedule:
     so the collectives always match. The last bucket waits for `complete` and carries flags, one
     for each parameter that has a gradient, and one for "a bucket was started too early".
 
-    Starting early is a bet that the gradients will not change again. It is lost to a second
-    backward pass, or a weight shared between reentrant checkpoints. Then the ranks average once
-    more and stop overlapping.
+    Starting early assumes that the gradients will not change again. A second backward pass, or a
+    weight shared between reentrant checkpoints, does change them. Then the ranks average once more
+    and stop overlapping.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class BucketSchedule:
         *early, last = group(parameters, bucket_bytes)
         self._early = [Bucket(run, comm, flag_count=0) for run in early]
         self._last = Bucket(last, comm, flag_count=len(parameters) + 1)
-        self._home = {id(p): index for index, run in enumerate(early) for p in run}
+        self._bucket_of = {id(p): index for index, run in enumerate(early) for p in run}
         # Under NCCL, reading the flags makes the host wait for the GPU. It is done in the first,
         # trial step, which shows up a loop that cannot overlap, and later only when it must be.
         self._trial = True
@@ -57,13 +57,13 @@ class BucketSchedule:
         self._streams: set[torch.Stream] = set()
 
     def gradient_is_ready(self, parameter: Tensor) -> None:
-        home = self._home.get(id(parameter))
-        if home is None or not self.overlap:
+        index = self._bucket_of.get(id(parameter))
+        if index is None or not self.overlap:
             return
         with self._lock:
             if parameter.is_cuda:
                 self._streams.add(torch.accelerator.current_stream(parameter.get_device()))
-            self._awaited[home].discard(id(parameter))
+            self._awaited[index].discard(id(parameter))
             while self._started < len(self._early) and not self._awaited[self._started]:
                 self._start_early(self._early[self._started])
                 self._started += 1

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from polarmesh.doctor import collective, mpi, nvidia, overwrites, pytorch, sensors
 from polarmesh.doctor.findings import Context, Finding
-from polarmesh.native.libraries import CUSOLVERMP, NCCL, LibrarySpec
+from polarmesh.native.libraries import CUSOLVERMP, NCCL
 
 
 @dataclass(frozen=True)
@@ -15,17 +16,15 @@ class Check:
     remedy: Callable[[], str]  # the fix when the check raises, crashes or hangs
 
 
-def _library_remedy(spec: LibrarySpec) -> Callable[[], str]:
-    return lambda: nvidia.library_remedy(spec)
-
-
 # torch comes before the libraries, as in a job, so that its NCCL is the one found.
 CHECKS = {
     "torch": Check("torch", pytorch.check_torch, pytorch.torch_remedy),
     "triton": Check("Triton", pytorch.check_triton, pytorch.triton_remedy),
     "driver": Check("driver", nvidia.check_driver, nvidia.driver_remedy),
-    "nccl": Check("NCCL", nvidia.check_nccl, _library_remedy(NCCL)),
-    "cusolvermp": Check("cuSolverMp", nvidia.check_cusolvermp, _library_remedy(CUSOLVERMP)),
+    "nccl": Check("NCCL", nvidia.check_nccl, partial(nvidia.library_remedy, NCCL)),
+    "cusolvermp": Check(
+        "cuSolverMp", nvidia.check_cusolvermp, partial(nvidia.library_remedy, CUSOLVERMP)
+    ),
     "nvml": Check("NVML", nvidia.check_nvml, nvidia.driver_remedy),
     "sensors": Check("sensors", sensors.check_sensors, sensors.remedy),
     "cuda_wheels": Check("CUDA wheels", overwrites.check_wheels, overwrites.remedy),

@@ -1,4 +1,4 @@
-"""The process in which checks run: a request on standard input, one finding a line in return."""
+"""The process in which checks run: a request as its argument, one finding a line in return."""
 
 import faulthandler
 import json
@@ -15,7 +15,7 @@ _ORPHAN_MARGIN = 30.0
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    request = json.loads(sys.argv[1])
     findings = {name: Finding.from_json(fields) for name, fields in request["findings"].items()}
     context = Context(Launch(**request["launch"]), request["backend"], request["timeout"], findings)
     _expect_crashes()
@@ -40,7 +40,7 @@ def _run(name: str, context: Context) -> Finding:
 
 
 def _expect_crashes() -> None:
-    """Leave no core file behind, and let a library's own last words be the last."""
+    """Leave no core file behind, and print no traceback after a library's own error."""
     faulthandler.disable()
     if sys.platform != "win32":
         import resource

@@ -41,7 +41,11 @@ def check_all_reduce(context: Context) -> Finding:
 
 
 def try_alone(backend: str, found: Finding, context: Context, fix: str) -> Finding:
-    """Without a launcher, prove a back end as a job of one rank, and add that to `found`."""
+    """Add the back end's probe to `found` and, without a launcher, a job of one rank."""
+    from polarmesh.comm import probe
+
+    if not (answer := probe(backend)).usable:
+        return replace(found, status=Status.BROKEN, detail=answer.reason, fix=answer.fix or None)
     if context.launch.launcher or context.findings["launcher"].status is Status.BROKEN:
         return found
     try:

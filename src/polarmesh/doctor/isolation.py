@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import IO
 
@@ -20,7 +20,7 @@ from polarmesh.doctor.findings import Context, Finding
 MARKER = b"polarmesh-finding:"
 
 # The child sees the very sys.path that this process does; -P keeps the working folder off it.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from polarmesh.doctor.child import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from polarmesh.doctor.child import main; main()"
 _GRACE = 5.0
 _LINES_SHOWN = 4
 
@@ -42,16 +42,16 @@ class Child:
         self._findings: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._last_output: collections.deque[bytes] = collections.deque(maxlen=200)
         paths = [entry for entry in sys.path if isinstance(entry, str)]
+        request = json.dumps({"names": list(names), **asdict(context)})
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, *paths],
-            stdin=subprocess.PIPE,
+            [sys.executable, "-P", "-c", _START, request, *paths],
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             close_fds=False,  # MPICH's mpiexec and srun talk to a rank over an inherited socket
         )
-        request = json.dumps({"names": list(names), **asdict(context)}).encode()
-        self._in_background(self._write, self._process.stdin, request)
-        self._reader = self._in_background(self._read, self._process.stdout)
+        self._reader = threading.Thread(target=self._read, args=[self._process.stdout], daemon=True)
+        self._reader.start()
 
     def __enter__(self) -> "Child":
         return self
@@ -109,14 +109,3 @@ class Child:
                     self._last_output.append(line)
                     if os.environ.get("NCCL_DEBUG"):  # asked for, so not to be swallowed
                         sys.stderr.write(line.decode(errors="replace"))
-
-    @staticmethod
-    def _write(pipe: IO[bytes], request: bytes) -> None:
-        with contextlib.suppress(OSError), pipe:
-            pipe.write(request)
-
-    @staticmethod
-    def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
-        thread = threading.Thread(target=work, args=arguments, daemon=True)
-        thread.start()
-        return thread

@@ -32,15 +32,7 @@ def check_mpi(context: Context) -> Finding:
             detail = "mpi4py finds no MPI library"
             return Finding(Status.UNAVAILABLE, detail, fix=_install(), tried=tuple(tried))
         return Finding(Status.BROKEN, f"mpi4py does not load: {describe(error)}", fix=remedy())
-    if not context.torch_works:
-        return found
-
-    from polarmesh import comm
-
-    probe = comm.probe("mpi")
-    if not probe.usable:
-        return replace(found, status=Status.BROKEN, detail=probe.reason, fix=probe.fix or None)
-    return collective.try_alone("mpi", found, context, remedy())
+    return collective.try_alone("mpi", found, context, remedy()) if context.torch_works else found
 
 
 def check_mpiexec(context: Context) -> Finding:

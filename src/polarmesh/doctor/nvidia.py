@@ -5,7 +5,6 @@ import importlib
 import os
 import shlex
 import sys
-from collections.abc import Iterable
 from dataclasses import replace
 
 from polarmesh.doctor import collective
@@ -62,7 +61,8 @@ def _with_torch(found: Finding, cuda: driver.Driver, context: Context) -> Findin
         detail = f"torch cannot compute on the GPU: {describe(error)}"
         fix = f"see with nvidia-smi that the GPU is free, or {other_torch} that supports this GPU"
         return replace(found, status=Status.BROKEN, detail=detail, fix=fix)
-    gpus = _tally(torch.cuda.get_device_name(index) for index in range(count))
+    names = collections.Counter(map(torch.cuda.get_device_name, range(count)))
+    gpus = ", ".join(f"{number} x {name}" for name, number in names.items())
     return replace(found, detail=f"{found.detail}; torch sees {gpus}")
 
 
@@ -158,7 +158,3 @@ def _failed(error: LibraryError) -> Finding:
         fix=error.fix,
         tried=error.tried,
     )
-
-
-def _tally(names: Iterable[str]) -> str:
-    return ", ".join(f"{count} x {name}" for name, count in collections.Counter(names).items())

@@ -4,7 +4,6 @@ import importlib.util
 import re
 import shlex
 import sys
-from dataclasses import replace
 from importlib import metadata
 
 from polarmesh.doctor import collective
@@ -67,13 +66,8 @@ def check_triton(context: Context) -> Finding:
 def check_gloo(context: Context) -> Finding:
     if not context.torch_works:
         return NOT_WITHOUT_TORCH
-    from polarmesh import comm
-
     torch = context.findings["torch"]
     found = Finding(Status.OK, "built in", torch.version, torch.path, "part of torch")
-    probe = comm.probe("gloo")
-    if not probe.usable:
-        return replace(found, status=Status.BROKEN, detail=probe.reason, fix=probe.fix or None)
     return collective.try_alone("gloo", found, context, gloo_remedy())
 
 

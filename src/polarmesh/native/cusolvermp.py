@@ -8,8 +8,6 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from polarmesh.errors import PolarmeshError
-from polarmesh.native.libraries import CUSOLVERMP
-from polarmesh.native.loader import load
 
 GRID_MAPPING_COL_MAJOR = 0
 
@@ -100,8 +98,7 @@ class Workspace(NamedTuple):
 class CusolverMp:
     """One cuSolverMp library. A call that fails raises CusolverMpError."""
 
-    def __init__(self, cdll: ctypes.CDLL | None = None) -> None:
-        library = load(CUSOLVERMP).cdll if cdll is None else cdll
+    def __init__(self, library: ctypes.CDLL) -> None:
         # Indexing makes a new function object, so other users of the handle keep their types.
         self._functions: dict[str, Any] = {name: library[name] for name in PROTOTYPES}
         for name, function in self._functions.items():

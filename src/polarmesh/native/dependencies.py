@@ -4,7 +4,6 @@ A wheel finds its neighbours by relative paths, which lead nowhere when they wer
 different folders of `sys.path`. Opening them first, by full path, lets the linker reuse them.
 """
 
-import ctypes
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,11 +38,6 @@ def unloaded(path: Path, linkage: elf.Linkage | None, cuda_major: int | None) ->
                 yield dependency
 
     return list(walk(Dependency(path, linkage)))
-
-
-def preload(dependencies: list[Dependency]) -> None:
-    for dependency in dependencies:
-        ctypes.CDLL(str(dependency.path))
 
 
 def _locate(soname: str, user: Path, cuda_major: int | None) -> Path | None:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from polarmesh.native import cusolvermp, nccl
+
 Version = tuple[int, ...]
 
 
@@ -33,27 +35,7 @@ NCCL = LibrarySpec(
     package="nvidia-nccl",
     recommended=">=2.18",
     oldest=(2, 18),  # the first with ncclCommSplit
-    symbols=(
-        "ncclGetVersion",
-        "ncclGetUniqueId",
-        "ncclGetErrorString",
-        "ncclGetLastError",
-        "ncclCommInitRankConfig",
-        "ncclCommSplit",
-        "ncclCommGetAsyncError",
-        "ncclCommFinalize",
-        "ncclCommDestroy",
-        "ncclCommAbort",
-        "ncclGroupStart",
-        "ncclGroupEnd",
-        "ncclAllReduce",
-        "ncclReduce",
-        "ncclBroadcast",
-        "ncclAllGather",
-        "ncclReduceScatter",
-        "ncclSend",
-        "ncclRecv",
-    ),
+    symbols=nccl.REQUIRED,
     version_function="ncclGetVersion",
     banner=rb"NCCL version (\d+)\.(\d+)\.(\d+)[\w.-]*\+cuda(\d+)",
     links_cuda_statically=True,
@@ -69,20 +51,7 @@ CUSOLVERMP = LibrarySpec(
     # Later releases need NCCL 2.29.2, and pip would replace an older one under torch's feet.
     recommended="==0.8.*",
     oldest=(0, 8),  # the first with Newton-Schulz
-    symbols=(
-        "cusolverMpCreate",
-        "cusolverMpDestroy",
-        "cusolverMpGetVersion",
-        "cusolverMpCreateDeviceGrid",
-        "cusolverMpDestroyGrid",
-        "cusolverMpCreateMatrixDesc",
-        "cusolverMpDestroyMatrixDesc",
-        "cusolverMpNewtonSchulzDescriptorCreate",
-        "cusolverMpNewtonSchulzDescriptorSetAttribute",
-        "cusolverMpNewtonSchulzDescriptorDestroy",
-        "cusolverMpNewtonSchulz_bufferSize",
-        "cusolverMpNewtonSchulz",
-    ),
+    symbols=tuple(cusolvermp.PROTOTYPES),
     header="cusolverMp.h",
     version_macro="CUSOLVERMP_VER_",
     needs_nccl=True,

@@ -166,7 +166,8 @@ class _Search:
         # NCCL calls its own exports through the linker, which would bind them to torch's copy.
         mode = os.RTLD_DEEPBIND if linker.is_global(spec.symbols[0]) else os.RTLD_LOCAL
         try:
-            dependencies.preload(needed)
+            for dependency in needed:
+                ctypes.CDLL(str(dependency.path))
             cdll = ctypes.CDLL(str(path), mode=mode)
         except OSError as error:
             raise requirements.explain(error) from error

@@ -3,11 +3,9 @@
 import ctypes
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from polarmesh.errors import CommunicationError
-from polarmesh.native.libraries import NCCL
-from polarmesh.native.loader import load
 
 UNIQUE_ID_BYTES = 128
 CONFIG_MAGIC = 0xCAFEBEEF
@@ -102,58 +100,35 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "ncclRecv": (c_int, _BUFFER, c_size_t, _TYPE, _RANK, _COMM, _STREAM),
     "ncclAlltoAll": (c_int, _BUFFER, _BUFFER, c_size_t, _TYPE, _COMM, _STREAM),  # from 2.28
 }
+REQUIRED = tuple(name for name in PROTOTYPES if name != "ncclAlltoAll")
 
 
 class Nccl:
     """One NCCL library. The attributes are its C functions, which return a `Result` code."""
 
-    def __init__(self, cdll: ctypes.CDLL | None = None) -> None:
-        library = load(NCCL).cdll if cdll is None else cdll
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.ncclAlltoAll: Any = None
+        for name, (result, *arguments) in PROTOTYPES.items():
+            if name in REQUIRED or hasattr(library, name):
+                # Indexing makes a new function object, so other users keep their types.
+                function: Any = library[name]
+                function.restype, function.argtypes = result, arguments
+                setattr(self, name, function)
 
-        def bind(name: str) -> Any:
-            # Indexing makes a new function object, so other users of the handle keep their types.
-            function = library[name]
-            function.restype = PROTOTYPES[name][0]
-            function.argtypes = PROTOTYPES[name][1:]
-            return function
+    if TYPE_CHECKING:
 
-        self.get_version = bind("ncclGetVersion")
-        self.get_error_string = bind("ncclGetErrorString")
-        self.get_last_error = bind("ncclGetLastError")
-        self.get_unique_id = bind("ncclGetUniqueId")
-        self.comm_init_rank_config = bind("ncclCommInitRankConfig")
-        self.comm_split = bind("ncclCommSplit")
-        self.comm_get_async_error = bind("ncclCommGetAsyncError")
-        self.comm_finalize = bind("ncclCommFinalize")
-        self.comm_destroy = bind("ncclCommDestroy")
-        self.comm_abort = bind("ncclCommAbort")
-        self.group_start = bind("ncclGroupStart")
-        self.group_end = bind("ncclGroupEnd")
-        self.all_reduce = bind("ncclAllReduce")
-        self.reduce = bind("ncclReduce")
-        self.broadcast = bind("ncclBroadcast")
-        self.all_gather = bind("ncclAllGather")
-        self.reduce_scatter = bind("ncclReduceScatter")
-        self.send = bind("ncclSend")
-        self.recv = bind("ncclRecv")
-        self.all_to_all = bind("ncclAlltoAll") if hasattr(library, "ncclAlltoAll") else None
-
-    def version(self) -> int:
-        """The release as NCCL codes it: 22809 is 2.28.9."""
-        code = c_int()
-        self.check(self.get_version(byref(code)))
-        return code.value
+        def __getattr__(self, name: str) -> Any: ...
 
     def unique_id(self) -> bytes:
-        """Open a meeting point for a new communicator, and return its address."""
+        """Start listening for a new communicator's ranks, and return the address."""
         identifier = UniqueId()
-        self.check(self.get_unique_id(byref(identifier)))
+        self.check(self.ncclGetUniqueId(byref(identifier)))
         return bytes(identifier)
 
     def state(self, comm: c_void_p) -> int:
         """The communicator's asynchronous result: SUCCESS, IN_PROGRESS or an error."""
         state = c_int()
-        return int(self.comm_get_async_error(comm, byref(state)) or state.value)
+        return int(self.ncclCommGetAsyncError(comm, byref(state)) or state.value)
 
     def check(self, result: int) -> None:
         """Raise CommunicationError unless `result` is SUCCESS or IN_PROGRESS."""
@@ -162,6 +137,6 @@ class Nccl:
 
     def explain(self, result: int) -> str:
         """NCCL's own words for `result`, with the last warning that it logged."""
-        summary = (self.get_error_string(result) or b"").decode(errors="replace")
-        warning = (self.get_last_error(None) or b"").decode(errors="replace").strip()
+        summary = (self.ncclGetErrorString(result) or b"").decode(errors="replace")
+        warning = (self.ncclGetLastError(None) or b"").decode(errors="replace").strip()
         return f"NCCL error {result}, {summary}" + (f": {warning}" if warning else "")

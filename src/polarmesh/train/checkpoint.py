@@ -22,7 +22,7 @@ FORMAT = "polarmesh.train"
 VERSION = 1
 PARTIAL_FILES = ".checkpoint-*.partial"
 
-_SEAL = b"polarmesh sha256 "
+_CHECKSUM_LABEL = b"polarmesh sha256 "
 _DIGEST_BYTES = 64
 
 
@@ -47,7 +47,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
     partial = path.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
     try:
         with partial.open("xb") as file:
-            file.write(sealed(contents))
+            file.write(with_checksum(contents))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -59,12 +59,12 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def sealed(contents: dict[str, Any]) -> memoryview:
+def with_checksum(contents: dict[str, Any]) -> memoryview:
     """The bytes of `torch.save(contents)`, with their digest as the zip comment."""
     archive = io.BytesIO()
     torch.save(contents, archive)
     archive.seek(-2, os.SEEK_END)  # a zip file ends with the length of its comment
-    archive.write((len(_SEAL) + _DIGEST_BYTES).to_bytes(2, "little") + _SEAL)
+    archive.write((len(_CHECKSUM_LABEL) + _DIGEST_BYTES).to_bytes(2, "little") + _CHECKSUM_LABEL)
     digest = hashlib.sha256(archive.getbuffer()).hexdigest()
     archive.write(digest.encode())
     return archive.getbuffer()
@@ -74,7 +74,7 @@ def load(path: Path) -> tuple[Checkpoint, str]:
     """The checkpoint at `path`, on the CPU, and its digest."""
     data = path.read_bytes()
     body, digest = memoryview(data)[:-_DIGEST_BYTES], data[-_DIGEST_BYTES:]
-    if body[-len(_SEAL) :] != _SEAL:
+    if body[-len(_CHECKSUM_LABEL) :] != _CHECKSUM_LABEL:
         raise unusable(path, "it is cut short, or `polarmesh train` did not write it")
     if hashlib.sha256(body).hexdigest().encode() != digest:
         raise unusable(path, "its bytes do not match their checksum")

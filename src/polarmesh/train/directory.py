@@ -13,6 +13,7 @@ from polarmesh.train.checkpoint import PARTIAL_FILES
 
 CHECKPOINT = "checkpoint.pt"
 RUNS = Path("runs")
+_NAME_IT = "name the run's directory with --out, or leave --resume out to start a run"
 
 
 def checkpoint_to_resume(out: Path | None) -> Path:
@@ -20,21 +21,15 @@ def checkpoint_to_resume(out: Path | None) -> Path:
     if out is None:
         saved = [run for _, run in _numbered_runs() if (run / CHECKPOINT).is_file()]
         if not saved:
-            raise ValueError(
-                f"--resume found no checkpoint under {RUNS.absolute()}; "
-                "name the run's directory with --out, or leave --resume out to start a run"
-            )
+            raise ValueError(f"--resume found no checkpoint under {RUNS.absolute()}; {_NAME_IT}")
         out = saved[-1]
     if not (out / CHECKPOINT).is_file():
-        raise ValueError(
-            f"--resume found no checkpoint at {out / CHECKPOINT}; "
-            "name the run's directory with --out, or leave --resume out to start a run"
-        )
+        raise ValueError(f"--resume found no checkpoint at {out / CHECKPOINT}; {_NAME_IT}")
     return out / CHECKPOINT
 
 
 @contextlib.contextmanager
-def claim(out: Path | None, *, resume: bool) -> Iterator[Path]:
+def reserve(out: Path | None, *, resume: bool) -> Iterator[Path]:
     """Hold `out`, by default a new numbered directory, for one run; yields the checkpoint's path.
 
     It fails now, and not after the training, if the checkpoint could not be written.

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, Self
 
 # A terminal and a launcher may each pass on the same Ctrl-C; a launcher may follow it with SIGTERM.
-_ECHO_SECONDS = 1.0
+_DUPLICATE_SECONDS = 1.0
 
 
 class StopRequest:
@@ -32,5 +32,5 @@ class StopRequest:
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if not self.signal_number:
             self.signal_number, self._received_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _DUPLICATE_SECONDS:
             raise KeyboardInterrupt

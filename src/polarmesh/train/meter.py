@@ -107,7 +107,7 @@ class Meter:
         self._region.close()
         self._sampler.stop()
         # Each rank reads its own file, as the hosts need not share a disk.
-        shares = gather_json(self._comm, _share(self._sampler.file, phase))
+        shares = gather_json(self._comm, _rank_energy(self._sampler.file, phase))
         # Samplers that lost each other at the start all sample the same devices.
         sampled = {(d["host"], d["uuid"]): d for share in shares for d in share or ()}
         measured = [] if None in shares else [d for d in sampled.values() if d["total"] is not None]
@@ -143,7 +143,7 @@ class Meter:
         return str(path)
 
 
-def _share(file: Path | None, phase: str) -> list[dict[str, Any]] | None:
+def _rank_energy(file: Path | None, phase: str) -> list[dict[str, Any]] | None:
     """The energy of each of a rank's devices, in all and in `phase`; None if it broke off."""
     if file is None:
         return None

@@ -18,7 +18,7 @@ from polarmesh.train import checkpoint, meter
 from polarmesh.train.interrupts import StopRequest
 from polarmesh.train.model import VOCABULARY, uses_bf16
 from polarmesh.train.settings import Request
-from polarmesh.train.setup import RunError, Setup, set_up, together
+from polarmesh.train.setup import RunError, Setup, set_up, shared_errors
 from polarmesh.train.trainer import Trainer
 
 # Guessing every byte alike scores ln 256. A loss of three times that means that the run is lost,
@@ -162,10 +162,10 @@ class _Run:
         self._meter.enter(meter.FIRST_STEP if warming_up else meter.TRAINING)
         began = time.perf_counter()
         parts = torch.stack([self._trainer.step(step) for step in steps]).cpu()
-        # The wishes travel with the losses, so that all ranks stop or save at the same step.
-        wishes = [self._stop.signal_number == number for number in _STOP_SIGNALS]
-        wishes.append(time.monotonic() - self._saved_at >= self._save_every)
-        totals = self._sum(torch.cat([parts, torch.tensor(wishes, dtype=parts.dtype)]))
+        # The requests travel with the losses, so that all ranks stop or save at the same step.
+        requests = [self._stop.signal_number == number for number in _STOP_SIGNALS]
+        requests.append(time.monotonic() - self._saved_at >= self._save_every)
+        totals = self._sum(torch.cat([parts, torch.tensor(requests, dtype=parts.dtype)]))
         losses, (*signalled, save_is_due) = totals[: len(steps)], totals[len(steps) :]
         seconds = time.perf_counter() - began
 
@@ -216,7 +216,7 @@ class _Run:
         self._comm.barrier()  # raises if a failed collective has left garbage in the weights
         if not all(weight.isfinite().all() for weight in self._trainer.model.parameters()):
             raise self._diverged(self._step, "a weight is not finite")
-        with together(self._comm):
+        with shared_errors(self._comm):
             if self._comm.rank == 0:
                 state = checkpoint.Checkpoint(
                     settings=setup.settings,

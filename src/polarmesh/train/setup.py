@@ -32,7 +32,7 @@ class Setup:
 
 
 @contextlib.contextmanager
-def together(comm: Communicator) -> Iterator[None]:
+def shared_errors(comm: Communicator) -> Iterator[None]:
     """Share a failure of rank-local work, which would otherwise leave the others waiting."""
     failure = None
     try:
@@ -47,7 +47,7 @@ def together(comm: Communicator) -> Iterator[None]:
 
 def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) -> Setup:
     """Check everything before any training. `stack` holds the run's directory."""
-    with together(comm):
+    with shared_errors(comm):
         device = _device(request.device, comm)
         path = directory.checkpoint_to_resume(request.out) if request.resume else None
         if path is None:
@@ -57,7 +57,7 @@ def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) ->
             text = read_text(request.text)
         else:
             if comm.rank == 0:
-                stack.enter_context(directory.claim(path.parent, resume=True))
+                stack.enter_context(directory.reserve(path.parent, resume=True))
             resumed, digest = checkpoint.load(path)
             settings = resumed.settings
             request.check_matches(settings, path)
@@ -70,7 +70,7 @@ def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) ->
                 "use fewer ranks, or a new run with a larger --batch-size"
             )
         if path is None and comm.rank == 0:
-            path = stack.enter_context(directory.claim(request.out, resume=False))
+            path = stack.enter_context(directory.reserve(request.out, resume=False))
 
     facts = {"text": text.sha256, "checkpoint": digest, "steps": steps, "device": device.type}
     _check_same_on_every_rank(comm, facts | dataclasses.asdict(settings))

@@ -1,7 +1,8 @@
 """The text to train on, and the windows drawn from it."""
 
-import codecs
 import hashlib
+import io
+import json
 import re
 import stat
 import sys
@@ -16,11 +17,6 @@ from numpy.typing import NDArray
 HELD_OUT_SHARE = 10  # the last tenth is never trained on
 VALIDATION_TOKENS = 16_384
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_WIDE_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "UTF-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16"),
-)
 _CONTAINERS = {
     "a gzip archive": rb"\x1f\x8b\x08",
     "a bzip2 archive": rb"BZh[1-9]1AY&SY",
@@ -57,7 +53,12 @@ def _user_file(path: Path) -> bytes:
         if not stat.S_ISREG(mode):
             kind = "a directory" if stat.S_ISDIR(mode) else "a pipe or a device"
             raise ValueError(f"--text {path} is {kind}; put the text in one file and name that")
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            head = file.read(16)
+        for kind, signature in _CONTAINERS.items():
+            if re.match(signature, head):
+                raise ValueError(f"--text {path} is {kind}; extract the text and name that file")
+        return _read_as_utf8(path)
     except OSError as error:
         raise ValueError(
             f"--text {path} cannot be read ({error.strerror}); name a readable text file, "
@@ -65,25 +66,24 @@ def _user_file(path: Path) -> bytes:
         ) from error
     except MemoryError:
         raise ValueError(f"--text {path} does not fit in memory; use a part of it") from None
-    for kind, signature in _CONTAINERS.items():
-        if re.match(signature, data):
-            raise ValueError(f"--text {path} is {kind}; extract the text and name that file")
-    return _plain(data, path)
 
 
-def _plain(data: bytes, path: Path) -> bytes:
+def _read_as_utf8(path: Path) -> bytes:
     """The same text gives the same bytes, whichever editor or system saved it."""
-    for marks, encoding in _WIDE_ENCODINGS:
-        if data.startswith(marks):
-            try:
-                data = data.decode(encoding).encode()
-            except UnicodeDecodeError as error:
-                raise ValueError(
-                    f"--text {path} starts as {encoding} but is not valid at byte {error.start}; "
-                    "save it as UTF-8"
-                ) from error
-            break
-    return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data = io.BytesIO(bytes(path.stat().st_size))  # filled in pieces, so the text is held once
+    with path.open("rb") as file:
+        # A name that ends in -le or -be is a guess, made without a byte order mark.
+        encoding = re.sub(".*-[lb]e", "utf-8", json.detect_encoding(file.peek(4)))
+        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        try:
+            while piece := text.read(2**20):
+                data.write(piece.encode(errors="surrogateescape"))
+        except UnicodeError as error:
+            raise ValueError(
+                f"--text {path} starts as {encoding.upper()} but is not valid; save it as UTF-8"
+            ) from error
+    data.truncate()
+    return data.getvalue()
 
 
 def _standard_library() -> bytes:
@@ -94,7 +94,7 @@ def _standard_library() -> bytes:
         files += sorted(root.glob(f"{module}/*.py"))
     if not files:
         raise ValueError(f"this Python has no sources in {root}; name a text file with --text")
-    return b"".join(_plain(file.read_bytes(), file) for file in files)
+    return b"".join(map(_read_as_utf8, files))
 
 
 class Windows:

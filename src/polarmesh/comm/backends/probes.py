@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from polarmesh.errors import BackendUnavailableError
-from polarmesh.native.libraries import NCCL
+from polarmesh.native.libraries import NCCL, LibrarySpec
 from polarmesh.native.loader import LibraryError, load
 
 BACKENDS = ("nccl", "mpi", "gloo")
@@ -57,8 +57,12 @@ def _probe_nccl() -> Probe:
     if not torch.cuda.is_available():
         fix = 'check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend="gloo"'
         return Probe(False, "torch sees no CUDA device", fix)
+    return probe_library(NCCL)
+
+
+def probe_library(spec: LibrarySpec) -> Probe:
     try:
-        load(NCCL)
+        load(spec)
     except LibraryError as error:
         tried = "".join(f"\n  tried {place}" for place in error.tried)
         return Probe(False, error.reason + tried, error.fix)

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polarmesh.comm.bootstrap.rendezvous import Store, StoreMeeting, dist
-from polarmesh.comm.threads import within
+from polarmesh.comm import _compat
+from polarmesh.comm._compat import dist
+from polarmesh.comm.bootstrap.rendezvous import Store, StoreRendezvous
+from polarmesh.comm.threads import run_with_timeout
 from polarmesh.comm.transport import CPU, Subgroup, Transport, Work, overdue
 from polarmesh.errors import CommunicationError
 
@@ -91,14 +93,14 @@ class GroupTransport(Transport):
         return self._start(self.group.broadcast, [_bytes(buffer)], options)
 
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work:
-        return self._start(self.group._allgather_base, _bytes(target), _bytes(source))
+        return self._start(_compat.all_gather, self.group, _bytes(target), _bytes(source))
 
     def reduce_scatter(self, source: Tensor, target: Tensor, op: str, overlap: bool) -> Work:
         source, target = source.detach().view(-1), target.detach().view(-1)
         if not self._is_gloo:
             options = dist.ReduceScatterOptions()
             options.reduceOp = self._ops[op]
-            return self._start(self.group._reduce_scatter_base, target, source, options)
+            return self._start(_compat.reduce_scatter, self.group, target, source, options)
         # Gloo's own is an all-reduce underneath, and moves twice the bytes of this.
         chunks = torch.empty_like(source)
         work = self._exchange(_bytes(source), _bytes(chunks), [], [])
@@ -137,8 +139,8 @@ class GroupTransport(Transport):
         from polarmesh.comm.backends.nccl.transport import NcclTransport
 
         # Never loopback: NCCL picks its interface once for the process, the user's groups too.
-        meeting = StoreMeeting(store, rank, size, self.timeout)
-        return NcclTransport.connect(meeting, self.device, self.timeout, on_one_host=False)
+        peers = StoreRendezvous(store, rank, size, self.timeout)
+        return NcclTransport.connect(peers, self.device, self.timeout, on_one_host=False)
 
     def close(self) -> None:
         self.group = None  # or the user's destroy_process_group could not free it
@@ -146,14 +148,14 @@ class GroupTransport(Transport):
     def abort(self) -> None:
         """The group is not ours to end, but a call stuck in it must not hold up the exit."""
         if self._is_gloo and self.group is not None:
-            atexit.register(self._hang_up_at_exit, os.getpid())
+            atexit.register(self._disconnect_at_exit, os.getpid())
 
-    def _hang_up_at_exit(self, process: int) -> None:
+    def _disconnect_at_exit(self, process: int) -> None:
         if os.getpid() == process:  # a forked child shares the sockets, but is no rank
-            _hang_up(self.group)
+            _disconnect(self.group)
 
     def _store(self) -> Store:
-        return dist.distributed_c10d._get_process_group_store(self.group)
+        return _compat.store_of(self.group)
 
     def _exchange(
         self, source: Tensor, target: Tensor, sent: list[int], received: list[int]
@@ -169,7 +171,7 @@ class GroupTransport(Transport):
 
     def explain(self, error: RuntimeError, waited: float) -> CommunicationError:
         text = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])
-        # A peer whose own clock ran out a moment earlier has hung up: that is a timeout too.
+        # A peer whose own clock ran out a moment earlier has disconnected: that is a timeout too.
         if "timed out" in text.lower() or waited > 0.9 * self.timeout:
             return overdue(self.timeout)
         if re.search("closed|reset|broken pipe", text, re.IGNORECASE):
@@ -189,10 +191,10 @@ class GlooTransport(GroupTransport):
     ) -> None:
         gloo: Any = dist.ProcessGroupGloo
         try:
-            options = gloo._Options()
-            options._timeout = timedelta(seconds=timeout)
-            options._devices = [_network_device(gloo, on_one_host)]
-            group = within(timeout, "connecting Gloo", partial(gloo, store, rank, size, options))
+            options = _compat.gloo_options(timeout, _network_device(gloo, on_one_host))
+            group = run_with_timeout(
+                timeout, "connecting Gloo", partial(gloo, store, rank, size, options)
+            )
         except CommunicationError:
             raise
         except RuntimeError as error:
@@ -217,7 +219,7 @@ class GlooTransport(GroupTransport):
     def abort(self) -> None:
         ended, self._ended = self._ended, True
         if not ended:
-            _hang_up(self.group)
+            _disconnect(self.group)
 
     def _store(self) -> Store:
         return self._own_store
@@ -267,7 +269,7 @@ class _GroupWork:
         return bool(self._work.is_completed())
 
 
-def _hang_up(group: Any) -> None:
+def _disconnect(group: Any) -> None:
     """Gloo has no abort, but a receive that times out closes every connection of its group.
 
     That fails the pending work here, and wakes the ranks that wait for this one.

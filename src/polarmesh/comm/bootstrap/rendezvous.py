@@ -1,5 +1,6 @@
 """How ranks find each other before they have a back end: through torch's store."""
 
+import json
 import os
 import re
 import secrets
@@ -8,15 +9,12 @@ import time
 from datetime import timedelta
 from typing import Any, Protocol
 
-import torch
-
+from polarmesh.comm._compat import dist, store_of
 from polarmesh.comm.agreement import name_ranks
-from polarmesh.comm.threads import within
+from polarmesh.comm.threads import run_with_timeout
 from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
 from polarmesh.launch import Launch
 
-# torch hides its stores from type checkers.
-dist: Any = torch.distributed
 Store = Any
 
 LOOPBACK = "127.0.0.1"
@@ -25,16 +23,16 @@ LOOPBACK = "127.0.0.1"
 _servers: dict[tuple[str, int], Store] = {}
 
 
-class Meeting(Protocol):
-    """The ranks of a job, able to swap short strings."""
+class Rendezvous(Protocol):
+    """The ranks of a job, able to exchange small JSON values."""
 
     rank: int
     size: int
 
-    def gather(self, text: str) -> list[str]: ...
+    def gather(self, value: object) -> list[Any]: ...
 
 
-class StoreMeeting:
+class StoreRendezvous:
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.store = store
         self.rank = rank
@@ -42,11 +40,11 @@ class StoreMeeting:
         self._timeout = timeout
         self._round = 0
 
-    def gather(self, text: str) -> list[str]:
+    def gather(self, value: object) -> list[Any]:
         self._round += 1
         try:
-            self.store.set(f"said/{self._round}/{self.rank}", text)
-            texts = [value.decode() for value in self.store.multi_get(self._await("said"))]
+            self.store.set(f"said/{self._round}/{self.rank}", json.dumps(value))
+            values = [json.loads(each) for each in self.store.multi_get(self._await("said"))]
             # Rank 0 may host the store, so it must not move on, and perhaps exit, before the rest.
             self.store.set(f"read/{self._round}/{self.rank}", "")
             if self.rank == 0:
@@ -55,7 +53,7 @@ class StoreMeeting:
             raise CommunicationError(
                 f"the store is gone, so rank 0 or the launcher has ended ({_first_line(error)})"
             ) from error
-        return texts
+        return values
 
     def _await(self, stage: str) -> list[str]:
         # Polling, because the store's own wait is deaf to Ctrl-C and cannot say who is missing.
@@ -82,12 +80,12 @@ def has_address() -> bool:
     return bool(os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"))
 
 
-def meet(launch: Launch, timeout: float) -> StoreMeeting:
+def join_store(launch: Launch, timeout: float) -> StoreRendezvous:
     """Join the job's store, under keys that no other communicator has used."""
     if launch.size == 1:
-        return StoreMeeting(dist.HashStore(), 0, 1, timeout)
+        return StoreRendezvous(dist.HashStore(), 0, 1, timeout)
     if torch_is_set_up() and (dist.get_rank(), dist.get_world_size()) == (launch.rank, launch.size):
-        store = dist.distributed_c10d._get_default_store()
+        store = store_of(dist.group.WORLD)
     else:
         host, port = _address(launch)
         agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -99,17 +97,16 @@ def meet(launch: Launch, timeout: float) -> StoreMeeting:
     attempt = f"polarmesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     generation = store.add(f"{attempt}/opened/{launch.rank}", 1)
     keys = dist.PrefixStore(f"{attempt}/{generation}", store)
-    return StoreMeeting(keys, launch.rank, launch.size, timeout)
+    return StoreRendezvous(keys, launch.rank, launch.size, timeout)
 
 
-def meet_through(meeting: Meeting, on_one_host: bool, timeout: float) -> StoreMeeting:
+def open_store(peers: Rendezvous, on_one_host: bool, timeout: float) -> StoreRendezvous:
     """Open a store on a free port of rank 0, and pass its address round."""
     host = LOOPBACK if on_one_host else socket.gethostname()
-    server = serve(host, 0, on_one_host, timeout) if meeting.rank == 0 else None
-    offer = f"{host} {server.port if server else 0} {secrets.token_hex(8)}"
-    host, port, prefix = meeting.gather(offer)[0].split()
-    store = server or connect(host, int(port), timeout)
-    return StoreMeeting(dist.PrefixStore(prefix, store), meeting.rank, meeting.size, timeout)
+    server = serve(host, 0, on_one_host, timeout) if peers.rank == 0 else None
+    host, port, prefix = peers.gather([host, server and server.port, secrets.token_hex(8)])[0]
+    store = server or connect(host, port, timeout)
+    return StoreRendezvous(dist.PrefixStore(prefix, store), peers.rank, peers.size, timeout)
 
 
 def serve(host: str, port: int, on_one_host: bool, timeout: float) -> Store:
@@ -135,11 +132,11 @@ def serve(host: str, port: int, on_one_host: bool, timeout: float) -> Store:
 
 def connect(host: str, port: int, timeout: float) -> Store:
     def job() -> Store:
-        # The longer limit leaves the first word, and the clearer one, to `within`.
+        # The longer limit lets our own, clearer timeout come first.
         return dist.TCPStore(host, port, None, False, timedelta(seconds=timeout + 60))
 
     try:
-        return within(timeout, f"reaching rank 0 at {host}:{port}", job)
+        return run_with_timeout(timeout, f"reaching rank 0 at {host}:{port}", job)
     except dist.DistError as error:
         raise CommunicationError(
             f"cannot reach rank 0 at {host}:{port} ({_first_line(error)}). "

@@ -1,8 +1,8 @@
 """The MPI back end, over mpi4py.
 
 MPI's blocking collectives are its fastest, but cannot be timed out or interrupted. So the ranks
-first meet at a gate, a one-byte non-blocking reduction that Python polls, and make the blocking
-call only once all are there. A rank that closes passes the gate a last time with the byte set,
+first pass a barrier, a one-byte non-blocking reduction that Python polls, and make the blocking
+call only once all are there. A rank that closes enters the barrier a last time with the byte set,
 which tells any rank that still expects it.
 """
 
@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polarmesh.comm.agreement import gather_text
 from polarmesh.comm.runner import exiting_on_exception
 from polarmesh.comm.threads import Ticker
 from polarmesh.comm.transport import OUT_OF_STEP, Subgroup, Transport, Work, overdue
@@ -27,12 +26,12 @@ from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
 CUDA_AWARE_VARIABLE = "POLARMESH_MPI_CUDA_AWARE"
 
-_POLLS_PER_LOOK = range(32)
+_POLLS_PER_CLOCK_READ = range(32)
 # From this size, and up to this many ranks, a reduce-scatter is an exchange and a local sum.
 _EXCHANGE_BYTES, _EXCHANGE_RANKS = 512 * 1024, 8
 _CLOSE_SECONDS = 0.2
 # mpiexec drops what the ranks have yet to print once one of them aborts.
-_LAST_WORDS_SECONDS = 0.5
+_OUTPUT_SECONDS = 0.5
 
 
 class MpiTransport(Transport):
@@ -41,12 +40,12 @@ class MpiTransport(Transport):
     reducible = frozenset((torch.float32, torch.float64, torch.int32, torch.int64))
     collectives_block = True
 
-    def __init__(self, data: Any, gate: Any, timeout: float) -> None:
+    def __init__(self, data: Any, control: Any, timeout: float) -> None:
         from mpi4py import MPI
 
         self._mpi: Any = MPI
-        self._data, self._gate = data, gate
-        for comm in (data, gate):
+        self._data, self._control = data, control
+        for comm in (data, control):
             comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank, self.size = data.Get_rank(), data.Get_size()
         self.timeout = timeout
@@ -67,8 +66,8 @@ class MpiTransport(Transport):
         self._words[16] = MPI.C_DOUBLE_COMPLEX
         self._memory = MPI.buffer.fromaddress
         self._someone_left = bytearray(1)
-        self._gate_message = [self._someone_left, MPI.UINT8_T]
-        self._gate_arguments = (MPI.IN_PLACE, self._gate_message, MPI.MAX)
+        self._barrier_message = [self._someone_left, MPI.UINT8_T]
+        self._barrier_arguments = (MPI.IN_PLACE, self._barrier_message, MPI.MAX)
         self._ended = False
         self._exit = _exit_handler(MPI)
         self._blocked: tuple[str, float] | None = None
@@ -91,9 +90,9 @@ class MpiTransport(Transport):
             copies.append(copy)
         return cls(copies[0], copies[1], timeout)
 
-    def gather(self, text: str) -> list[str]:
+    def gather(self, value: object) -> list[Any]:
         try:
-            return gather_text(self, text)
+            return super().gather(value)
         except BaseException:
             self.abort()
             raise
@@ -111,7 +110,7 @@ class MpiTransport(Transport):
         self._block("reduce", self._data.Reduce, source, target, self._ops[op], root)
 
     def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> None:
-        # The non-blocking broadcast is as quick as the blocking one, and needs no gate.
+        # The non-blocking broadcast is as quick as the blocking one, and needs no barrier.
         self._wait(self._call(self._data.Ibcast, self._bits(buffer), root), buffer, buffer.nbytes)
 
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> None:
@@ -124,16 +123,16 @@ class MpiTransport(Transport):
             self._block("reduce_scatter", function, values, result, self._ops[op])
             return
         # The same bytes travel as in MPI's own, which copies them several times more. They go on
-        # the gate's communicator, where the user's messages cannot match them.
-        self._pass_gate()
+        # the barrier's communicator, where the user's messages cannot match them.
+        self._polled_barrier()
         (memory, kind), width, size = values, target.nbytes, self.size
         chunks = [(memory[rank * width : (rank + 1) * width], kind) for rank in range(size)]
         spare = [(self._mpi.buffer.allocate(width), kind) for _ in range(size - 2)]
         requests = []
         for distance, room in enumerate((result, *spare), 1):
             peer = (self.rank + distance) % size
-            requests.append(self._call(self._gate.Irecv, room, (self.rank - distance) % size))
-            requests.append(self._call(self._gate.Isend, chunks[peer], peer))
+            requests.append(self._call(self._control.Irecv, room, (self.rank - distance) % size))
+            requests.append(self._call(self._control.Isend, chunks[peer], peer))
         for request in requests:
             self._wait(request, (source, target, requests), source.nbytes)
         for chunk in (chunks[self.rank], *spare):
@@ -155,39 +154,39 @@ class MpiTransport(Transport):
         self._block("all_to_all", self._data.Alltoallv, *messages)
 
     def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
-        return _Message(self, self._call(self._data.Isend, self._bits(buffer), peer, tag), buffer)
+        return _Request(self, self._call(self._data.Isend, self._bits(buffer), peer, tag), buffer)
 
     def recv(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
-        return _Message(self, self._call(self._data.Irecv, self._bits(buffer), peer, tag), buffer)
+        return _Request(self, self._call(self._data.Irecv, self._bits(buffer), peer, tag), buffer)
 
     def barrier(self, overlap: bool) -> None:
-        self._pass_gate()
+        self._polled_barrier()
 
     def split(self, subgroup: Subgroup | None) -> Transport | None:
         color, key = self._mpi.UNDEFINED, 0
         if subgroup is not None:
             color, key = subgroup.members[0], subgroup.members.index(self.rank)
-        data, gate = (self._block("split", c.Split, color, key) for c in (self._data, self._gate))
-        return None if subgroup is None else MpiTransport(data, gate, self.timeout)
+        parts = [self._block("split", c.Split, color, key) for c in (self._data, self._control)]
+        return None if subgroup is None else MpiTransport(parts[0], parts[1], self.timeout)
 
     def close(self) -> None:
         if self._ended:
             return
         self._ended = True
-        self._watchdog.stop(patience=1.0)
+        self._watchdog.stop(timeout=1.0)
         if self._mpi.Is_finalized():
             return
         self._someone_left[0] = 1
-        farewell = self._gate.Iallreduce(*self._gate_arguments)
-        if not _poll(farewell, _CLOSE_SECONDS):
-            self._exit.unfinished.append((farewell, self._gate_message))  # others have more to do
+        last_barrier = self._control.Iallreduce(*self._barrier_arguments)
+        if not _poll(last_barrier, _CLOSE_SECONDS):  # others have more to do
+            self._exit.unfinished.append((last_barrier, self._barrier_message))
             return
         self._data.Free()
-        self._gate.Free()
+        self._control.Free()
 
     def abort(self) -> None:
         self._ended = self._exit.failed = True
-        self._watchdog.stop(patience=1.0)
+        self._watchdog.stop(timeout=1.0)
 
     def _values(self, buffer: Tensor) -> tuple[Any, Any]:
         return self._memory(buffer.data_ptr(), buffer.nbytes), self._types[buffer.dtype]
@@ -196,15 +195,15 @@ class MpiTransport(Transport):
         return self._memory(buffer.data_ptr(), buffer.nbytes), self._words[buffer.itemsize]
 
     def _block(self, name: str, function: Any, *args: Any) -> Any:
-        self._pass_gate()
+        self._polled_barrier()
         self._blocked = (name, time.monotonic())
         try:
             return self._call(function, *args)
         finally:
             self._blocked = None
 
-    def _pass_gate(self) -> None:
-        self._wait(self._call(self._gate.Iallreduce, *self._gate_arguments))
+    def _polled_barrier(self) -> None:
+        self._wait(self._call(self._control.Iallreduce, *self._barrier_arguments))
         if self._someone_left[0]:
             raise CommunicationError("another rank has raised, or closed the communicator")
 
@@ -224,7 +223,7 @@ class MpiTransport(Transport):
                 raise overdue(self.timeout)
         except BaseException as error:
             # MPI cannot cancel it, and may still write to its memory.
-            self._exit.abandoned.append((request, buffer, self._gate_message))
+            self._exit.abandoned.append((request, buffer, self._barrier_message))
             if isinstance(error, self._mpi.Exception):
                 raise _explain(error) from error
             raise
@@ -232,7 +231,7 @@ class MpiTransport(Transport):
     def _watch(self) -> None:
         blocked = self._blocked
         if blocked is not None and time.monotonic() - blocked[1] > self.timeout:
-            # A rank stopped past the gate. No exception can reach a thread that is inside MPI.
+            # A rank stopped past the barrier. No exception can reach a thread that is inside MPI.
             where = f"{blocked[0]} failed on rank {self.rank} of {self.size} (mpi)"
             message = f"polarmesh: error: {where}: {overdue(self.timeout)}"
             print(message, file=sys.stderr, flush=True)
@@ -261,10 +260,10 @@ class _Exit:
             return
         if self.failed or OUT_OF_STEP.is_set() or exiting_on_exception():
             set_abort_status(1)
-            time.sleep(_LAST_WORDS_SECONDS)
+            time.sleep(_OUTPUT_SECONDS)
             return
-        for farewell, _ in self.unfinished:
-            _poll(farewell, math.inf)  # no longer than MPI_Finalize would wait
+        for last_barrier, _ in self.unfinished:
+            _poll(last_barrier, math.inf)  # no longer than MPI_Finalize would wait
 
 
 @cache
@@ -273,7 +272,7 @@ def _exit_handler(mpi: Any) -> _Exit:
     return _Exit(mpi)
 
 
-class _Message:
+class _Request:
     __slots__ = ("_buffer", "_request", "_transport")
 
     def __init__(self, transport: MpiTransport, request: Any, buffer: Tensor) -> None:
@@ -291,7 +290,7 @@ def _poll(request: Any, timeout: float, nbytes: int = 0, owner: MpiTransport | N
     test = request.Test
     started = None
     while True:
-        for _ in _POLLS_PER_LOOK:
+        for _ in _POLLS_PER_CLOCK_READ:
             if test():
                 return True
         now = time.monotonic()

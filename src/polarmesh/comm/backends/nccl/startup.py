@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from ctypes import byref, c_void_p
 
 from polarmesh.comm.backends.nccl.streams import CudaStreams
-from polarmesh.comm.bootstrap.rendezvous import Meeting
-from polarmesh.comm.threads import within
+from polarmesh.comm.bootstrap.rendezvous import Rendezvous
+from polarmesh.comm.threads import run_with_timeout
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import SPLIT_NO_COLOR, Nccl, Result, UniqueId, default_config
 
@@ -23,25 +23,25 @@ _LEAST_START_SECONDS = 60.0
 
 
 def start(
-    nccl: Nccl, meeting: Meeting, streams: CudaStreams, timeout: float, on_one_host: bool
+    nccl: Nccl, peers: Rendezvous, streams: CudaStreams, timeout: float, on_one_host: bool
 ) -> c_void_p:
-    """Join the ranks of `meeting` in a new communicator."""
+    """Join the ranks of `peers` in a new communicator."""
     with _loopback_only() if on_one_host else contextlib.nullcontext():
-        text = meeting.gather(nccl.unique_id().hex() if meeting.rank == 0 else "")[0]
+        text = peers.gather(nccl.unique_id().hex() if peers.rank == 0 else "")[0]
         identifier = UniqueId.from_buffer_copy(bytes.fromhex(text))
 
         def job() -> c_void_p:
-            streams.adopt_thread()
+            streams.bind_thread()
             comm, config = c_void_p(), default_config()
-            size, rank = meeting.size, meeting.rank
+            size, rank = peers.size, peers.rank
             nccl.check(
-                nccl.comm_init_rank_config(byref(comm), size, identifier, rank, byref(config))
+                nccl.ncclCommInitRankConfig(byref(comm), size, identifier, rank, byref(config))
             )
             _await(nccl, comm)
             return comm
 
         try:
-            return within(max(timeout, _LEAST_START_SECONDS), "starting NCCL", job)
+            return run_with_timeout(max(timeout, _LEAST_START_SECONDS), "starting NCCL", job)
         except CommunicationError as error:
             raise type(error)(f"{error}. NCCL_DEBUG=INFO shows what NCCL tried") from None
 
@@ -57,15 +57,15 @@ def split(
     color, key = place or (SPLIT_NO_COLOR, 0)
 
     def job() -> c_void_p:
-        streams.adopt_thread()
+        streams.bind_thread()
         child = c_void_p()
-        nccl.check(nccl.comm_split(parent, color, key, byref(child), None))
+        nccl.check(nccl.ncclCommSplit(parent, color, key, byref(child), None))
         _await(nccl, parent)
         if place is not None:
             _await(nccl, child)
         return child
 
-    return within(max(timeout, _LEAST_START_SECONDS), "splitting NCCL", job)
+    return run_with_timeout(max(timeout, _LEAST_START_SECONDS), "splitting NCCL", job)
 
 
 def _await(nccl: Nccl, comm: c_void_p) -> None:

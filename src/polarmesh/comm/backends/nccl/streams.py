@@ -9,23 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polarmesh.comm import _compat
+
 _RELAXED_CAPTURE_MODE = 2
 _NOT_READY = 600
 
 
 class CudaStreams:
-    """One GPU's streams and events. The callables skip the slow Python wrappers."""
+    """One GPU's streams and events."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # High priority, so that communication is not starved by the kernels that it overlaps.
         self.side: Any = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-        internals: Any = torch._C
-        self.current_handle: Callable[[], int] = partial(
-            internals._cuda_getCurrentRawStream, device.index
-        )
-        self.current_index: Callable[[], int] = internals._cuda_getDevice
-        self.is_capturing: Callable[[], bool] = internals._cuda_isCurrentStreamCapturing
+        self.current_handle: Callable[[], int] = partial(_compat.current_raw_stream, device.index)
+        self.current_index: Callable[[], int] = _compat.current_cuda_index
+        self.is_capturing: Callable[[], bool] = _compat.is_capturing
         self.new_event: Callable[[], Any] = torch.cuda.Event
         self._driver = ctypes.CDLL("libcuda.so.1")
 
@@ -47,7 +46,7 @@ class CudaStreams:
         """
         return bool(self._driver.cuEventQuery(ctypes.c_void_p(event.cuda_event)) != _NOT_READY)
 
-    def adopt_thread(self) -> None:
+    def bind_thread(self) -> None:
         """Make this background thread use the GPU, without upsetting another's graph capture."""
         torch.cuda.set_device(self.device)
         mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)

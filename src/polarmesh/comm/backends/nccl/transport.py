@@ -19,9 +19,11 @@ from polarmesh.comm.agreement import Disagreement
 from polarmesh.comm.backends.nccl import startup
 from polarmesh.comm.backends.nccl.streams import CudaStreams
 from polarmesh.comm.backends.nccl.watchdog import Watchdog
-from polarmesh.comm.bootstrap.rendezvous import Meeting
+from polarmesh.comm.bootstrap.rendezvous import Rendezvous
 from polarmesh.comm.transport import Subgroup, Transport, Work
 from polarmesh.errors import CommunicationError
+from polarmesh.native.libraries import NCCL
+from polarmesh.native.loader import load
 from polarmesh.native.nccl import DataType, Nccl, ReduceOp, Result
 
 T = TypeVar("T")
@@ -60,44 +62,44 @@ class NcclTransport(Transport):
         self._nccl, self._streams = nccl, streams
         self._index = streams.device.index
         self._known_streams: dict[int, Any] = {}
-        # The barrier's token, then one byte for each peer's greeting.
+        # The barrier's token, then one byte for each peer's first transfer.
         self._scratch = torch.zeros(size + 1, dtype=torch.uint8, device=self.device)
-        self._greeted: set[int] = set()
-        self._held: list[_Message] = []
+        self._connected: set[int] = set()
+        self._deferred: list[_DeferredMessage] = []
         self._next_check: Work | None = None
         self._watchdog = Watchdog(nccl, comm, streams, timeout, f"rank {rank} of {size} (nccl)")
 
     @classmethod
     def connect(
-        cls, meeting: Meeting, device: torch.device, timeout: float, on_one_host: bool
+        cls, peers: Rendezvous, device: torch.device, timeout: float, on_one_host: bool
     ) -> "NcclTransport":
-        nccl, streams = Nccl(), CudaStreams(device)
-        comm = startup.start(nccl, meeting, streams, timeout, on_one_host)
-        return cls(nccl, comm, streams, meeting.rank, meeting.size, timeout)
+        nccl, streams = Nccl(load(NCCL).cdll), CudaStreams(device)
+        comm = startup.start(nccl, peers, streams, timeout, on_one_host)
+        return cls(nccl, comm, streams, peers.rank, peers.size, timeout)
 
     def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> Work | None:
         address = buffer.data_ptr()
         args = (address, address, buffer.numel(), _TYPES[buffer.dtype], _OPS[op])
-        return self._issue("all_reduce", self._nccl.all_reduce, args, (buffer,), overlap)
+        return self._issue("all_reduce", self._nccl.ncclAllReduce, args, (buffer,), overlap)
 
     def reduce(self, buffer: Tensor, op: str, root: int, overlap: bool) -> Work | None:
         address = buffer.data_ptr()
         args = (address, address, buffer.numel(), _TYPES[buffer.dtype], _OPS[op], root)
-        return self._issue("reduce", self._nccl.reduce, args, (buffer,), overlap)
+        return self._issue("reduce", self._nccl.ncclReduce, args, (buffer,), overlap)
 
     def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> Work | None:
         address = buffer.data_ptr()
         args = (address, address, buffer.nbytes, _BYTE, root)
-        return self._issue("broadcast", self._nccl.broadcast, args, (buffer,), overlap)
+        return self._issue("broadcast", self._nccl.ncclBroadcast, args, (buffer,), overlap)
 
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work | None:
         args = (source.data_ptr(), target.data_ptr(), source.nbytes, _BYTE)
-        return self._issue("all_gather", self._nccl.all_gather, args, (source, target), overlap)
+        return self._issue("all_gather", self._nccl.ncclAllGather, args, (source, target), overlap)
 
     def reduce_scatter(self, source: Tensor, target: Tensor, op: str, overlap: bool) -> Work | None:
         count = source.numel() // self.size
         args = (source.data_ptr(), target.data_ptr(), count, _TYPES[source.dtype], _OPS[op])
-        function = self._nccl.reduce_scatter
+        function = self._nccl.ncclReduceScatter
         return self._issue("reduce_scatter", function, args, (source, target), overlap)
 
     def all_to_all(
@@ -106,35 +108,35 @@ class NcclTransport(Transport):
         nccl, width, tensors = self._nccl, source.itemsize, (source, target)
         outgoing, incoming = source.data_ptr(), target.data_ptr()
         even = sent[0] > 0 and sent == received and sent.count(sent[0]) == self.size
-        if even and nccl.all_to_all is not None:
+        if even and nccl.ncclAlltoAll is not None:
             args = (outgoing, incoming, sent[0] * width, _BYTE)
-            return self._issue("all_to_all", nccl.all_to_all, args, tensors, overlap)
+            return self._issue("all_to_all", nccl.ncclAlltoAll, args, tensors, overlap)
         transfers: list[Transfer] = []
         for peer in range(self.size):
             if nbytes := sent[peer] * width:
-                transfers.append((nccl.send, outgoing, nbytes, peer))
+                transfers.append((nccl.ncclSend, outgoing, nbytes, peer))
                 outgoing += nbytes
             if nbytes := received[peer] * width:
-                transfers.append((nccl.recv, incoming, nbytes, peer))
+                transfers.append((nccl.ncclRecv, incoming, nbytes, peer))
                 incoming += nbytes
         return self._issue("all_to_all", self._grouped, (transfers,), tensors, overlap)
 
     def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work | None:
-        return self._message("send", self._nccl.send, buffer, peer, overlap)
+        return self._message("send", self._nccl.ncclSend, buffer, peer, overlap)
 
     def recv(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work | None:
-        return self._message("recv", self._nccl.recv, buffer, peer, overlap)
+        return self._message("recv", self._nccl.ncclRecv, buffer, peer, overlap)
 
     def barrier(self, overlap: bool) -> Work:
         address = self._scratch.data_ptr()
         args = (address, address, 1, _BYTE, _OPS["max"])
-        queued = self._issue("barrier", self._nccl.all_reduce, args, (), True)
+        queued = self._issue("barrier", self._nccl.ncclAllReduce, args, (), True)
         assert queued is not None
         queued.holds_host = True
         return queued
 
     def split(self, subgroup: Subgroup | None) -> Transport | None:
-        self.settle("split")  # NCCL forbids a split with work outstanding
+        self.synchronize("split")  # NCCL forbids a split with work outstanding
         members = [] if subgroup is None else subgroup.members
         place = (members[0], members.index(self.rank)) if members else None
         comm = startup.split(self._nccl, self.handle, place, self._streams, self.timeout)
@@ -147,14 +149,14 @@ class NcclTransport(Transport):
         self._next_check = check
 
     def flush(self) -> None:
-        if not self._held:
+        if not self._deferred:
             return
         # In one group, or two ranks that each send before they receive would wait for ever.
-        held, self._held = self._held, []
-        if not (messages := [message for message in held if message.passes_check()]):
+        deferred, self._deferred = self._deferred, []
+        if not (messages := [message for message in deferred if message.passes_check()]):
             return
         name = " and ".join(dict.fromkeys(message.name for message in messages))
-        self._greet(name, {message.transfer[3] for message in messages})
+        self._connect_peers(name, {message.transfer[3] for message in messages})
         transfers = [message.transfer for message in messages]
         buffers = [message.buffer for message in messages]
         queued = self._issue(name, self._grouped, (transfers,), buffers, True)
@@ -162,19 +164,19 @@ class NcclTransport(Transport):
             message.queued = queued
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        self._hold("a copy to the host", self._is_idle)
+        self._wait_until("a copy to the host", self._is_idle)
         return tensor.cpu()
 
     @property
     def has_failed(self) -> bool:
         return self._watchdog.failure is not None
 
-    def settle(self, name: str) -> None:
+    def synchronize(self, name: str) -> None:
         """Hold the host until everything issued so far has finished."""
         self.flush()
-        self._hold(name, self._is_idle)
+        self._wait_until(name, self._is_idle)
 
-    def lend(self, name: str, use: Callable[[c_void_p], T]) -> T:
+    def run_external(self, name: str, use: Callable[[c_void_p], T]) -> T:
         """Let another library call NCCL, and watch the work that it puts on the current stream."""
         results = []
 
@@ -189,17 +191,17 @@ class NcclTransport(Transport):
         if self.has_failed:
             self.abort()  # already reported
             return
-        self.settle("close")
+        self.synchronize("close")
         self._watchdog.destroy()
 
     def leave(self) -> None:
         deadline = time.monotonic() + _LEAVE_SECONDS
         with contextlib.suppress(RuntimeError):
-            self._hold("close", lambda: self._is_idle() or time.monotonic() > deadline)
+            self._wait_until("close", lambda: self._is_idle() or time.monotonic() > deadline)
         self.abort()
 
     def abort(self) -> None:
-        self._held.clear()
+        self._deferred.clear()
         self._watchdog.abort()
 
     def _issue(
@@ -217,7 +219,7 @@ class NcclTransport(Transport):
         if streams.current_index() != self._index:
             with streams.selected():  # or "the default stream" would be another GPU's
                 return self._issue(name, function, args, tensors, overlap)
-        if self._held:
+        if self._deferred:
             self.flush()
         handle = streams.current_handle()
         if (stream := self._known_streams.get(handle)) is None:
@@ -253,31 +255,31 @@ class NcclTransport(Transport):
 
     def _grouped(self, transfers: list[Transfer], comm: c_void_p, stream: int) -> int:
         nccl = self._nccl
-        if result := nccl.group_start():
+        if result := nccl.ncclGroupStart():
             return int(result)
         try:
             for function, address, nbytes, peer in transfers:
                 if function(address, nbytes, _BYTE, peer, comm, stream):
                     break  # ncclGroupEnd gives the same error
         finally:
-            result = nccl.group_end()
+            result = nccl.ncclGroupEnd()
         return int(result)
 
     def _message(
         self, name: str, function: Any, buffer: Tensor, peer: int, overlap: bool
     ) -> Work | None:
-        if not (overlap or self._held):
-            if peer not in self._greeted:
-                self._greet(name, {peer})
+        if not (overlap or self._deferred):
+            if peer not in self._connected:
+                self._connect_peers(name, {peer})
             args = (buffer.data_ptr(), buffer.nbytes, _BYTE, peer)
             return self._issue(name, function, args, (buffer,), False)
         self._streams.side.wait_stream(self._streams.current())
         transfer = (function, buffer.data_ptr(), buffer.nbytes, peer)
         check, self._next_check = self._next_check, None
-        self._held.append(_Message(self, name, transfer, buffer, check))
-        return self._held[-1]
+        self._deferred.append(_DeferredMessage(self, name, transfer, buffer, check))
+        return self._deferred[-1]
 
-    def _greet(self, name: str, peers: set[int]) -> None:
+    def _connect_peers(self, name: str, peers: set[int]) -> None:
         """Connect to new peers in both directions.
 
         NCCL connects two ranks at their first transfer, and only if both ask for the same
@@ -285,12 +287,12 @@ class NcclTransport(Transport):
         """
         address = self._scratch.data_ptr()
         transfers: list[Transfer] = []
-        for peer in sorted(peers - self._greeted):
-            transfers.append((self._nccl.send, address, 1, peer))
-            transfers.append((self._nccl.recv, address + 1 + peer, 1, peer))
+        for peer in sorted(peers - self._connected):
+            transfers.append((self._nccl.ncclSend, address, 1, peer))
+            transfers.append((self._nccl.ncclRecv, address + 1 + peer, 1, peer))
         if transfers:
             self._issue(name, self._grouped, (transfers,), (), False)
-            self._greeted |= peers
+            self._connected |= peers
 
     def _is_idle(self) -> bool:
         try:
@@ -298,7 +300,7 @@ class NcclTransport(Transport):
         except IndexError:
             return True
 
-    def _hold(self, name: str, is_over: Callable[[], bool]) -> None:
+    def _wait_until(self, name: str, is_over: Callable[[], bool]) -> None:
         """Keep the host here until `is_over()`. The watchdog keeps the time."""
         watchdog, started = self._watchdog, time.monotonic()
         watchdog.inside = (name,)
@@ -328,14 +330,14 @@ class _Queued:
             raise transport._watchdog.failure
         transport._streams.current().wait_event(self.event)
         if self.holds_host:
-            transport._hold(self.name, self.event.query)
+            transport._wait_until(self.name, self.event.query)
 
     def done(self) -> bool:
         return not self.transport._streams.is_capturing() and bool(self.event.query())
 
 
 @dataclass(slots=True)
-class _Message:
+class _DeferredMessage:
     """A send or receive that waits to be grouped with others."""
 
     transport: NcclTransport

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from polarmesh.comm.backends.nccl.streams import CudaStreams
-from polarmesh.comm.threads import Lane, Ticker
+from polarmesh.comm.threads import Ticker, WorkerThread
 from polarmesh.comm.transport import OUT_OF_STEP, overdue
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import Nccl, Result
@@ -50,11 +50,11 @@ class Watchdog:
         self._handle_lock = threading.Lock()
         self._oldest: tuple[object, float] = (None, 0.0)
         # Made now, because Python starts no threads once it has begun to exit.
-        self._undertaker = Lane("NCCL teardown", streams.adopt_thread)
+        self._teardown = WorkerThread("NCCL teardown", streams.bind_thread)
         # Two threads, so that the clock runs on while the driver keeps a query waiting.
         self._tickers = [
-            Ticker("NCCL events", self._reap, _TICK_SECONDS, streams.adopt_thread),
-            Ticker("NCCL watchdog", self._judge, _TICK_SECONDS),
+            Ticker("NCCL events", self._retire_events, _TICK_SECONDS, streams.bind_thread),
+            Ticker("NCCL watchdog", self._check_oldest, _TICK_SECONDS),
         ]
 
     def state(self) -> int:
@@ -74,16 +74,16 @@ class Watchdog:
         self._stop_watching()
 
         def finalize_and_destroy(comm: ctypes.c_void_p) -> None:
-            self._nccl.comm_finalize(comm)
+            self._nccl.ncclCommFinalize(comm)
             while self._nccl.state(comm) == Result.IN_PROGRESS:
                 time.sleep(0.001)
-            self._nccl.comm_destroy(comm)
+            self._nccl.ncclCommDestroy(comm)
 
         self._end(finalize_and_destroy)
 
     def abort(self) -> None:
         self.failure = self.failure or CommunicationError("the communicator was aborted")
-        self._end(self._nccl.comm_abort)
+        self._end(self._nccl.ncclCommAbort)
         self._stop_watching()
 
     def _stop_watching(self) -> None:
@@ -97,10 +97,10 @@ class Watchdog:
             comm, self._comm.value = ctypes.c_void_p(self._comm.value), None
         if not comm:
             return
-        self._undertaker.submit(lambda: how(comm))
-        self._undertaker.stop(_END_SECONDS)
+        self._teardown.submit(lambda: how(comm))
+        self._teardown.stop(_END_SECONDS)
 
-    def _judge(self) -> None:
+    def _check_oldest(self) -> None:
         inside = self.inside
         oldest: tuple[Any, ...] | None
         try:
@@ -108,7 +108,7 @@ class Watchdog:
         except IndexError:
             oldest = inside
         if oldest is not self._oldest[0]:
-            # A call is judged from its second tick: by then a finished one has been reaped.
+            # A call is timed from its second tick: by then a finished one has been retired.
             self._oldest = (oldest, time.monotonic())
             return
         if oldest is None or self.failure is not None:
@@ -119,9 +119,9 @@ class Watchdog:
             if inside is None:
                 self.state()
         except CommunicationError as error:
-            self._give_up(oldest[0], error)
+            self._fail(oldest[0], error)
 
-    def _reap(self) -> None:
+    def _retire_events(self) -> None:
         # The communicator's kernels run in order, so one query usually clears them all.
         count, is_finished = len(self.pending), self._streams.is_finished
         all_done = count > 0 and is_finished(self.pending[count - 1][1])
@@ -130,7 +130,7 @@ class Watchdog:
                 break
             self.spare_events.append(self.pending.popleft()[1])
 
-    def _give_up(self, name: str, cause: CommunicationError) -> None:
+    def _fail(self, name: str, cause: CommunicationError) -> None:
         if self.failure is not None:
             return
         message = f"{name} failed on {self._who}: {cause}"
@@ -140,7 +140,7 @@ class Watchdog:
         inside = self.inside
         if inside is None:
             _raise_in(self._owner, type(cause), message)
-        self._end(self._nccl.comm_abort)
+        self._end(self._nccl.ncclCommAbort)
         deadline = time.monotonic() + _RELEASE_SECONDS
         while self._watching and (self.pending or (inside is not None and self.inside is inside)):
             if time.monotonic() > deadline:

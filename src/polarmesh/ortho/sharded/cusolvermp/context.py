@@ -13,8 +13,10 @@ from torch import Tensor
 from polarmesh.comm import Communicator, Probe
 from polarmesh.comm.agreement import name_ranks
 from polarmesh.comm.control import gather_json
-from polarmesh.comm.raw_nccl import NcclLoan
+from polarmesh.comm.raw_nccl import RawNccl
 from polarmesh.native.cusolvermp import Attribute, CusolverMp, DataType, Problem, Workspace
+from polarmesh.native.libraries import CUSOLVERMP
+from polarmesh.native.loader import load
 from polarmesh.ortho.sharded.cusolvermp.probe import probe
 from polarmesh.ortho.sharded.cusolvermp.steps import Triples
 
@@ -25,15 +27,15 @@ _TYPES = {torch.float32: DataType.R_32F, torch.bfloat16: DataType.R_16BF}
 _OPTIONS = {Attribute.NORMALIZE: 0, Attribute.REDUCE_VIA_COMPUTE_TYPE: 1}
 
 # Process-wide, because the library allows a process only one handle for each GPU.
-_handles: dict[torch.device, "_Handle"] = {}
-_contexts: dict[Communicator, "Context"] = {}
+_handles: dict[torch.device, "_DeviceHandle"] = {}
+_contexts: dict[Communicator, "GridContext"] = {}
 
 
-def context_of(comm: Communicator) -> "Context":
+def context_of(comm: Communicator) -> "GridContext":
     """The communicator's context. Every rank makes the first call at the same point."""
     if comm not in _contexts:
         _require_on_every_rank(comm)
-        _contexts[comm] = Context(comm)
+        _contexts[comm] = GridContext(comm)
     return _contexts[comm]
 
 
@@ -41,8 +43,8 @@ def _require_on_every_rank(comm: Communicator) -> None:
     """Raise the same error on every rank, unless each has the library and a GPU to itself."""
     found = probe()
     gpu = str(torch.cuda.get_device_properties(comm.device).uuid)
-    notes = gather_json(comm, [found.reason, found.fix, socket.gethostname(), gpu])
-    reasons, fixes, hosts, gpus = zip(*notes, strict=True)
+    reports = gather_json(comm, [found.reason, found.fix, socket.gethostname(), gpu])
+    reasons, fixes, hosts, gpus = zip(*reports, strict=True)
     # A UUID names one GPU, whatever host name a container or NCCL_HOSTID gives it.
     for gpu in dict.fromkeys(gpus):
         if len(ranks := [rank for rank in range(comm.size) if gpus[rank] == gpu]) > 1:
@@ -58,11 +60,11 @@ def _require_on_every_rank(comm: Communicator) -> None:
         Probe(False, f"on {where}, {reason}", fixes[failed[0]]).require(NAME)
 
 
-class _Handle:
+class _DeviceHandle:
     """One GPU's handle, stream and workspace, shared by the communicators on that GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self.library = CusolverMp()
+        self.library = CusolverMp(load(CUSOLVERMP).cdll)
         self.grids = 0
         self._device = device
         self._stream: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -108,18 +110,18 @@ class _Handle:
         self.library.destroy(self.pointer)
 
 
-class Context:
+class GridContext:
     """One communicator's grid and matrix descriptors, which end just before it does."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._loan = NcclLoan(comm)
+        self._nccl = RawNccl(comm)
         self._problems: dict[object, tuple[Problem, int, int]] = {}
-        self._handle = self._loan.call(NAME, lambda _: self._shared_handle())
+        self._handle = self._nccl.call(NAME, lambda _: self._shared_handle())
         with self._handle.in_own_stream():
-            self._grid = self._loan.call(NAME, self._create_grid, when_idle=True)
+            self._grid = self._nccl.call(NAME, self._create_grid, when_idle=True)
         self._handle.grids += 1
-        self._loan.before_close(self._release, self._forget)
+        self._nccl.before_close(self._release, self._forget)
 
     def iterate(self, blocks: Tensor, triples: Triples) -> None:
         """Run the steps in place on contiguous (count, short, width) blocks of `Layout`."""
@@ -138,12 +140,12 @@ class Context:
                         handle.pointer, handle.options, problem, matrix, work
                     )
 
-            self._loan.call(NAME, queue)
+            self._nccl.call(NAME, queue)
 
-    def _shared_handle(self) -> _Handle:
+    def _shared_handle(self) -> _DeviceHandle:
         device = self._comm.device
         if device not in _handles:
-            _handles[device] = _Handle(device)
+            _handles[device] = _DeviceHandle(device)
         return _handles[device]
 
     def _create_grid(self, nccl_comm: c_void_p) -> c_void_p:
@@ -162,7 +164,7 @@ class Context:
                 handle.pointer, handle.options, problem, address
             )
 
-        problem, mine = self._loan.call(NAME, ask)
+        problem, mine = self._nccl.call(NAME, ask)
         device_bytes, host_bytes = map(max, zip(*gather_json(self._comm, mine), strict=True))
         return problem, device_bytes, host_bytes
 

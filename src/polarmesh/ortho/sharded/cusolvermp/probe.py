@@ -5,7 +5,6 @@ import os
 from polarmesh.comm import Probe
 from polarmesh.comm.backends import probes
 from polarmesh.native.libraries import CUSOLVERMP
-from polarmesh.native.loader import LibraryError, load
 
 
 def probe() -> Probe:
@@ -15,9 +14,4 @@ def probe() -> Probe:
     if os.environ.get("NCCL_COMM_BLOCKING") == "0":
         reason = "NCCL_COMM_BLOCKING=0 is set, and cuSolverMp cannot poll a non-blocking NCCL"
         return Probe(False, reason, "unset NCCL_COMM_BLOCKING")
-    try:
-        load(CUSOLVERMP)
-    except LibraryError as error:
-        tried = "".join(f"\n  tried {place}" for place in error.tried)
-        return Probe(False, error.reason + tried, error.fix)
-    return Probe(True)
+    return probes.probe_library(CUSOLVERMP)

@@ -1,0 +1,54 @@
+"""Chooses the back end from what every rank reports, so that all make the same choice."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+import torch
+
+from polarmesh.comm.agreement import by_rank, name_ranks
+from polarmesh.comm.backends.probes import Probe, probe
+from polarmesh.errors import BackendUnavailableError, CommunicationError
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """What a rank tells the others."""
+
+    request: str
+    host: str
+    gpu: str
+    nccl_host: str
+    nccl_problem: str
+
+
+def describe_rank(backend: str, check: bool | None, device: torch.device) -> RankInfo:
+    host = socket.gethostname()
+    gpu, nccl = "", Probe(False, f"it computes on {device}")
+    if device.type == "cuda" and backend in ("auto", "nccl"):
+        gpu, nccl = str(torch.cuda.get_device_properties(device).uuid), probe("nccl")
+    request = f"backend={backend!r}, check={check}"
+    return RankInfo(request, host, gpu, os.environ.get("NCCL_HOSTID", host), nccl.reason)
+
+
+def choose(backend: str, members: list[RankInfo], has_mpi: bool) -> str:
+    """The back end for this job. Every rank has the same `members`, so gets the same answer."""
+    requests = [member.request for member in members]
+    if len(set(requests)) > 1:
+        raise CommunicationError(f"the ranks disagree: {by_rank(requests, 'passed')}")
+    if backend == "auto":
+        a_gpu_each = len({(member.host, member.gpu) for member in members}) == len(members)
+        if a_gpu_each and not any(member.nccl_problem for member in members):
+            return "nccl"
+        return "mpi" if has_mpi else "gloo"
+    if backend == "nccl":
+        # By NCCL's own idea of a host, which NCCL_HOSTID overrides.
+        places = [(member.nccl_host, member.gpu) for member in members]
+        if len(set(places)) < len(places):
+            shared = next(place for place in places if places.count(place) > 1)
+            ranks = [rank for rank, place in enumerate(places) if place == shared]
+            raise BackendUnavailableError(
+                f"NCCL needs a GPU for each rank, but {name_ranks(ranks)} share one. "
+                'Start fewer ranks on that host, or use backend="gloo" or "mpi"'
+            )
+    return backend
