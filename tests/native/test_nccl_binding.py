@@ -123,7 +123,7 @@ def test_config_stops_short_of_the_next_field(header):
 
 
 def test_the_library_has_every_symbol_and_its_headers_version(library, header):
-    assert library.all_to_all is not None
+    assert library.ncclAlltoAll is not None
     assert library.ncclGetVersion(ctypes.byref(code := ctypes.c_int())) == 0
     assert code.value == int(macro(header, "NCCL_VERSION_CODE"))
 
@@ -139,7 +139,7 @@ def test_a_null_communicator_is_refused(library):
     """After an abort, a call that was already on its way passes NULL."""
     null = ctypes.c_void_p()
     assert library.state(null) == nccl.Result.INVALID_ARGUMENT
-    result = library.all_reduce(0, 0, 1, nccl.DataType.FLOAT32, nccl.ReduceOp.SUM, null, 0)
+    result = library.ncclAllReduce(0, 0, 1, nccl.DataType.FLOAT32, nccl.ReduceOp.SUM, null, 0)
     with pytest.raises(CommunicationError, match=r"invalid argument.*comm argument is NULL"):
         library.check(result)
     assert (library.group_start(), library.group_end()) == (0, 0)

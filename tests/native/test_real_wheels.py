@@ -12,7 +12,7 @@ from cusolvermp_turns import sole_use_of_gpu
 from polarmesh.native import elf, loader
 from polarmesh.native.libraries import CUSOLVERMP, NCCL, NCCL_RELEASE_WITH
 
-WHEELS = Path(__file__).resolve().parents[2] / "build/wheels"
+WHEELS = (Path(__file__).parents[2] / "build/wheels").resolve()
 NCCL_IN_WHEEL = "nvidia/nccl/lib/libnccl.so.2"
 
 
