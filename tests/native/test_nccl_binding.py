@@ -142,4 +142,4 @@ def test_a_null_communicator_is_refused(library):
     result = library.ncclAllReduce(0, 0, 1, nccl.DataType.FLOAT32, nccl.ReduceOp.SUM, null, 0)
     with pytest.raises(CommunicationError, match=r"invalid argument.*comm argument is NULL"):
         library.check(result)
-    assert (library.group_start(), library.group_end()) == (0, 0)
+    assert (library.ncclGroupStart(), library.ncclGroupEnd()) == (0, 0)
