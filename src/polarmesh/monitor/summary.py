@@ -141,7 +141,7 @@ def _combine(
         "energy_joules": _if_measured(joules, measured),
         "integrated_joules": _if_measured(integrated[0], measured),
         "mean_power_watts": _if_measured(mean_power, measured),
-        # A counter sees what happens between the signals, and no peak is below the mean.
+        # A counter sees what happens between the readings, and no peak is below the mean.
         "peak_power_watts": np.maximum(peak, mean_power),
         "utilization_percent": _ratio(*busy),
         "peak_memory_bytes": memory,

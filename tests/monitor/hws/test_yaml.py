@@ -1,6 +1,7 @@
 """hws's YAML layout, written and read. `hws.yaml` is made up, after hws's format strings."""
 
 import math
+import pickle
 import textwrap
 from pathlib import Path
 
@@ -108,6 +109,8 @@ def test_a_job_reads_back_with_the_same_summary(file, dump):
     dump(recording, file)
     again = loading.load(file)
     assert summarize(again) == summarize(recording)
+    for each in (recording, again):
+        assert summarize(pickle.loads(pickle.dumps(each))) == summarize(recording)
     assert again.ranks[1].series["loss"].steps.tolist() == [1, 2, 3]
 
 

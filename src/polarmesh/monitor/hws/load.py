@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -169,7 +170,7 @@ def _device(document: Node, rank: int, previous: YamlRank | None) -> YamlRank:
         index = document["polarmesh"]["index"].whole()
     fixed, fixed_metrics, columns = read_metrics(document, len(times), from_hws=not ours)
     info = DeviceInfo(identification, host, uuid, fixed, index)
-    device = Device(info, lambda: Samples(times, columns), fixed_metrics)
+    device = Device(info, partial(Samples, times, columns), fixed_metrics)
     if ours:
         return _our_rank(document["polarmesh"], events, interval, [device])
 
@@ -246,7 +247,7 @@ def _series(added: Node) -> Iterator[tuple[str, Series]]:
 def _shifted(rank: Rank, seconds: float) -> Rank:
     def moved(device: Device) -> Device:
         samples = device.samples()
-        return replace(device, samples=lambda: Samples(samples.times + seconds, samples.columns))
+        return replace(device, samples=partial(Samples, samples.times + seconds, samples.columns))
 
     return replace(
         rank,

@@ -86,9 +86,8 @@ class RankFile:
                     for record in json.loads(data[start:end]):
                         scan.add_record(*record)
             last_sample = scan.last_sample(data)
-            known = sorted(scan.offsets)
-            shifts = [scan.offsets[time] - origin for time in known]
-            return self._rank(scan, lambda t: np.add(t, np.interp(t, known, shifts)), last_sample)
+            clock = functools.partial(_job_times, scan.offsets, origin)
+            return self._rank(scan, clock, last_sample)
 
     def _rank(self, scan: "_Scan", clock: _Clock, last_sample: float) -> Rank:
         last = max(scan.last_mark, last_sample)
@@ -295,6 +294,11 @@ class _Scan:
         if time > self.last_mark:
             self.last_mark = time
         return time
+
+
+def _job_times(offsets: dict[float, float], origin: float, times: "Floats | list[float]") -> Floats:
+    known = sorted(offsets)
+    return np.asarray(times + np.interp(times, known, [offsets[time] - origin for time in known]))
 
 
 def _metric(row: list[Any]) -> Metric:
