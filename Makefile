@@ -31,7 +31,9 @@ build/wheels/%/installed: tests/native/wheels/%.txt | .venv/installed
 	.venv-demo/bin/pip install --quiet -c constraints.txt -e ".[report]"
 	touch $@
 
+# timm comes without torchvision, which its models do not use and which fails beside a CPU torch.
 .venv/installed: pyproject.toml constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet -c constraints.txt -r requirements-dev.txt
+	.venv/bin/pip install --quiet -c constraints.txt --no-deps timm
 	touch $@
