@@ -17,10 +17,10 @@ from triton.runtime.jit import create_function_from_signature
 
 import polarmesh as pm
 from polarmesh.kernels.gemm.tiling import Gpu
-from polarmesh.kernels.runtime.calls import Launch
+from polarmesh.kernels.runtime.calls import KernelCall
 
 
-def compile_launch(launch, capability):
+def compile_call(launch, capability):
     """Specialise the arguments exactly as a real launch does, then compile."""
     kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
@@ -31,18 +31,24 @@ def compile_launch(launch, capability):
     return triton.compile(source(kernel, *specialised), target, options.__dict__)
 
 
-def record_launches(gpu):
+def record_calls(gpu):
     shapes = {(2048, 2048): torch.float32, (3072, 768): torch.bfloat16, (64,): torch.float32}
     params = [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes.items()]
     for param in params:
         param.grad = torch.zeros_like(param)
     launches = []
     with contextlib.ExitStack() as stack:
-        for module in "ortho.triton_path", "ortho.chain_path", "optim.fused_step":
+        for module in (
+            "ortho.backends.triton_path",
+            "ortho.backends.chain_path",
+            "optim.local.fused_step",
+        ):
             stack.enter_context(mock.patch(f"polarmesh.{module}.gpu_of", return_value=gpu))
         resolve = mock.patch("polarmesh.ortho.api.resolve_backend", return_value="triton")
         stack.enter_context(resolve)
-        stack.enter_context(mock.patch.object(Launch, "__call__", lambda it: launches.append(it)))
+        stack.enter_context(
+            mock.patch.object(KernelCall, "__call__", lambda it: launches.append(it))
+        )
         pm.Muon(params, backend="triton").step()
         pm.orthogonalize(torch.zeros(7, 13), [(1.5, -0.5, 0.0)], "triton")
         pm.orthogonalize(torch.zeros(2048, 64, 64), [(1.5, -0.5, 0.0)], "triton")
@@ -52,8 +58,8 @@ def record_launches(gpu):
 def main(capability):
     kernels = {}
     gpus = Gpu(capability, 64, runs_gluon=False), Gpu(capability, 64)
-    for launch in {it.variant(): it for gpu in gpus for it in record_launches(gpu)}.values():
-        kernel = compile_launch(launch, capability)
+    for launch in {it.variant(): it for gpu in gpus for it in record_calls(gpu)}.values():
+        kernel = compile_call(launch, capability)
         ptx = kernel.asm["ptx"]
         kernels[kernel.hash] = {
             "name": kernel.name,

@@ -14,7 +14,7 @@ import types
 import torch
 import triton.language as tl
 
-from polarmesh.kernels.runtime.calls import TRITON_DTYPES
+from polarmesh.kernels.runtime.table import DTYPES as TRITON_DTYPES
 
 DTYPES = {
     tl.int32: torch.int32,
@@ -313,6 +313,7 @@ WORDS = {
     "store": Pointer.store,
     "to_tensor": lambda a: Value(raw(a)),
     "static_range": range,
+    "_reinterpret": Shared._reinterpret,
     **{
         name: getattr(tl, name)
         for name in ("float16", "float32", "int32", "uint32", "int64", "pointer_type")
@@ -352,7 +353,8 @@ def names_in(namespace, language, modules):
 def run(launch, seed):
     machine = Machine(seed)
     timed = {name: getattr(machine, name) for name in vars(Machine) if name[0] != "_"}
-    kernel = translate(launch.kernel, types.SimpleNamespace(**WORDS, **timed), {})
+    language, modules = types.SimpleNamespace(**WORDS, **timed), {}
+    kernel = translate(launch.kernel, language, modules)
     arguments = {}
     for parameter in launch.kernel.params:
         value = launch.arguments[parameter.name]
@@ -360,6 +362,8 @@ def run(launch, seed):
             value = Pointer(value.data_ptr(), value.dtype)
         elif not parameter.is_constexpr:
             value = Value(value) if isinstance(value, int) else Descriptor(value)
+        else:
+            value = translate(value, language, modules)
         arguments[parameter.name] = value
     for _ in range(launch.programs):
         kernel(**arguments)

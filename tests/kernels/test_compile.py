@@ -19,7 +19,7 @@ KERNELS = {
     # 99 KiB is the least that any card from 8.0 up gives a block.
     [
         (80, 99, ["mma.sync"], set()),
-        (90, 227, ["wgmma", "cp.async.bulk.tensor"], {"write_orders", "chain"}),
+        (90, 227, ["wgmma", "cp.async.bulk.tensor"], {"write_commands", "chain"}),
     ],
 )
 def test_kernels_compile_onto_tensor_cores_and_fit(

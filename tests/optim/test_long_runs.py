@@ -16,7 +16,7 @@ SHAPES = (64, 64), (64, 256), (256, 64), (2, 32, 48), (64,)
 @pytest.fixture
 def graphs(kernel_device, monkeypatch):
     """The members of each graph that the fused step has built."""
-    from polarmesh.optim import fused_step
+    from polarmesh.optim.local import fused_step
 
     built, build = [], fused_step._StepGraph
 
@@ -43,16 +43,16 @@ def test_thousands_of_steps_keep_nothing_and_plan_nothing():
     params = parameters((8, 12), (5,))
     optimizer = pm.Muon(params)
 
-    def census():
+    def count():
         gc.collect()
         return sum(
             type(o) is torch.Tensor for o in gc.get_objects()
         ), planner.plan.cache_info().misses
 
     run(optimizer, params, 3)
-    before = census()
+    before = count()
     run(optimizer, params, 2000)
-    assert census() == before
+    assert count() == before
 
 
 @pytest.mark.gpu

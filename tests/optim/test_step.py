@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from matrices import error
+from optim import rules_for_tests
 from optim_helpers import give_gradients, parameters, run
 from torch.utils._pytree import tree_map_only
 
@@ -303,6 +304,17 @@ def test_a_wrapper_subclass_never_reaches_the_kernels(kernel_device):
         pm.Muon([wrapped], backend="triton").step()
     with pytest.raises(pm.BackendUnavailableError, match="Wrapper"):
         pm.orthogonalize(wrapped, backend="triton")
+
+
+def test_a_rule_that_only_the_tests_know(path):
+    (param,) = params = parameters((16, 24), device=path.device)
+    optimizer = muon(path, [{"params": params, "rule": rules_for_tests.Preconditioned()}])
+    start, gradients = param.detach().cpu().double(), []
+    for step in range(2):
+        run(optimizer, params, [step])
+        gradients.append(param.grad.cpu().double())
+    expected = rules_for_tests.by_hand(start, gradients, 0.01, 0.1, pm.orthogonalize)
+    assert error(param.detach().cpu() - start, expected - start) < path.rounding
 
 
 def test_float64_weights_keep_float64():

@@ -2,25 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from polarmesh._compat import has_own_memory
+from polarmesh._compat import foreach_mul_, has_own_memory
 from polarmesh.kernels.runtime.graphs import is_capturing
-from polarmesh.optim import state
-from polarmesh.optim.distributed.roster import Options
+from polarmesh.optim.distributed.sharing import Options
 from polarmesh.optim.distributed.step import SharedStep
 from polarmesh.optim.dtensors import is_dtensor, local
 from polarmesh.optim.groups import Group, Settings
-from polarmesh.optim.outline import outline_of
-from polarmesh.optim.state import LossScaling, Member, State, Work
-from polarmesh.optim.torch_step import torch_step
+from polarmesh.optim.local.torch_step import torch_step
+from polarmesh.optim.rules.base import State
+from polarmesh.optim.signature import signature_of
+from polarmesh.optim.state import tensors
+from polarmesh.optim.state.tensors import LossScaling, Member, Work
 from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named, triton_plan
 
 if TYPE_CHECKING:
-    from polarmesh.optim.fused_step import FusedStep
+    from polarmesh.optim.local.fused_step import FusedStep
 
 Step = Callable[[Sequence[Work], Sequence[Settings], LossScaling], None]
 
@@ -60,7 +62,7 @@ class Dispatcher:
         if self._repeatable is None:
             return None
         fused, *before = self._repeatable
-        now = outline_of(groups, states, settings)
+        now = signature_of(groups, states, settings)
         if now is None or [options, now.traits] != before or not fused.can_repeat():
             return None
         fused.repeat(now.gradients, settings, scaling)
@@ -74,11 +76,11 @@ class Dispatcher:
         scaling: LossScaling,
         options: Options,
     ) -> list[Tensor]:
-        self._repeatable, members = None, state.members_of(groups)
+        self._repeatable, members = None, tensors.members_of(groups)
         stepped = [member.parameter for member in members if _has_dense_gradient(member)]
         alone, shared = _partition(members, options)
         works = [
-            state.prepare(member, gradient, states[member.parameter])
+            tensors.prepare(member, gradient, states[member.parameter])
             for member in alone
             if (gradient := member.parameter.grad) is not None
         ]
@@ -91,7 +93,7 @@ class Dispatcher:
         if len(steps) == 1 and not shared and len(works) == len(stepped) and all(in_place):
             fused = self._fused.get(works[0].weights.device)
             if fused is steps[0] and fused.can_repeat():
-                now = outline_of(groups, states, settings)
+                now = signature_of(groups, states, settings)
                 self._repeatable = now and (fused, options, now.traits)
         return stepped
 
@@ -114,28 +116,40 @@ class Dispatcher:
         scaling: LossScaling,
         backend: str,
     ) -> list[Step]:
+        in_torch = partial(torch_step, backend=backend)
         steps: dict[tuple[object, ...], Step] = {}
         shares: dict[tuple[Step, torch.device], list[Work]] = defaultdict(list)
         for work in works:
             weights, gradient, device = work.weights, work.gradient, work.weights.device
-            key = device, work.group, weights.dtype, gradient.dtype, type(weights), type(gradient)
+            key = (
+                device,
+                work.group,
+                work.rule,
+                weights.dtype,
+                gradient.dtype,
+                type(weights),
+                type(gradient),
+            )
             if key not in steps:
-                steps[key] = self._step_for(work, settings[work.group], backend)
+                steps[key] = self._fused_for(work, settings[work.group], backend) or in_torch
             shares[steps[key], device].append(work)
         for (step, _), share in shares.items():
             step(share, settings, scaling)
-        state.finish(works)
+        tensors.finish(works)
         return [step for step, _ in shares]
 
-    def _step_for(self, work: Work, settings: Settings, backend: str) -> Step:
+    def _fused_for(self, work: Work, settings: Settings, backend: str) -> "FusedStep | None":
         device, dtype = work.weights.device, work.weights.dtype
         if obstacle := _beyond_the_kernels(work):
             refuse_if_named(backend, obstacle)
-            return torch_step
-        if triton_plan(backend, settings.schedule, (1, 1), dtype, device) is None:
-            return torch_step
+            return None
+        if (
+            not triton_plan(backend, settings.schedule, (1, 1), dtype, device)
+            or not work.rule.kernels
+        ):
+            return None
         if device not in self._fused:
-            from polarmesh.optim import fused_step
+            from polarmesh.optim.local import fused_step
 
             self._fused[device] = fused_step.FusedStep(device)
         return self._fused[device]
@@ -195,4 +209,4 @@ def _unscale_gradients(parameters: Sequence[Tensor], scale: Tensor) -> None:
         gradient = local(parameter.grad)
         by_device[gradient.device].append(gradient)
     for device, gradients in by_device.items():
-        torch._foreach_mul_(gradients, scale.to(device).reshape(()).reciprocal())
+        foreach_mul_(gradients, scale.to(device).reshape(()).reciprocal())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from polarmesh.optim import rules
 from polarmesh.optim.cut import restored_record
 from polarmesh.ortho.schedule import PUBLISHED, Schedule, ScheduleLike, as_schedule
 
@@ -17,6 +18,7 @@ OPTIONS = (
     "lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps",
     "adjust_lr_fn", "schedule", "use_muon", "adamw_betas", "adamw_eps",
 )  # fmt: skip
+_MUON, _ADAMW = rules.Muon(), rules.AdamW()
 
 
 class Settings(NamedTuple):
@@ -31,6 +33,7 @@ class Settings(NamedTuple):
     adamw_eps: float
     schedule: Schedule
     adjust_lr_fn: str | None
+    rules: tuple[rules.Rule | None, rules.Rule]
 
 
 def settings_of(group: Mapping[str, Any]) -> Settings:
@@ -50,7 +53,16 @@ def settings_of(group: Mapping[str, Any]) -> Settings:
             group["ns_steps"],
         ),
         group["adjust_lr_fn"],
+        rules_of(group),
     )
+
+
+def rules_of(group: Mapping[str, Any]) -> tuple[rules.Rule | None, rules.Rule]:
+    """The group's rule for matrices, if it has one, and its rule for other tensors."""
+    rule = group.get("rule", _MUON)
+    if not rule.on_matrices:
+        return None, rule
+    return rule if group["use_muon"] else None, _ADAMW
 
 
 def schedule_as_text(schedule: ScheduleLike) -> str:

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from polarmesh._compat import is_fsdp1_flattened
 from polarmesh.comm import Communicator
-from polarmesh.optim import groups, saved_state, state
+from polarmesh.optim import groups
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.dispatch import Dispatcher
-from polarmesh.optim.distributed.roster import Options
+from polarmesh.optim.distributed.sharing import Options
 from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
 from polarmesh.optim.plan import Plan, PlanRow
 from polarmesh.optim.routing import routes as routing
+from polarmesh.optim.rules.base import State
+from polarmesh.optim.state import saving, tensors
 from polarmesh.ortho.api import check_backend, check_plain_float
 from polarmesh.ortho.schedule import ScheduleLike
 
@@ -48,7 +51,7 @@ class Muon(Optimizer):
         adamw_betas, adamw_eps: AdamW's. It takes `lr` and `weight_decay` from its group.
     """
 
-    # GradScaler then hands over its scale and verdict on the device, and does not wait for them.
+    # GradScaler then hands over its scale and overflow flag on the device, without waiting.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -96,7 +99,7 @@ class Muon(Optimizer):
             "adamw_betas": adamw_betas,
             "adamw_eps": adamw_eps,
             # In the groups, because checkpoint libraries drop other top-level keys.
-            "state_format": state.FORMAT_VERSION,
+            "state_format": tensors.FORMAT_VERSION,
         }
         super().__init__(params, groups.complete(defaults, {}))
 
@@ -149,7 +152,9 @@ class Muon(Optimizer):
             if len(set(group["params"])) != len(group["params"]):
                 raise ValueError("a parameter appears twice in one group; pass tied weights once")
             cuts, options = [], {key: group.pop(key) for key in CUT_OPTIONS if key in group}
-            for member in state.members_in(len(self.param_groups) - 1, group | {"use_muon": False}):
+            for member in tensors.members_in(
+                len(self.param_groups) - 1, group | {"use_muon": False}
+            ):
                 name, parameter = member.name, member.parameter
                 _refuse_flattened(name, parameter)
                 with torch.no_grad():
@@ -178,7 +183,7 @@ class Muon(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            scaling = state.LossScaling(
+            scaling = tensors.LossScaling(
                 getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             )
             self._dispatcher(
@@ -194,7 +199,7 @@ class Muon(Optimizer):
 
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
-        members, rows = state.members_of(self.param_groups), []
+        members, rows = tensors.members_of(self.param_groups), []
         with torch.no_grad():
             shared = self._dispatcher.owners(members, self._settings(), self._options())
         for member in members:
@@ -204,9 +209,7 @@ class Muon(Optimizer):
             reason += "" if parameter.requires_grad else "; frozen"
             matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(owners), None)
             rows.append(
-                PlanRow(
-                    member.name, shape, "muon" if cut else "adamw", matrices, reason, owner, owners
-                )
+                PlanRow(member.name, shape, member.rule.name, matrices, reason, owner, owners)
             )
         return Plan(tuple(rows))
 
@@ -218,7 +221,7 @@ class Muon(Optimizer):
         """
         counts = {
             member.name: int(self.state.get(member.parameter, {}).get("skipped", 0))
-            for member in state.members_of(self.param_groups)
+            for member in tensors.members_of(self.param_groups)
         }
         return {name: count for name, count in counts.items() if count}
 
@@ -230,8 +233,8 @@ class Muon(Optimizer):
         # torch.distributed.checkpoint silently loads only the keys that it finds here.
         with torch.no_grad():
             blanks = {
-                member.parameter: saved_state.blank(member)
-                for member in state.members_of(self.param_groups)
+                member.parameter: saving.blank(member)
+                for member in tensors.members_of(self.param_groups)
                 if member.parameter.requires_grad and not self.state.get(member.parameter)
             }
         kept, self.state = self.state, defaultdict(dict, {**self.state, **blanks})
@@ -247,24 +250,22 @@ class Muon(Optimizer):
         """
         saved = self.state_dict()
         saved["state"] = {
-            index: {key: saved_state.gathered(own[key]) for key in sorted(own)}
+            index: {key: saving.gathered(own[key]) for key in sorted(own)}
             for index, own in sorted(saved["state"].items())
         }
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or torch.optim.Muon's. On an error nothing has changed."""
-        restored: dict[Tensor, state.State] = {}
+        restored: dict[Tensor, State] = {}
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            saved_groups = groups.restore(saved, self.param_groups, state.FORMAT_VERSION)
+            saved_groups = groups.restore(saved, self.param_groups, tensors.FORMAT_VERSION)
             for index, theirs in enumerate(saved_groups):
                 cutting = {"cuts": theirs["cuts"], "use_muon": theirs["use_muon"]}
-                members = state.members_in(index, self.param_groups[index] | cutting)
+                members = tensors.members_in(index, self.param_groups[index] | cutting)
                 for member, key in zip(members, theirs["params"], strict=True):
-                    if (own := saved["state"].get(key)) and (
-                        own := saved_state.restore(own, member)
-                    ):
+                    if (own := saved["state"].get(key)) and (own := saving.restore(own, member)):
                         restored[member.parameter] = own
             return {"state": {}, "param_groups": saved_groups}
 
@@ -291,7 +292,7 @@ class Muon(Optimizer):
 
 
 def _refuse_flattened(name: str, parameter: Tensor) -> None:
-    if getattr(parameter, "_fsdp_flattened", False):
+    if is_fsdp1_flattened(parameter):
         raise TypeError(
             f"{name} was flattened by FullyShardedDataParallel, so Muon cannot see its matrices; "
             "shard the model with fully_shard (FSDP2)"

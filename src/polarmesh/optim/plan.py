@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, overload
+from typing import overload
 
 from polarmesh.comm.agreement import name_ranks
 
@@ -14,7 +14,8 @@ class PlanRow:
 
     name: str
     shape: tuple[int, ...]
-    algorithm: Literal["muon", "adamw"]
+    algorithm: str
+    """The rule's name."""
     matrices: tuple[tuple[int, int], ...]
     """The (outputs, inputs) of each matrix that Muon orthogonalises."""
     reason: str

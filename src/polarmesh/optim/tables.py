@@ -1,5 +1,6 @@
 """Keeps the kernels' tables on the device up to date, with copies that nobody waits for."""
 
+import importlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,28 +8,40 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polarmesh.kernels.launchers import BLOCK
 from polarmesh.kernels.runtime import table
+from polarmesh.kernels.update.calls import BLOCK
 from polarmesh.optim.groups import Settings
-from polarmesh.optim.state import LossScaling, Work
+from polarmesh.optim.rules.base import Rule
+from polarmesh.optim.state.tensors import LossScaling, Work
 
 Addresses = tuple[int, ...]
-ABSENT: Addresses = (0,) * (table.VETO.value + 1)
+ABSENT: Addresses = (0,) * (table.NOT_FINITE.value + 1)
 
 
 def addresses_of(work: Work) -> Addresses:
     """In the order of the table's first columns."""
-    state = work.state
+    state, residual = work.state, work.residual
+    large, small = (
+        [state[key].data_ptr() for key, spec in work.rule.state.items() if spec.extent == extent]
+        for extent in ("weight", "scalar")
+    )
     return (
         work.gradient.data_ptr(),
         work.weights.data_ptr(),
-        state["momentum_buffer" if work.cut else "exp_avg"].data_ptr(),
-        0 if work.cut else state["exp_avg_sq"].data_ptr(),
-        0 if work.weights.dtype == torch.float32 else state["residual"].data_ptr(),
-        0 if work.cut else state["step"].data_ptr(),
+        *[*large, 0][:2],
+        0 if residual is None else residual.data_ptr(),
+        sum(small),
         state["skipped"].data_ptr(),
-        0 if work.veto is None else work.veto.data_ptr(),
+        0 if work.not_finite is None else work.not_finite.data_ptr(),
     )
+
+
+def kernels_of(rule: Rule) -> object:
+    return importlib.import_module(f"polarmesh.kernels.rules.{rule.kernels}")
+
+
+def settings_row(work: Work) -> int:
+    return 2 * work.group + (work.cut is None)
 
 
 def is_aligned(row: Addresses) -> bool:
@@ -36,18 +49,18 @@ def is_aligned(row: Addresses) -> bool:
 
 
 def fixed_entry(
-    offset: int, stride: int, gradient_dtype: torch.dtype, dtype: torch.dtype, group: int
+    offset: int, stride: int, gradient_dtype: torch.dtype, dtype: torch.dtype, row: int
 ) -> NDArray[np.int64]:
     """An entry that starts `offset` elements into its tensors, in bytes where addresses will be."""
     entry = np.zeros(table.ENTRY_WIDTH.value, dtype=np.int64)
     for column, value in (
         (table.SOURCE, offset * gradient_dtype.itemsize),
         (table.TARGET, offset * dtype.itemsize),
-        (table.MOMENTUM, offset * torch.float32.itemsize),
+        (table.STATE, offset * torch.float32.itemsize),
         (table.RESIDUAL, offset * torch.float32.itemsize),
         (table.SOURCE_STRIDE, stride),
         (table.TARGET_STRIDE, stride),
-        (table.GROUP, group),
+        (table.SETTINGS, row),
     ):
         entry[column.value] = value
     return entry
@@ -86,7 +99,7 @@ class EntryTable:
 
 class SettingsTable:
     def __init__(self, groups: int, device: torch.device) -> None:
-        shape = groups, table.SETTINGS_WIDTH.value
+        shape = 2 * groups, table.SETTINGS_WIDTH.value
         self.tensor = torch.empty(shape, dtype=torch.float64, device=device)
         self._sent: Sequence[tuple[float, ...]] = ()
 
@@ -95,7 +108,7 @@ class SettingsTable:
         self.copy_tensors(settings, scaling)
 
     def send_numbers(self, settings: Sequence[Settings]) -> None:
-        rows = [_settings_row(own) for own in settings]
+        rows = [_numbers(own, rule) for own in settings for rule in own.rules]
         if rows != self._sent:
             self._sent = ()
             _upload(np.array(rows, dtype=np.float64), self.tensor)
@@ -103,7 +116,10 @@ class SettingsTable:
 
     def copy_tensors(self, settings: Sequence[Settings], scaling: LossScaling) -> None:
         """The settings that are on the device already."""
-        on_device = [((group, table.LR.value), own.lr) for group, own in enumerate(settings)] + [
+        on_device = [
+            ((slice(2 * group, 2 * group + 2), table.LR.value), own.lr)
+            for group, own in enumerate(settings)
+        ] + [
             ((slice(None), table.LOSS_SCALE.value), scaling.scale),
             ((slice(None), table.OVERFLOWED.value), scaling.overflowed),
         ]
@@ -113,11 +129,11 @@ class SettingsTable:
                 self.tensor[place].copy_(value.reshape(()))
 
 
-def _settings_row(own: Settings) -> tuple[float, ...]:
+def _numbers(own: Settings, rule: Rule | None) -> tuple[float, ...]:
     """In the order of the table's columns, for a step without loss scaling."""
     lr = 0.0 if isinstance(own.lr, Tensor) else own.lr
-    muon = own.momentum, own.momentum if own.nesterov else 1.0, own.eps
-    return lr, own.weight_decay, *muon, *own.adamw_betas, own.adamw_eps, 1.0, 0.0
+    row = lr, own.weight_decay, own.eps, 1.0, 0.0, *(rule.kernel_numbers(own) if rule else ())
+    return row + (0.0,) * (table.SETTINGS_WIDTH.value - len(row))
 
 
 def blocks_of(sizes: Sequence[int], device: torch.device) -> Tensor:

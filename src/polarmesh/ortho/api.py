@@ -67,6 +67,17 @@ def orthogonalize(
     return result if result.dtype == x.dtype else result.to(x.dtype)
 
 
+def orthogonalize_with_floor(schedule: Schedule, backend: str, floor: Tensor, x: Tensor) -> Tensor:
+    """For a batch of fp32 or wider, whose results fade where a norm is below `floor`."""
+    found = triton_plan(backend, schedule, x.shape[1:], x.dtype, x.device)
+    if found is None:
+        return torch_path.orthogonalize_batch(x, schedule, floor).to(x.dtype)
+    from polarmesh.ortho.backends import triton_path
+
+    normalised = torch_path.normalise(x, floor).float().contiguous()
+    return triton_path.orthogonalize_batch(normalised, found, normalised=True).to(x.dtype)
+
+
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; pass 'auto', 'triton' or 'torch'")

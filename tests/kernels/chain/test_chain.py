@@ -11,10 +11,10 @@ pytest.importorskip("triton")
 
 import gluon_stand_in
 
-from polarmesh.kernels import launchers
 from polarmesh.kernels.chain import kernel, sizes
 from polarmesh.kernels.gemm import tiling
-from polarmesh.kernels.runtime.calls import Launch
+from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.update import calls
 from polarmesh.ortho.backends import triton_path
 from polarmesh.ortho.backends.torch_path import normalise
 from polarmesh.ortho.backends.torch_path import run as run_program
@@ -45,7 +45,7 @@ def chains(kernel_device, monkeypatch):
     """Makes the chain take batches however small, and lists its launches."""
     if tiling.gpu_of(torch.device(kernel_device)).capability != 90:
         pytest.skip("needs Hopper")
-    launches, launch_for_real = [], Launch.__call__
+    launches, launch_for_real = [], KernelCall.__call__
 
     def launch(self):
         if self.kernel is kernel.chain:
@@ -57,7 +57,7 @@ def chains(kernel_device, monkeypatch):
     def scratch(x, elements, allocate=triton_path._scratch):
         return allocate(x, elements).fill_(-1)  # NaNs, to show any read of what was never written
 
-    monkeypatch.setattr(Launch, "__call__", launch)
+    monkeypatch.setattr(KernelCall, "__call__", launch)
     monkeypatch.setattr(sizes, "suits", lambda *arguments: True)
     monkeypatch.setattr(triton_path, "_scratch", scratch)
     torch.manual_seed(0)
@@ -92,8 +92,8 @@ def test_it_is_as_accurate_as_torchs_products(chains, kernel_device, shape, sche
 
 def test_the_result_does_not_depend_on_how_tiles_are_shared_out(chains, kernel_device, monkeypatch):
     x, results = torch.randn(5, 140, 130, device=kernel_device), []
-    for sharing in (1, 5), (3, 2), (9, 1):
-        monkeypatch.setattr(sizes, "share_out", lambda *_, of=sharing: sizes.Sharing(*of))
+    for grid in (1, 5), (3, 2), (9, 1):
+        monkeypatch.setattr(sizes, "grid_for", lambda *_, of=grid: sizes.Grid(*of))
         triton_path._kept_graph.cache_clear()
         results.append(pm.orthogonalize(x, SHORT, "triton"))
     assert all(torch.equal(result, results[0]) for result in results)
@@ -102,7 +102,7 @@ def test_the_result_does_not_depend_on_how_tiles_are_shared_out(chains, kernel_d
 
 @pytest.mark.parametrize("shape", [(40, 139), (139, 40)])
 def test_guessed_norms_and_bad_neighbours(chains, kernel_device, monkeypatch, shape):
-    monkeypatch.setattr(launchers, "_GUESS_FROM_BYTES", 0)
+    monkeypatch.setattr(calls, "_GUESS_FROM_BYTES", 0)
     x = torch.randn(4, *shape, device=kernel_device)
     x[0, :16] *= 3.0
     x[1, -1, -1], x[2] = torch.nan, 0.0

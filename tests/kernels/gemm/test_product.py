@@ -9,7 +9,7 @@ import polarmesh as pm
 pytest.importorskip("triton")
 
 from polarmesh.kernels.gemm import tiling
-from polarmesh.kernels.launchers import Combination, product_launch
+from polarmesh.kernels.gemm.calls import Combination, product_call
 from polarmesh.ortho.backends import triton_path, workspace
 from polarmesh.ortho.planning.planner import kernel_plan
 
@@ -39,7 +39,7 @@ def poisoned(*shape, device):
 def test_gram(gpu, kernel_device, side, depth, tall):
     x = torch.randn(2, *((depth, side) if tall else (side, depth)), device=kernel_device).half()
     left, out = x.mT if tall else x, poisoned(2, side, side, device=kernel_device)
-    product_launch(gpu, left, left.mT, [], [Combination(out, 0.5)], triangular=True)()
+    product_call(gpu, left, left.mT, [], [Combination(out, 0.5)], triangular=True)()
     check(out, 0.5 * left.double() @ left.double().mT)
 
 
@@ -48,9 +48,9 @@ def test_addends_identity_and_twin(gpu, kernel_device, side):
     a, b, c = (m + m.mT for m in torch.randn(3, 2, side, side, device=kernel_device).half())
     out, twin, third = poisoned(3, 2, side, side, device=kernel_device)
     pair = [Combination(out, 0.1, (2.0, -3.0)), Combination(twin, -0.2, (1.0, 0.5))]
-    product_launch(gpu, a, a.mT, [a, b], pair, triangular=True)()
+    product_call(gpu, a, a.mT, [a, b], pair, triangular=True)()
     single = [Combination(third, 0.1, (1.0, 2.0, 3.0), identity=40.0)]
-    product_launch(gpu, a, a.mT, [a, b, c], single, triangular=True)()
+    product_call(gpu, a, a.mT, [a, b, c], single, triangular=True)()
     a, b, c = a.double(), b.double(), c.double()
     check(out, 0.1 * a @ a + 2 * a - 3 * b)
     check(twin, -0.2 * a @ a + a + 0.5 * b)
@@ -62,7 +62,7 @@ def test_full_product(gpu, kernel_device, rows, cols):
     left = torch.randn(2, rows, 96, device=kernel_device).half()
     right = torch.randn(2, 96, cols, device=kernel_device).half()
     out = poisoned(2, rows, cols, device=kernel_device)
-    product_launch(gpu, left, right, [], [Combination(out, 1.0)], triangular=False)()
+    product_call(gpu, left, right, [], [Combination(out, 1.0)], triangular=False)()
     check(out, left.double() @ right.double())
 
 
@@ -70,7 +70,7 @@ def test_the_tiles_for_an_idle_gpu(kernel_device):
     idle = replace(tiling.gpu_of(torch.device(kernel_device)), multiprocessors=132)
     x = torch.randn(1, 80, 528, device=kernel_device).half()
     out = poisoned(1, 80, 80, device=kernel_device)
-    launch = product_launch(idle, x, x.mT, [], [Combination(out, 1.0)], triangular=False)
+    launch = product_call(idle, x, x.mT, [], [Combination(out, 1.0)], triangular=False)
     launch()
     assert launch.arguments["step"] == (128 if idle.roomy else 64)
     check(out, x.double() @ x.double().mT)
@@ -81,15 +81,15 @@ def test_a_long_sum_is_taken_in_runs(gpu, kernel_device, monkeypatch):
     monkeypatch.setattr(tiling, "_RUN", 2)
     x = torch.randn(1, 80, 336, device=kernel_device).half()
     out = poisoned(1, 80, 80, device=kernel_device)
-    product_launch(gpu, x, x.mT, [], [Combination(out, 1.0)], triangular=True)()
+    product_call(gpu, x, x.mT, [], [Combination(out, 1.0)], triangular=True)()
     check(out, x.double() @ x.double().mT)
 
 
 @pytest.mark.parametrize("shape", [(3, 131, 150), (3, 530, 70)])
 def test_the_whole_iteration_in_several_batches(gpu, kernel_device, monkeypatch, shape):
     monkeypatch.setattr(triton_path, "gpu_of", lambda device: gpu)
-    monkeypatch.setattr(workspace, "_LANE_BYTES", 2**18)
-    monkeypatch.setattr(workspace, "_LANES", 2)
+    monkeypatch.setattr(workspace, "_BRANCH_BYTES", 2**18)
+    monkeypatch.setattr(workspace, "_BRANCHES", 2)
     triton_path._recipe.cache_clear()
     triton_path._kept_graph.cache_clear()
     x = torch.randn(shape, device=kernel_device)
@@ -109,17 +109,17 @@ def test_offsets_past_two_to_the_31(kernel_device):
 
 @pytest.mark.parametrize("chained", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "count", "lanes"),
+    ("shape", "count", "branches"),
     [((768, 768), 200, 4), ((4096, 14336), 9, 2), ((8192, 28672), 5, 1)],
 )
-def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, lanes, chained):
+def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, branches, chained):
     plan = kernel_plan(pm.Schedule.named("default"), shape)
     layout = workspace.layout_of(plan, shape, False, chained)
     found = workspace.spread([(layout, count)], tiling.Gpu(90, 132))
-    dealt = [b.start + k for lane in found for b in lane.batches for k in range(b.size)]
+    dealt = [b.start + k for branch in found for b in branch.batches for k in range(b.size)]
     assert sorted(dealt) == list(range(count))
-    assert len(found) == (1 if chained else lanes)
-    assert sum(lane.elements for lane in found) <= max(2**29, layout.elements)
+    assert len(found) == (1 if chained else branches)
+    assert sum(branch.elements for branch in found) <= max(2**29, layout.elements)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,9 @@ def test_the_chain_and_the_other_lanes_share_one_limit(monkeypatch, kinds, mib):
         (triton_path.layout_for(kernel_plan(default, shape), shape, count, None), count)
         for shape, count in kinds.items()
     ]
-    lanes = workspace.spread(layouts, hopper)
-    dealt = [(b.kind, b.start + k) for lane in lanes for b in lane.batches for k in range(b.size)]
+    branches = workspace.spread(layouts, hopper)
+    dealt = [
+        (b.kind, b.start + k) for branch in branches for b in branch.batches for k in range(b.size)
+    ]
     assert sorted(dealt) == [(i, k) for i, count in enumerate(kinds.values()) for k in range(count)]
-    assert 2 * sum(lane.elements for lane in lanes) <= mib * 2**20
+    assert 2 * sum(branch.elements for branch in branches) <= mib * 2**20

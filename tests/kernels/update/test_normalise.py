@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 @pytest.mark.parametrize("schedule", ["default", [(1.5, -0.5, 0.0)]])
 @pytest.mark.parametrize("tall", [False, True])
 def test_a_guessed_norm_gives_the_measured_ones_result(kernel_device, monkeypatch, schedule, tall):
-    monkeypatch.setattr("polarmesh.kernels.launchers._GUESS_FROM_BYTES", 0)
+    monkeypatch.setattr("polarmesh.kernels.update.calls._GUESS_FROM_BYTES", 0)
     x = torch.randn(8, 21, 139, generator=torch.Generator().manual_seed(0))
     x = x.mT.contiguous() if tall else x
     # The sample is the first tile. It is typical, a little off, far off either way, or empty.
@@ -58,7 +58,7 @@ def test_a_step_with_a_guessed_norm_gives_the_measured_ones(kernel_device, monke
     momentum[11, -1, -1] = torch.nan
     options = {"backend": "triton", "nesterov": nesterov}
     measured = stepped(kernel_device, gradients, momentum, **options)
-    monkeypatch.setattr("polarmesh.kernels.launchers._GUESS_FROM_BYTES", 0)
+    monkeypatch.setattr("polarmesh.kernels.update.calls._GUESS_FROM_BYTES", 0)
     weights, new_momentum, skips = stepped(kernel_device, gradients, momentum, **options)
 
     moved, still = [0, 1, 2, 3, 4, 9, 10], [5, 6, 7, 8, 11]

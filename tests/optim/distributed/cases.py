@@ -18,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 import traffic
 from matrices import FINE, error
 from models import LAYOUTS, MODELS, Meshes, Split, whole
+from optim.rules_for_tests import Preconditioned
 from optim_helpers import give_gradients, parameters
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -33,6 +34,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import polarmesh as pm
 from polarmesh.optim.distributed import step as shared_step
+from polarmesh.ortho.backends import torch_path
 from polarmesh.ortho.planning import precision
 
 CASES = {}
@@ -207,6 +209,13 @@ def every_cut_on_a_grid(world):
 
 
 @case
+def a_rule_that_only_the_tests_know(world):
+    rule = {"rule": Preconditioned()}
+    specs = [((18, 10), [Shard(0)], rule), ((2, 9), [Shard(0)], rule), ((8, 8), None, rule)]
+    Pair(world, specs).run(range(2)).check()
+
+
+@case
 def in_16_bits_on_the_wire(world):
     for dtype in torch.float32, torch.bfloat16:
         pair = Pair(world, list(every_placement(1)), dtype).run([0])
@@ -252,8 +261,8 @@ def work_is_divided_and_the_plan_says_how(world):
     assert vector.owner is None
     pair.give_gradients(0)
     with pytest.MonkeyPatch.context() as patch:
-        computed, run = [], pm.ortho.torch_path.run
-        patch.setattr(pm.ortho.torch_path, "run", lambda p, x: computed.append(len(x)) or run(p, x))
+        computed, run = [], torch_path.run
+        patch.setattr(torch_path, "run", lambda p, x: computed.append(len(x)) or run(p, x))
         pair.optimizer.step()
     assert sum(computed) == 2
     pair.give_gradients(1)

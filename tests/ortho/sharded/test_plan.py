@@ -17,6 +17,7 @@ from polarmesh.optim.cut import Cut
 from polarmesh.optim.distributed.geometry import geometry_of
 from polarmesh.optim.dtensors import Sharding
 from polarmesh.ortho.schedules.program import STORED_NORM
+from polarmesh.ortho.sharded.compute import compute_batches
 from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import method_for
 from polarmesh.ortho.sharded.owners import Task
@@ -81,17 +82,17 @@ def run_on_threads(plan, tasks, inputs):
 
         def pack(number, buffer):
             buffer.fill_(math.nan)
-            for matrix, block, sent, _ in exchange.routes[number].parcels:
+            for matrix, block, sent, _ in exchange.routes[number].pieces:
                 if sent is not None:
                     part = inputs[matrix][block.within(tasks[matrix].distribution.whole)]
                     buffer[sent : sent + part.numel()] = part.flatten()
 
         def unpack(number, buffer):
-            for matrix, block, _, at in exchange.routes[number].parcels:
+            for matrix, block, _, at in exchange.routes[number].pieces:
                 results.append((matrix, block, buffer[at:][: math.prod(block[2:])].clone()))
 
         with ONE_AT_A_TIME:
-            exchange(comms[rank], inputs[0].device, pack, unpack)
+            exchange(comms[rank], inputs[0].device, pack, compute_batches, unpack)
         return results, exchange
 
     with ThreadPoolExecutor(len(ranks)) as pool:
@@ -189,12 +190,12 @@ def test_llama_1b_on_4_ranks_needs_few_collectives_and_the_formulas_bytes(layout
     for rank in itertools.product(*map(range, sharding.mesh)):
         sizes = []
         for route in Exchange(plan, rank).routes:
-            assert route.itinerary.inbound.itemsize == route.itinerary.outbound.itemsize == 2
-            hops = [step for step in route.journey if isinstance(step, Hop)]
+            assert route.pattern.inbound.itemsize == route.pattern.outbound.itemsize == 2
+            hops = [step for step in route.inbound if isinstance(step, Hop)]
             sizes += [sum(side) for hop in hops for side in (hop.sent, hop.received)]
             sizes += [sum(gather.levelling.sent) for gather in route.gathers if gather.levelling]
             sizes += [gather.chunk * gather.ranks for gather in route.gathers]
-        # A step also has a roll call and a sum of norms along each axis.
+        # A step also has a check of consistency and a sum of norms along each axis.
         assert len(sizes) + 2 * len(sharding.mesh) <= 12
         assert sum(sizes) == pytest.approx(share * sum(map(math.prod, batches)), rel=0.1)
 

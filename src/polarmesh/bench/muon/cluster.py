@@ -76,7 +76,7 @@ def _bytes_sent(plan: MeshPlan) -> list[float]:
     owners: dict[tuple[Task, Block, bool], list[int]] = {}
     for each in plan.rounds:
         for _, task, block, (owner,) in each.units:
-            owners.setdefault((task, block, each.itinerary.by_gram), []).append(owner)
+            owners.setdefault((task, block, each.pattern.by_gram), []).append(owner)
     for (task, block, by_gram), of_units in owners.items():
         where, method = task
         parts = (held and held.overlap(block) for held in map(where.block_at, np.ndindex(ranks)))

@@ -2,7 +2,7 @@
 
 A multiprocessor runs one program, whose warps have a job each and talk through shared memory:
 
-    dispatcher      takes the next tile, waits until its inputs exist, and mails out its order
+    dispatcher      takes the next tile, waits until its inputs exist, and queues its command
     3 loaders       bring each multiplier's left operand and addends, and their common right operand
     2 multipliers   compute a 128 x 128 square each, one above the other
     2 storers       write the squares, and count them as done

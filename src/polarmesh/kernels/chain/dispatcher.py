@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from polarmesh.kernels.chain import orders, rings
-from polarmesh.kernels.chain.orders import BOX, SIDE
+from polarmesh.kernels.chain import commands, rings
+from polarmesh.kernels.chain._compat import reinterpret
+from polarmesh.kernels.chain.commands import BOX, SIDE
 from polarmesh.kernels.chain.rings import Ring
 from polarmesh.kernels.runtime import table
 
@@ -15,8 +16,8 @@ _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 _BAND = gl.constexpr(8)
 
 
-class Batch(NamedTuple):
-    orders: Any
+class Problem(NamedTuple):
+    commands: Any
     counters: Any
     """The next ticket, and then the finished squares of each matrix."""
     guesses: Any
@@ -31,20 +32,20 @@ class Batch(NamedTuple):
 
 @gluon.jit
 def _field(words: gl.tensor, field: gl.tensor) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, orders.WIDTH, _LANES) == field, words, 0), 0)
+    return gl.sum(gl.where(gl.arange(0, commands.WIDTH, _LANES) == field, words, 0), 0)
 
 
 @gluon.jit
 def _with(words: gl.tensor, field: gl.constexpr, value: gl.tensor) -> gl.tensor:
-    return gl.where(gl.arange(0, orders.WIDTH, _LANES) == field, value, words)
+    return gl.where(gl.arange(0, commands.WIDTH, _LANES) == field, value, words)
 
 
 @gluon.jit
-def _send(mail: Ring, turn: gl.tensor, words: gl.tensor) -> None:
-    rings.wait_for_room(mail, turn)
-    whole = mail.slots._reinterpret(gl.int32, [mail.full.shape[0], orders.WIDTH], rings.FLAT)
+def _send(queue: Ring, turn: gl.tensor, words: gl.tensor) -> None:
+    rings.wait_for_room(queue, turn)
+    whole = reinterpret(queue.slots, gl.int32, [queue.full.shape[0], commands.WIDTH], rings.FLAT)
     rings.place(whole, turn).store(words)
-    rings.signal(mail.full, turn)
+    rings.signal(queue.full, turn)
 
 
 @gluon.jit
@@ -65,61 +66,65 @@ def _in_rectangle(tile: gl.tensor, down: gl.tensor, across: gl.tensor) -> gl.tup
 
 @gluon.jit
 def _with_operands(
-    words: gl.tensor, kind: gl.tensor, batch: Batch, row: gl.tensor, col: gl.tensor
+    words: gl.tensor, kind: gl.tensor, problem: Problem, row: gl.tensor, col: gl.tensor
 ) -> gl.tensor:
-    tall, gram, applies = batch.tall != 0, kind == orders.GRAM, kind == orders.APPLY
-    left, right = _field(words, orders.LEFT), _field(words, orders.RIGHT)
-    alike = (left == right) & (kind != orders.APPLY)
-    words = _with(words, orders.WITHOUT_LEFT, gl.where(alike, row - col, orders.NONE))
+    tall, gram, applies = problem.tall != 0, kind == commands.GRAM, kind == commands.APPLY
+    left, right = _field(words, commands.LEFT), _field(words, commands.RIGHT)
+    alike = (left == right) & (kind != commands.APPLY)
+    words = _with(words, commands.WITHOUT_LEFT, gl.where(alike, row - col, commands.NONE))
     if applies & tall:  # X is on the left
-        words = _with(_with(words, orders.LEFT, right), orders.RIGHT, left)
-    steps = gl.cdiv(gl.where(gram == tall, batch.rows, batch.cols), BOX)
-    left_is_x, right_is_x = gram | (applies & tall), gram | (applies & (batch.tall == 0))
-    words = _with(words, orders.LEFT_IS_TRIANGLE, gl.where(left_is_x, 0, 1))
-    words = _with(words, orders.RIGHT_IS_TRIANGLE, gl.where(right_is_x, 0, 1))
+        words = _with(_with(words, commands.LEFT, right), commands.RIGHT, left)
+    steps = gl.cdiv(gl.where(gram == tall, problem.rows, problem.cols), BOX)
+    left_is_x, right_is_x = gram | (applies & tall), gram | (applies & (problem.tall == 0))
+    words = _with(words, commands.LEFT_IS_TRIANGLE, gl.where(left_is_x, 0, 1))
+    words = _with(words, commands.RIGHT_IS_TRIANGLE, gl.where(right_is_x, 0, 1))
     # An X lies one way throughout. A triangle's line is a row up to the diagonal, then a column.
     x_turn = gl.where(gram == tall, 0, steps)
-    words = _with(words, orders.LEFT_TURN, gl.where(left_is_x, x_turn, 2 * row + 2))
-    words = _with(words, orders.LEFT_TURN + 1, gl.where(left_is_x, x_turn, 2 * row))
-    words = _with(words, orders.RIGHT_TURN, gl.where(right_is_x, x_turn, 2 * col + 2))
-    return _with(words, orders.STEPS, steps)
+    words = _with(words, commands.LEFT_TURN, gl.where(left_is_x, x_turn, 2 * row + 2))
+    words = _with(words, commands.LEFT_TURN + 1, gl.where(left_is_x, x_turn, 2 * row))
+    words = _with(words, commands.RIGHT_TURN, gl.where(right_is_x, x_turn, 2 * col + 2))
+    return _with(words, commands.STEPS, steps)
 
 
 @gluon.jit
-def _corrected(words: gl.tensor, batch: Batch, matrix: gl.tensor) -> gl.tensor:
-    inputs = _field(words, orders.INPUTS) * batch.guessed
+def _corrected(words: gl.tensor, problem: Problem, matrix: gl.tensor) -> gl.tensor:
+    inputs = _field(words, commands.INPUTS) * problem.guessed
     if inputs > 0:
-        correction = gl.load(batch.guesses + matrix * table.GUESS_WIDTH + table.CORRECTION)
-        scale = _field(words, orders.SCALE).to(gl.float32, bitcast=True) * correction
+        correction = gl.load(problem.guesses + matrix * table.GUESS_WIDTH + table.CORRECTION)
+        scale = _field(words, commands.SCALE).to(gl.float32, bitcast=True) * correction
         scale *= gl.where(inputs == 2, correction, 1.0)
-        words = _with(words, orders.SCALE, scale.to(gl.int32, bitcast=True))
+        words = _with(words, commands.SCALE, scale.to(gl.int32, bitcast=True))
     return words
 
 
 @gluon.jit
-def dispatch(batch: Batch, mail: Ring, wanted: gl.shared_memory_descriptor) -> None:
-    down, across = gl.cdiv(batch.rows, SIDE), gl.cdiv(batch.cols, SIDE)
-    side = gl.where(batch.tall != 0, across, down)
+def dispatch(problem: Problem, queue: Ring, wanted: gl.shared_memory_descriptor) -> None:
+    down, across = gl.cdiv(problem.rows, SIDE), gl.cdiv(problem.cols, SIDE)
+    side = gl.where(problem.tall != 0, across, down)
     triangle_tiles = gl.cdiv(side, 2) * (side // 2 + 1)
     x_tiles = gl.cdiv(down, 2) * across
-    lane = gl.arange(0, orders.MOST_PRODUCTS, _LANES)
-    used = lane < batch.products
-    applies = gl.load(batch.orders + lane * orders.WIDTH + orders.APPLIES_BEFORE, used, other=0)
+    lane = gl.arange(0, commands.MOST_PRODUCTS, _LANES)
+    used = lane < problem.products
+    applies = gl.load(
+        problem.commands + lane * commands.WIDTH + commands.APPLIES_BEFORE, used, other=0
+    )
     tiles_before = applies * x_tiles + (lane - applies) * triangle_tiles
     squares_before = applies * down * across + (lane - applies) * (side * (side + 1) // 2)
-    matrix_tiles = _field(tiles_before, batch.products - 1) + x_tiles
+    matrix_tiles = _field(tiles_before, problem.products - 1) + x_tiles
 
     turn = 0
-    ticket = gl.atomic_add(batch.counters, 1, sem="relaxed")
-    while ticket < batch.count * matrix_tiles:
-        first = ticket // (batch.group * matrix_tiles) * batch.group
-        group = gl.minimum(batch.count - first, batch.group)
+    ticket = gl.atomic_add(problem.counters, 1, sem="relaxed")
+    while ticket < problem.count * matrix_tiles:
+        first = ticket // (problem.group * matrix_tiles) * problem.group
+        group = gl.minimum(problem.count - first, problem.group)
         within = ticket - first * matrix_tiles
         product = gl.sum((used & (tiles_before * group <= within)).to(gl.int32), 0) - 1
         within -= _field(tiles_before, product) * group
-        words = gl.load(batch.orders + product * orders.WIDTH + lane, lane < orders.STEPS, other=0)
-        kind = _field(words, orders.KIND)
-        if kind == orders.APPLY:
+        words = gl.load(
+            problem.commands + product * commands.WIDTH + lane, lane < commands.STEPS, other=0
+        )
+        kind = _field(words, commands.KIND)
+        if kind == commands.APPLY:
             matrix = first + within // x_tiles
             row, col = _in_rectangle(within % x_tiles, down, across)
             paired = row > 0
@@ -127,17 +132,19 @@ def dispatch(batch: Batch, mail: Ring, wanted: gl.shared_memory_descriptor) -> N
             matrix = first + within // triangle_tiles
             row, col = _in_triangle(within % triangle_tiles, side)
             paired = row > col
-        words = _corrected(_with_operands(words, kind, batch, row, col), batch, matrix)
-        words = _with(_with(_with(words, orders.MATRIX, matrix), orders.ROW, row), orders.COL, col)
-        words = _with(words, orders.SQUARES, 1 + paired.to(gl.int32))
+        words = _corrected(_with_operands(words, kind, problem, row, col), problem, matrix)
+        words = _with(
+            _with(_with(words, commands.MATRIX, matrix), commands.ROW, row), commands.COL, col
+        )
+        words = _with(words, commands.SQUARES, 1 + paired.to(gl.int32))
 
         needed = _field(squares_before, product)
         done = 0
         while done < needed:
-            done = gl.atomic_add(batch.counters + 1 + matrix, 0, sem="acquire")
+            done = gl.atomic_add(problem.counters + 1 + matrix, 0, sem="acquire")
         rings.run_ptx("fence.proxy.async.global;")
-        _send(mail, turn, words)
+        _send(queue, turn, words)
         rings.wait(wanted, turn)
         turn += 1
-        ticket = gl.atomic_add(batch.counters, 1, sem="relaxed")
-    _send(mail, turn, gl.zeros([orders.WIDTH], gl.int32, _LANES))
+        ticket = gl.atomic_add(problem.counters, 1, sem="relaxed")
+    _send(queue, turn, gl.zeros([commands.WIDTH], gl.int32, _LANES))

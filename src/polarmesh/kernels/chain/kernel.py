@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from polarmesh.kernels.chain import rings
-from polarmesh.kernels.chain.dispatcher import Batch, dispatch
+from polarmesh.kernels.chain.dispatcher import Problem, dispatch
 from polarmesh.kernels.chain.loaders import load_left, load_right
 from polarmesh.kernels.chain.multiplier import multiply
 from polarmesh.kernels.chain.places import Scratch
@@ -25,10 +25,10 @@ _SIZES = [
 def chain(
     x: tma.tensor_descriptor,
     squares: tma.tensor_descriptor,
-    orders: gl.tensor,
+    commands: gl.tensor,
     counters: gl.tensor,
     entries: gl.tensor,
-    verdicts: gl.tensor,
+    decisions: gl.tensor,
     guesses: gl.tensor,
     products: gl.tensor,
     count: gl.tensor,
@@ -40,30 +40,31 @@ def chain(
     guessed: gl.tensor,
     target_rows: gl.tensor,
     target_cols: gl.tensor,
-    dtype: gl.constexpr,
-    aligned: gl.constexpr,
-    stepping: gl.constexpr,
+    epilogue: gl.constexpr,
+    access: gl.constexpr,
 ) -> None:
     """One binary serves every shape and program."""
     # These 14 slots of 16 KiB are all the shared memory that Hopper has.
     first, second, common = rings.box_ring(4, 1), rings.box_ring(4, 1), rings.box_ring(6, 2)
-    mail, wanted = rings.mail_ring(4, readers=7), rings.barriers(1, 1)
+    queue, wanted = rings.command_ring(4, readers=7), rings.barriers(1, 1)
     first_staged, second_staged = rings.barriers(4, 1), rings.barriers(4, 1)
     fence_async_shared()
 
     scratch = Scratch(x, squares, count, triangle)
-    batch = Batch(orders, counters, guesses, products, count, group, rows, cols, tall, guessed)
-    target = Target(entries, verdicts, target_rows, target_cols)
+    problem = Problem(
+        commands, counters, guesses, products, count, group, rows, cols, tall, guessed
+    )
+    target = Target(entries, decisions, target_rows, target_cols)
     gl.warp_specialize(
         [
-            (multiply, (target, mail, first, common, first_staged, 0, dtype, aligned, stepping)),
-            (multiply, (target, mail, second, common, second_staged, 1, dtype, aligned, stepping)),
-            (dispatch, (batch, mail, wanted)),
-            (load_right, (scratch, mail, common, wanted)),
-            (load_left, (scratch, mail, first, 0)),
-            (load_left, (scratch, mail, second, 1)),
-            (store, (scratch, counters, mail, first, first_staged, 0)),
-            (store, (scratch, counters, mail, second, second_staged, 1)),
+            (multiply, (target, queue, first, common, first_staged, 0, epilogue, access)),
+            (multiply, (target, queue, second, common, second_staged, 1, epilogue, access)),
+            (dispatch, (problem, queue, wanted)),
+            (load_right, (scratch, queue, common, wanted)),
+            (load_left, (scratch, queue, first, 0)),
+            (load_left, (scratch, queue, second, 1)),
+            (store, (scratch, counters, queue, first, first_staged, 0)),
+            (store, (scratch, counters, queue, second, second_staged, 1)),
         ],
         [4, 1, 1, 1, 1, 1, 1],
         [216, 40, 40, 40, 40, 40, 40],

@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from polarmesh.kernels.chain import orders, places, rings
-from polarmesh.kernels.chain.orders import BOX, SIDE
+from polarmesh.kernels.chain import commands, places, rings
+from polarmesh.kernels.chain.commands import BOX, SIDE
 from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.rings import Ring, word
 from polarmesh.kernels.chain.square import Square, square_in, steps_between
@@ -53,43 +53,43 @@ def _load_step(
 
 
 @gluon.jit
-def _plane(scratch: Scratch, mail: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
-    return places.plane_of(scratch, word(mail, turn, field), word(mail, turn, orders.MATRIX))
+def _plane(scratch: Scratch, queue: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
+    return places.plane_of(scratch, word(queue, turn, field), word(queue, turn, commands.MATRIX))
 
 
 @gluon.jit
 def load_right(
-    scratch: Scratch, mail: Ring, ring: Ring, wanted: gl.shared_memory_descriptor
+    scratch: Scratch, queue: Ring, ring: Ring, wanted: gl.shared_memory_descriptor
 ) -> None:
     turn, at = gl.to_tensor(0), gl.to_tensor(0)
-    steps = rings.receive(mail, turn)
+    steps = rings.receive(queue, turn)
     while steps > 0:
         operand = _Operand(
-            word(mail, turn, orders.RIGHT_IS_TRIANGLE) != 0,
-            _plane(scratch, mail, turn, orders.RIGHT),
-            word(mail, turn, orders.COL),
-            word(mail, turn, orders.RIGHT_TURN),
+            word(queue, turn, commands.RIGHT_IS_TRIANGLE) != 0,
+            _plane(scratch, queue, turn, commands.RIGHT),
+            word(queue, turn, commands.COL),
+            word(queue, turn, commands.RIGHT_TURN),
         )
-        rings.signal(mail.empty, turn)
+        rings.signal(queue.empty, turn)
         for step in range(steps):
             rings.signal(wanted, turn, step == gl.maximum(steps - _NOTICE, 0))
             _load_step(ring, at + step, scratch, operand, step)
         at += steps
         turn += 1
-        steps = rings.receive(mail, turn)
+        steps = rings.receive(queue, turn)
 
 
 @gluon.jit
 def _load_square(
-    scratch: Scratch, mail: Ring, turn: gl.tensor, ring: Ring, at: gl.tensor, square: Square
+    scratch: Scratch, queue: Ring, turn: gl.tensor, ring: Ring, at: gl.tensor, square: Square
 ) -> gl.tensor:
     operand = _Operand(
-        word(mail, turn, orders.LEFT_IS_TRIANGLE) != 0,
-        _plane(scratch, mail, turn, orders.LEFT),
+        word(queue, turn, commands.LEFT_IS_TRIANGLE) != 0,
+        _plane(scratch, queue, turn, commands.LEFT),
         square.row,
-        word(mail, turn, orders.LEFT_TURN + square.second),
+        word(queue, turn, commands.LEFT_TURN + square.second),
     )
-    twinned = word(mail, turn, orders.TWIN) != orders.NONE
+    twinned = word(queue, turn, commands.TWIN) != commands.NONE
     for addend in range(square.addends + 1):
         start, stop = steps_between(square, addend)
         for step in range(square.has_left * start, square.has_left * stop):
@@ -98,7 +98,7 @@ def _load_square(
         # Twins' addends come in turns, half by half, and the results then overwrite them.
         for part in range(gl.where(twinned, 4, gl.where(addend < square.addends, 2, 0))):
             which, half = gl.where(twinned, part & 1, addend), gl.where(twinned, part >> 1, part)
-            plane = _plane(scratch, mail, turn, orders.ADDEND + which)
+            plane = _plane(scratch, queue, turn, commands.ADDEND + which)
             place = places.square_of(scratch, plane, square.row, square.col)
             _fill(ring, at, scratch.squares, (place, half * BOX, 0), False)
             at += 1
@@ -110,12 +110,12 @@ def _load_square(
 
 
 @gluon.jit
-def load_left(scratch: Scratch, mail: Ring, ring: Ring, second: gl.constexpr) -> None:
+def load_left(scratch: Scratch, queue: Ring, ring: Ring, second: gl.constexpr) -> None:
     turn, at = gl.to_tensor(0), gl.to_tensor(0)
-    steps = rings.receive(mail, turn)
+    steps = rings.receive(queue, turn)
     while steps > 0:
-        if second < word(mail, turn, orders.SQUARES):
-            at = _load_square(scratch, mail, turn, ring, at, square_in(mail, turn, second))
-        rings.signal(mail.empty, turn)
+        if second < word(queue, turn, commands.SQUARES):
+            at = _load_square(scratch, queue, turn, ring, at, square_in(queue, turn, second))
+        rings.signal(queue.empty, turn)
         turn += 1
-        steps = rings.receive(mail, turn)
+        steps = rings.receive(queue, turn)

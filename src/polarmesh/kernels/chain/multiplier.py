@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from polarmesh.kernels.chain import orders, results, rings
-from polarmesh.kernels.chain.orders import BOX, SIDE
+from polarmesh.kernels.chain import commands, results, rings
+from polarmesh.kernels.chain.commands import BOX, SIDE
 from polarmesh.kernels.chain.results import SUMS, Target
 from polarmesh.kernels.chain.rings import Ring, number, word
 from polarmesh.kernels.chain.square import slots_before_results, square_in, steps_between
@@ -108,23 +108,25 @@ def _add(sums: gl.tensor, weight: gl.tensor, own: Ring, at: gl.tensor) -> gl.ten
 @gluon.jit
 def multiply(
     target: Target,
-    mail: Ring,
+    queue: Ring,
     own: Ring,
     common: Ring,
     staged: gl.shared_memory_descriptor,
     second: gl.constexpr,
-    dtype: gl.constexpr,
-    aligned: gl.constexpr,
-    stepping: gl.constexpr,
+    epilogue: gl.constexpr,
+    access: gl.constexpr,
 ) -> None:
     turn, at, common_at, halves = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     # A tile's first step overwrites them.
     upper, lower = gl.zeros([BOX, SIDE], gl.float32, SUMS), gl.zeros([BOX, SIDE], gl.float32, SUMS)
-    steps = rings.receive(mail, turn)
+    steps = rings.receive(queue, turn)
     while steps > 0:
-        if second < word(mail, turn, orders.SQUARES):
-            square = square_in(mail, turn, second)
-            turns = word(mail, turn, orders.LEFT_TURN + second), word(mail, turn, orders.RIGHT_TURN)
+        if second < word(queue, turn, commands.SQUARES):
+            square = square_in(queue, turn, second)
+            turns = (
+                word(queue, turn, commands.LEFT_TURN + second),
+                word(queue, turn, commands.RIGHT_TURN),
+            )
             first_at = at
             for addend in range(square.addends + 1):
                 operands = _Operands(own, at, common, common_at, square.has_left != 0)
@@ -133,20 +135,20 @@ def multiply(
                     (upper, lower), operands, turns, (start, stop)
                 )
                 if addend < square.addends:
-                    weight = number(mail, turn, orders.WEIGHT + addend)
+                    weight = number(queue, turn, commands.WEIGHT + addend)
                     upper = _add(upper, weight, own, at + square.has_left * stop)
                     lower = _add(lower, weight, own, at + square.has_left * stop + 1)
                     at += 2
             at = first_at + slots_before_results(square)
-            if word(mail, turn, orders.TWIN) != orders.NONE:
-                results.stage_twins((upper, lower), mail, turn, own, at, staged, halves)
+            if word(queue, turn, commands.TWIN) != commands.NONE:
+                results.stage_twins((upper, lower), queue, turn, own, at, staged, halves)
                 upper, lower = gl.zeros_like(upper), gl.zeros_like(lower)
                 at, halves = at + 4, halves + 2
             else:
-                stored = word(mail, turn, orders.OUT) != orders.NONE
-                scale = number(mail, turn, orders.SCALE)
+                stored = word(queue, turn, commands.OUT) != commands.NONE
+                scale = number(queue, turn, commands.SCALE)
                 identity = gl.where(
-                    square.row == square.col, number(mail, turn, orders.IDENTITY), 0.0
+                    square.row == square.col, number(queue, turn, commands.IDENTITY), 0.0
                 )
                 results.stage(upper, scale, identity, 0, own, at)
                 results.hand_over(staged, halves, stored)
@@ -155,8 +157,8 @@ def multiply(
                 if stored:
                     halves += 2
                 else:
-                    corner = word(mail, turn, orders.MATRIX), square.row, square.col
-                    results.deliver(target, corner, own, at, dtype, aligned, stepping)
+                    corner = word(queue, turn, commands.MATRIX), square.row, square.col
+                    results.deliver(target, corner, own, at, epilogue, access)
                     # Saying that the sums are dead frees their registers for the delivery.
                     upper, lower = gl.zeros_like(upper), gl.zeros_like(lower)
                 at += 2
@@ -165,6 +167,6 @@ def multiply(
                 rings.wait(common.full, common_at + step)
                 rings.signal(common.empty, common_at + step)
         common_at += steps
-        rings.signal(mail.empty, turn)
+        rings.signal(queue.empty, turn)
         turn += 1
-        steps = rings.receive(mail, turn)
+        steps = rings.receive(queue, turn)

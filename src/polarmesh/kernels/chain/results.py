@@ -6,10 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from polarmesh.kernels.chain import orders, rings
-from polarmesh.kernels.chain.orders import BOX, SIDE
+from polarmesh.kernels.chain import commands, rings
+from polarmesh.kernels.chain.commands import BOX, SIDE
 from polarmesh.kernels.chain.rings import Ring, number
-from polarmesh.kernels.runtime import table
 
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _BOX_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
@@ -19,7 +18,7 @@ _SINGLE_ACCESSES = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]
 
 class Target(NamedTuple):
     entries: Any
-    verdicts: Any
+    decisions: Any
     rows: Any
     cols: Any
 
@@ -52,7 +51,7 @@ def stage(
 @gluon.jit
 def stage_twins(
     sums: gl.tuple,
-    mail: Ring,
+    queue: Ring,
     turn: gl.tensor,
     own: Ring,
     at: gl.tensor,
@@ -60,9 +59,12 @@ def stage_twins(
     halves: gl.tensor,
 ) -> None:
     """Box by box, in a real loop: moving the sums along costs less than fetching four bodies."""
-    scale, twin_scale = number(mail, turn, orders.SCALE), number(mail, turn, orders.TWIN_SCALE)
-    weights = number(mail, turn, orders.WEIGHT), number(mail, turn, orders.WEIGHT + 1)
-    twins = number(mail, turn, orders.TWIN_WEIGHT), number(mail, turn, orders.TWIN_WEIGHT + 1)
+    scale, twin_scale = (
+        number(queue, turn, commands.SCALE),
+        number(queue, turn, commands.TWIN_SCALE),
+    )
+    weights = number(queue, turn, commands.WEIGHT), number(queue, turn, commands.WEIGHT + 1)
+    twins = number(queue, turn, commands.TWIN_WEIGHT), number(queue, turn, commands.TWIN_WEIGHT + 1)
     part, second_part = _split_columns(sums[0])
     third_part, fourth_part = _split_columns(sums[1])
     for box in range(4):
@@ -94,15 +96,13 @@ def deliver(
     corner: gl.tuple,
     own: Ring,
     at: gl.tensor,
-    dtype: gl.constexpr,
-    aligned: gl.constexpr,
-    stepping: gl.constexpr,
+    epilogue: gl.constexpr,
+    access: gl.constexpr,
 ) -> None:
-    """Write the staged square to the user's tensor, or step the weights with it."""
-    layout: gl.constexpr = _WIDE_ACCESSES if aligned else _SINGLE_ACCESSES
+    """Give the staged square to the epilogue, box by box."""
+    layout: gl.constexpr = _WIDE_ACCESSES if access.aligned else _SINGLE_ACCESSES
     matrix, row, col = corner
     rings.synchronise()  # each thread reads what others staged
-    verdicts, shape = target.verdicts if stepping else None, (target.rows, target.cols)
     for box in range(4):
         half, beside = box >> 1, box & 1
         tile = rings.boxes(own, at + half).index(beside).load(layout)
@@ -110,7 +110,5 @@ def deliver(
         rings.signal(own.empty, at + half, beside == 1)
         down = row * SIDE + half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, layout))
         across = col * SIDE + beside * BOX + gl.arange(0, BOX, gl.SliceLayout(0, layout))
-        result = tile.to(gl.float32) * (1.0 / orders.LIFT)
-        table.deliver(
-            target.entries, verdicts, matrix, (down, across), shape, result, dtype, aligned
-        )
+        result = tile.to(gl.float32) * (1.0 / commands.LIFT)
+        epilogue(target, matrix, (down, across), result, access)

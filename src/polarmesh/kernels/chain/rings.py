@@ -9,8 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from polarmesh.kernels.chain import orders
-from polarmesh.kernels.chain.orders import BOX
+from polarmesh.kernels.chain import commands
+from polarmesh.kernels.chain._compat import reinterpret
+from polarmesh.kernels.chain.commands import BOX
 
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
@@ -41,8 +42,8 @@ def box_ring(count: gl.constexpr, readers: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def mail_ring(count: gl.constexpr, readers: gl.constexpr) -> Ring:
-    slots = gl.allocate_shared_memory(gl.int32, [count * orders.WIDTH, 1], FLAT)
+def command_ring(count: gl.constexpr, readers: gl.constexpr) -> Ring:
+    slots = gl.allocate_shared_memory(gl.int32, [count * commands.WIDTH, 1], FLAT)
     return Ring(slots, barriers(count, 1), barriers(count, readers))
 
 
@@ -76,36 +77,36 @@ def signal(of: gl.shared_memory_descriptor, at: gl.tensor, wanted: gl.tensor = T
 
 @gluon.jit
 def boxes(ring: Ring, at: gl.tensor) -> gl.shared_memory_descriptor:
-    return place(ring.slots, at)._reinterpret(gl.float16, [2, BOX, BOX], MATRIX)
+    return reinterpret(place(ring.slots, at), gl.float16, [2, BOX, BOX], MATRIX)
 
 
 @gluon.jit
 def boxes_to_copy(ring: Ring, at: gl.tensor) -> gl.shared_memory_descriptor:
-    return place(ring.slots, at)._reinterpret(gl.float16, [2, 1, BOX, BOX], COPIED)
+    return reinterpret(place(ring.slots, at), gl.float16, [2, 1, BOX, BOX], COPIED)
 
 
 @gluon.jit
 def side_by_side(ring: Ring, at: gl.tensor) -> gl.shared_memory_descriptor:
-    return place(ring.slots, at)._reinterpret(gl.float16, [BOX, 2 * BOX], MATRIX)
+    return reinterpret(place(ring.slots, at), gl.float16, [BOX, 2 * BOX], MATRIX)
 
 
 @gluon.jit
-def word(mail: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
+def word(queue: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
     everyone: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    at = _lap_and_place(turn, mail.full.shape[0])[1] * orders.WIDTH + field
-    return mail.slots.index(at).load(everyone).item()
+    at = _lap_and_place(turn, queue.full.shape[0])[1] * commands.WIDTH + field
+    return queue.slots.index(at).load(everyone).item()
 
 
 @gluon.jit
-def number(mail: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
-    return word(mail, turn, field).to(gl.float32, bitcast=True)
+def number(queue: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
+    return word(queue, turn, field).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
-def receive(mail: Ring, turn: gl.tensor) -> gl.tensor:
-    """Wait for an order, and return its steps."""
-    wait(mail.full, turn)
-    return word(mail, turn, orders.STEPS)
+def receive(queue: Ring, turn: gl.tensor) -> gl.tensor:
+    """Wait for a command, and return its steps."""
+    wait(queue.full, turn)
+    return word(queue, turn, commands.STEPS)
 
 
 @gluon.jit

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import triton
 
-from polarmesh.kernels.chain import orders
+from polarmesh.kernels.chain import commands
 from polarmesh.kernels.gemm.tiling import LONG_SUM, Gpu
 
-SIDE: int = orders.SIDE.value
-BOX: int = orders.BOX.value
-MOST_PRODUCTS: int = orders.MOST_PRODUCTS.value
-NOTES_BYTES = 4 * (MOST_PRODUCTS * orders.WIDTH.value + 2)
-"""For each matrix: enough for the orders and the counters."""
+SIDE: int = commands.SIDE.value
+BOX: int = commands.BOX.value
+MOST_PRODUCTS: int = commands.MOST_PRODUCTS.value
+TABLE_BYTES = 4 * (MOST_PRODUCTS * commands.WIDTH.value + 2)
+"""For each matrix: enough for the commands and the counters."""
 
 # Gluon is experimental, so a Triton that the chain has not run on gets the plain kernel.
 _TRITONS = ("3.6.", "3.7.")
@@ -22,7 +22,7 @@ _SLACK = 1.5
 _FEWEST_TILES = 0.7
 
 
-class Sharing(NamedTuple):
+class Grid(NamedTuple):
     programs: int
     group: int
     """Matrices that advance together. The fewer, the more of their results stay in L2."""
@@ -50,6 +50,6 @@ def smallest_group(gpu: Gpu, short: int) -> int:
     return 1 + math.ceil(_SLACK * gpu.multiprocessors / _tiles_of(short))
 
 
-def share_out(gpu: Gpu, count: int, short: int) -> Sharing:
+def grid_for(gpu: Gpu, count: int, short: int) -> Grid:
     groups = max(1, count // smallest_group(gpu, short))
-    return Sharing(gpu.multiprocessors, -(-count // groups))
+    return Grid(gpu.multiprocessors, -(-count // groups))

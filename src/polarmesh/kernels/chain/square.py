@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from polarmesh.kernels.chain import orders
+from polarmesh.kernels.chain import commands
 from polarmesh.kernels.chain.rings import Ring, word
 
 
@@ -24,13 +24,13 @@ class Square(NamedTuple):
 
 
 @gluon.jit
-def square_in(mail: Ring, turn: gl.tensor, second: gl.constexpr) -> Square:
+def square_in(queue: Ring, turn: gl.tensor, second: gl.constexpr) -> Square:
     return Square(
-        word(mail, turn, orders.ROW) - second,
-        word(mail, turn, orders.COL),
-        word(mail, turn, orders.STEPS),
-        (word(mail, turn, orders.WITHOUT_LEFT) != second).to(gl.int32),
-        word(mail, turn, orders.ADDENDS),
+        word(queue, turn, commands.ROW) - second,
+        word(queue, turn, commands.COL),
+        word(queue, turn, commands.STEPS),
+        (word(queue, turn, commands.WITHOUT_LEFT) != second).to(gl.int32),
+        word(queue, turn, commands.ADDENDS),
         second,
     )
 

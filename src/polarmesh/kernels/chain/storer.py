@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from polarmesh.kernels.chain import orders, places, rings
-from polarmesh.kernels.chain.orders import BOX, SIDE
+from polarmesh.kernels.chain import commands, places, rings
+from polarmesh.kernels.chain.commands import BOX, SIDE
 from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.rings import Ring, word
 from polarmesh.kernels.chain.square import Square, slots_before_results, square_in
@@ -42,22 +42,22 @@ def _count_as_done(counter: gl.tensor) -> None:
 def store(
     scratch: Scratch,
     counters: gl.tensor,
-    mail: Ring,
+    queue: Ring,
     ring: Ring,
     staged: gl.shared_memory_descriptor,
     second: gl.constexpr,
 ) -> None:
     turn, at, halves = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    steps = rings.receive(mail, turn)
+    steps = rings.receive(queue, turn)
     while steps > 0:
-        if second < word(mail, turn, orders.SQUARES):
-            square, matrix = square_in(mail, turn, second), word(mail, turn, orders.MATRIX)
-            is_x = word(mail, turn, orders.KIND) == orders.APPLY
-            twins = gl.where(word(mail, turn, orders.TWIN) == orders.NONE, 0, 1)
+        if second < word(queue, turn, commands.SQUARES):
+            square, matrix = square_in(queue, turn, second), word(queue, turn, commands.MATRIX)
+            is_x = word(queue, turn, commands.KIND) == commands.APPLY
+            twins = gl.where(word(queue, turn, commands.TWIN) == commands.NONE, 0, 1)
             at += slots_before_results(square)
-            if word(mail, turn, orders.OUT) != orders.NONE:  # or the multiplier delivers it
+            if word(queue, turn, commands.OUT) != commands.NONE:  # or the multiplier delivers it
                 for part in range(2 + 2 * twins):
-                    half, slot = part >> twins, word(mail, turn, orders.OUT + (part & twins))
+                    half, slot = part >> twins, word(queue, turn, commands.OUT + (part & twins))
                     plane = places.plane_of(scratch, slot, matrix)
                     rings.wait(staged, halves + half)
                     _store_half(
@@ -67,6 +67,6 @@ def store(
                 halves += 2
                 _count_as_done(counters + 1 + matrix)
             at += 2 + 2 * twins
-        rings.signal(mail.empty, turn)
+        rings.signal(queue.empty, turn)
         turn += 1
-        steps = rings.receive(mail, turn)
+        steps = rings.receive(queue, turn)

@@ -168,7 +168,7 @@ def product(
     twin_weight0: tl.tensor,
     twin_weight1: tl.tensor,
     entries: tl.tensor,
-    verdicts: tl.tensor,
+    decisions: tl.tensor,
     guesses: tl.tensor,
     packed: tl.tensor,
     target_rows: tl.tensor,
@@ -188,13 +188,13 @@ def product(
     persistent: tl.constexpr,
     run: tl.constexpr,
     guessed_operands: tl.constexpr,
-    dtype: tl.constexpr,
-    aligned: tl.constexpr,
+    epilogue: tl.constexpr,
+    access: tl.constexpr,
 ) -> None:
     """out = scale * left @ right + sum(weight * addend) + identity * I, for (rows, cols) matrices.
 
-    `twin` is a second combination of the same product. With `entries` in place of `out`, the result
-    goes straight to the users' tensors, and with `packed`, to fp32 triangles. `guesses` has the
+    `twin` is a second combination of the same product. In place of `out`, the result can go to an
+    `epilogue` on the `entries`, or to `packed` fp32 triangles. `guesses` has the
     corrections of operands whose norm was guessed. Arguments that are not needed are None.
     """
     thin: tl.constexpr = width // slices
@@ -245,8 +245,9 @@ def product(
                 triangle.store(packed, at, target_rows, value)
             elif out is None:
                 place = at[1] + tl.arange(0, height), first + tl.arange(0, thin)
-                target = target_rows, target_cols
-                table.deliver(entries, verdicts, index, place, target, value, dtype, aligned)
+                epilogue(
+                    (entries, decisions, target_rows, target_cols), index, place, value, access
+                )
             else:
                 _emit(out, out_mirror, at, shape, value, tma)
             if twin is not None:

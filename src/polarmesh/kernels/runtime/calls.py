@@ -1,4 +1,4 @@
-"""A launch as data, and its compilation."""
+"""A kernel's call as data, and its compilation."""
 
 import contextlib
 import os
@@ -9,21 +9,14 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 
-from polarmesh.kernels.runtime.graphs import Lanes
+from polarmesh.kernels.runtime.graphs import Branches
 
 _COMPILED: set[object] = set()
 
-TRITON_DTYPES = {
-    torch.float32: tl.float32,
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-}
-
 
 @dataclass(frozen=True)
-class Launch:
+class KernelCall:
     kernel: Any
     programs: int
     arguments: dict[str, Any]
@@ -47,18 +40,20 @@ class Launch:
         return tuple(traits)
 
 
-def compile_together(lanes: Lanes, device: torch.device) -> None:
-    """Compile the lanes' new kernels side by side, where launching would compile them in turn."""
+def compile_together(branches: Branches, device: torch.device) -> None:
+    """Compile the new kernels side by side, where launching would compile them in turn."""
     if device.type != "cuda":
         return
-    launches = (action for lane in lanes for action in lane if isinstance(action, Launch))
+    launches = (
+        action for branch in branches for action in branch if isinstance(action, KernelCall)
+    )
     variants = {(device, launch.variant()): launch for launch in launches}
     new = [launch for variant, launch in variants.items() if variant not in _COMPILED]
     if not new:
         return
     new.sort(key=lambda launch: not launch.kernel.is_gluon())  # the chain takes the longest
 
-    def build(launch: Launch) -> None:
+    def build(launch: KernelCall) -> None:
         with torch.cuda.device(device):
             compiled = launch.kernel.warmup(grid=(1,), **launch.arguments, **launch.options)
             compiled[1, 1, 1]  # builds its launcher and loads it

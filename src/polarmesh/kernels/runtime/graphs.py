@@ -1,4 +1,4 @@
-"""Lanes of work on streams, and captured as a CUDA graph. This file does not import Triton."""
+"""Branches of work on streams, and captured as a CUDA graph. This file does not import Triton."""
 
 import contextlib
 import ctypes
@@ -11,26 +11,26 @@ _POOLED_STREAMS = 32
 
 Action = Callable[[], object]
 """A launch, or anything else that queues work on the current stream."""
-Lanes = Sequence[Sequence[Action]]
+Branches = Sequence[Sequence[Action]]
 """Sequences of launches that do not depend on one another."""
 
 
-def run_in_turn(lanes: Lanes) -> None:
-    for lane in lanes:
-        for launch in lane:
+def run_in_turn(branches: Branches) -> None:
+    for branch in branches:
+        for launch in branch:
             launch()
 
 
-def run_side_by_side(lanes: Lanes) -> None:
-    """On a stream each, so that one lane fills the gaps that another leaves."""
+def run_side_by_side(branches: Branches) -> None:
+    """On a stream each, so that one branch fills the gaps that another leaves."""
     first = torch.cuda.current_stream()
-    others = [torch.cuda.Stream() for _ in lanes[1:]]  # type: ignore[no-untyped-call]
+    others = [torch.cuda.Stream() for _ in branches[1:]]  # type: ignore[no-untyped-call]
     try:
         for stream in others:
             stream.wait_stream(first)
-        for stream, lane in zip((first, *others), lanes, strict=False):
+        for stream, branch in zip((first, *others), branches, strict=False):
             with torch.cuda.stream(stream):
-                run_in_turn([lane])
+                run_in_turn([branch])
     finally:
         for stream in others:
             first.wait_stream(stream)
@@ -44,14 +44,14 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda" and not is_capturing(device)
 
 
-def capture(lanes: Lanes) -> torch.cuda.CUDAGraph:
-    """The lanes, side by side, as a graph that keeps no tensor alive."""
+def capture(branches: Branches) -> torch.cuda.CUDAGraph:
+    """The branches, side by side, as a graph that keeps no tensor alive."""
     # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            run_side_by_side(lanes)
+            run_side_by_side(branches)
         finally:
             graph.capture_end()
     return graph

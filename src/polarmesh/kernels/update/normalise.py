@@ -1,7 +1,7 @@
 """Kernels that turn a batch of matrices into the normalised fp16 input of the iteration.
 
-With `settings`, the matrix is Muon's direction, and the momentum is updated on the way. Nothing may
-be written before the gradient is known to be finite, so that is always read twice.
+With `settings`, the matrix is a `rule`'s direction, and the momentum is updated on the way. Nothing
+may be written before the gradient is known to be finite, so that is always read twice.
 
 All else of a large batch is read once. It is scaled by a norm guessed from a sample and measured on
 the way, and the first products make up the difference. A bad guess is done again. So a momentum
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from polarmesh.kernels.runtime import table
+from polarmesh.kernels.update import step
 
 # Within this factor of the intended norm, fp16 neither overflows nor loses entries that matter.
 _LEEWAY = tl.constexpr(8.0)
@@ -39,30 +40,13 @@ def _locate(
 
 
 @triton.jit
-def _source_at(
-    entry: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
-    dtype: tl.constexpr,
-    aligned: tl.constexpr,
-) -> tl.tensor:
-    address = table.pointer(entry, table.SOURCE, dtype, aligned) + offsets
-    return tl.load(address, mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _unscaling(own: tl.tensor) -> tl.tensor:
-    return 1.0 / tl.load(own + table.LOSS_SCALE).to(tl.float32)
-
-
-@triton.jit
 def direction_at(
     entry: tl.tensor,
     settings: tl.tensor,
     offsets: tl.tensor,
     mask: tl.tensor,
-    dtype: tl.constexpr,
-    aligned: tl.constexpr,
+    rule: tl.constexpr,
+    access: tl.constexpr,
     save: tl.constexpr,
     saved: tl.constexpr,
 ) -> tl.tuple:
@@ -70,19 +54,15 @@ def direction_at(
 
     It can `save` the new momentum, or be told that this was `saved` before.
     """
-    source = _source_at(entry, offsets, mask, dtype, aligned)
+    source = step.source_at(entry, offsets, mask, access)
     direction = source
     if settings is not None:
         own = table.settings_of(entry, settings)
-        beta, blend = tl.load(own + table.BETA), tl.load(own + table.BLEND)
-        gradient = source * _unscaling(own)
-        stored = table.pointer(entry, table.MOMENTUM, tl.float32, aligned) + offsets
-        momentum = tl.load(stored, mask, other=0.0)
-        if not saved:
-            momentum += (1.0 - beta).to(tl.float32) * (gradient - momentum)
+        stored = table.pointer(entry, table.STATE, tl.float32, access.aligned) + offsets
+        gradient, momentum = source * step.unscaling(own), tl.load(stored, mask, other=0.0)
+        direction, momentum = rule(own + table.RULE, gradient, momentum, saved)
         if save:
             tl.store(stored, momentum, mask)
-        direction = blend.to(tl.float32) * momentum + (1.0 - blend).to(tl.float32) * gradient
     return source, direction
 
 
@@ -104,8 +84,8 @@ def measure(
     sums: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
-    dtype: tl.constexpr,
-    aligned: tl.constexpr,
+    rule: tl.constexpr,
+    access: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_cols: tl.constexpr,
     every: tl.constexpr,
@@ -120,17 +100,17 @@ def measure(
     row, col = _locate(tile, cols, tile_rows, tile_cols)
     entry = entries + index * table.ENTRY_WIDTH
     present = tl.load(entry + table.SOURCE) != 0
-    mask = table.inside(row, col, (rows, cols), aligned) & present
-    offsets = table.tile_offsets(entry, table.SOURCE_STRIDE, row, col, aligned)
+    mask = table.inside(row, col, (rows, cols), access) & present
+    offsets = table.tile_offsets(entry, table.SOURCE_STRIDE, row, col, access)
     wanted, squares = True, tl.zeros((), tl.float64)
     if inspects:
-        sizes = tl.abs(_source_at(entry, offsets, mask, dtype, aligned))
-        harmless = sizes * tl.abs(_unscaling(table.settings_of(entry, settings))) < _HARMLESS
+        sizes = tl.abs(step.source_at(entry, offsets, mask, access))
+        harmless = sizes * tl.abs(step.unscaling(table.settings_of(entry, settings))) < _HARMLESS
         largest = tl.max(tl.where(harmless, sizes, float("inf")))
         wanted = (tile % every == 0) | (largest == float("inf"))
         squares = tl.where(largest == 0, squares, tl.full((), _TRACE, tl.float64))
     if wanted:
-        pair = direction_at(entry, settings, offsets, mask, dtype, aligned, False, False)
+        pair = direction_at(entry, settings, offsets, mask, rule, access, False, False)
         squares = signed_squares(pair[0], pair[1])
     tl.store(sums + program, squares)
 
@@ -167,26 +147,22 @@ def conclude(
     entries: tl.tensor,
     settings: tl.tensor,
     sums: tl.tensor,
-    verdicts: tl.tensor,
+    decisions: tl.tensor,
     guesses: tl.tensor,
     parts: tl.tensor,
     norm: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    """Write each matrix's verdict, and note its factor as a guess."""
+    """Write each matrix's decision, and note its factor as a guess."""
     index = tl.program_id(0).to(tl.int64)
-    entry, verdict = entries + index * table.ENTRY_WIDTH, verdicts + index * table.VERDICT_WIDTH
+    entry, decision = entries + index * table.ENTRY_WIDTH, decisions + index * table.DECISION_WIDTH
     root, finite = _root(entry, settings, sums + index * parts, parts, norm, block)
     live = True
     if settings is not None:
-        own = table.settings_of(entry, settings)
-        live = table.decide(entry, own, finite)
-        lr = tl.load(own + table.LR)
-        shape_factor = tl.load(entry + table.SHAPE_FACTOR).to(tl.float64, bitcast=True)
-        tl.store(verdict + table.DECAY, 1.0 - lr * tl.load(own + table.WEIGHT_DECAY))
-        tl.store(verdict + table.STEP_SIZE, lr * shape_factor)
-    tl.store(verdict + table.LIVE, live)
-    tl.store(verdict + table.FACTOR, root)
+        live = step.decide(entry, table.settings_of(entry, settings), decision, finite)
+    else:
+        tl.store(decision + table.LIVE, live)
+    tl.store(decision + table.FACTOR, root)
     tl.store(guesses + index * table.GUESS_WIDTH + table.GUESSED, tl.where(live, root, -1.0))
 
 
@@ -195,7 +171,7 @@ def review(
     entries: tl.tensor,
     settings: tl.tensor,
     sums: tl.tensor,
-    verdicts: tl.tensor,
+    decisions: tl.tensor,
     guesses: tl.tensor,
     parts: tl.tensor,
     norm: tl.tensor,
@@ -203,27 +179,27 @@ def review(
 ) -> None:
     """Compare each guess with the whole matrix's norm."""
     index = tl.program_id(0).to(tl.int64)
-    entry, verdict = entries + index * table.ENTRY_WIDTH, verdicts + index * table.VERDICT_WIDTH
+    entry, decision = entries + index * table.ENTRY_WIDTH, decisions + index * table.DECISION_WIDTH
     guess = guesses + index * table.GUESS_WIDTH
     root, finite = _root(entry, settings, sums + index * parts, parts, norm, block)
     guessed = tl.load(guess + table.GUESSED)
     live = (guessed < 0) == 0
     if settings is not None:  # noqa: SIM102 (this one is decided when compiling)
         if live:  # the gradient is finite, but the momentum may not have been
-            live = table.decide(entry, table.settings_of(entry, settings), finite)
-            tl.store(verdict + table.LIVE, live)
+            live = step.is_taken(entry, table.settings_of(entry, settings), finite)
+            tl.store(decision + table.LIVE, live)
     ratio = (root / guessed) * (root / guessed)
     close = (ratio < _LEEWAY) & (ratio * _LEEWAY > 1.0)
     tl.store(guess + table.MISSED, live & (close == 0))
     tl.store(guess + table.CORRECTION, tl.where(live & close, ratio, 1.0))
-    tl.store(verdict + table.FACTOR, root)
+    tl.store(decision + table.FACTOR, root)
 
 
-@triton.jit(do_not_specialize=["helpers"])
+@triton.jit(do_not_specialize=["splits"])
 def prepare(
     entries: tl.tensor,
     settings: tl.tensor,
-    verdicts: tl.tensor,
+    decisions: tl.tensor,
     guesses: tl.tensor,
     sums: tl.tensor,
     x: tl.tensor,
@@ -231,38 +207,38 @@ def prepare(
     cols: tl.tensor,
     padded_rows: tl.tensor,
     padded_cols: tl.tensor,
-    helpers: tl.tensor,
-    dtype: tl.constexpr,
-    aligned: tl.constexpr,
+    splits: tl.tensor,
+    rule: tl.constexpr,
+    access: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_cols: tl.constexpr,
 ) -> None:
     """Write the normalised matrices into `x`, with zeros for padding and for skipped matrices.
 
-    Without `verdicts`, they are normalised already. With `sums`, it measures each tile too. With
-    `guesses`, that many `helpers` share each missed matrix, and the others are left alone.
+    Without `decisions`, they are normalised already. With `sums`, it measures each tile too. With
+    `guesses`, `splits` programs share each missed matrix, and the others are left alone.
     """
     shape, padded = (rows, cols), (padded_rows, padded_cols)
     tiles = _tile_count(padded, tile_rows, tile_cols)
-    programs = tiles if helpers is None else helpers
+    programs = tiles if splits is None else splits
     index, first = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     entry = entries + index * table.ENTRY_WIDTH
     live, root = True, 1.0
-    if verdicts is not None:
-        verdict = verdicts + index * table.VERDICT_WIDTH
-        live, root = table.is_live(verdict), tl.load(verdict + table.FACTOR)
+    if decisions is not None:
+        decision = decisions + index * table.DECISION_WIDTH
+        live, root = table.is_live(decision), tl.load(decision + table.FACTOR)
     out = x + index * padded_rows * padded_cols
-    if helpers is None:
+    if splits is None:
         place = _locate(first, padded_cols, tile_rows, tile_cols)
         source, direction = _write(
-            entry, settings, out, place, shape, padded, live, root, dtype, aligned, False
+            entry, settings, out, place, shape, padded, live, root, rule, access, False
         )
         if sums is not None:
             tl.store(sums + tl.program_id(0), signed_squares(source, direction))
     elif tl.load(guesses + index * table.GUESS_WIDTH + table.MISSED) != 0:
-        for tile in range(first, tiles, helpers):
+        for tile in range(first, tiles, splits):
             place = _locate(tile, padded_cols, tile_rows, tile_cols)
-            _write(entry, settings, out, place, shape, padded, live, root, dtype, aligned, True)
+            _write(entry, settings, out, place, shape, padded, live, root, rule, access, True)
 
 
 @triton.jit
@@ -275,17 +251,15 @@ def _write(
     padded: tl.tuple,
     live: tl.tensor,
     root: tl.tensor,
-    dtype: tl.constexpr,
-    aligned: tl.constexpr,
+    rule: tl.constexpr,
+    access: tl.constexpr,
     again: tl.constexpr,
 ) -> tl.tuple:
     """Write one tile, and return its source and direction."""
     row, col = place
-    mask = table.inside(row, col, shape, aligned) & live
-    offsets = table.tile_offsets(entry, table.SOURCE_STRIDE, row, col, aligned)
-    source, direction = direction_at(
-        entry, settings, offsets, mask, dtype, aligned, not again, again
-    )
+    mask = table.inside(row, col, shape, access) & live
+    offsets = table.tile_offsets(entry, table.SOURCE_STRIDE, row, col, access)
+    source, direction = direction_at(entry, settings, offsets, mask, rule, access, not again, again)
     value = tl.where(mask, direction * root * root, 0.0)
     inside = (row[:, None] < padded[0]) & (col[None, :] < padded[1])
     tl.store(

@@ -1,1 +1,1 @@
-"""The step for parameters that several ranks hold: replicas under `comm=`, and DTensors."""
+"""The executor for parameters that ranks share."""

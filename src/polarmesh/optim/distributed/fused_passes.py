@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from polarmesh.kernels import parcels
-from polarmesh.kernels.launchers import BLOCK
+from polarmesh.kernels.rules import muon
 from polarmesh.kernels.runtime import table
-from polarmesh.kernels.runtime.calls import TRITON_DTYPES, Launch
+from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.update import shards
+from polarmesh.kernels.update.calls import BLOCK
 from polarmesh.optim.distributed.torch_passes import Piece
 from polarmesh.optim.groups import Settings
-from polarmesh.optim.state import LossScaling, Work
+from polarmesh.optim.state.tensors import LossScaling, Work
 from polarmesh.optim.tables import (
     ABSENT,
     EntryTable,
@@ -22,6 +23,8 @@ from polarmesh.optim.tables import (
     blocks_of,
     fixed_entry,
     is_aligned,
+    kernels_of,
+    settings_row,
 )
 from polarmesh.ortho.backends.triton_path import on_device
 
@@ -34,6 +37,7 @@ class _Kind(NamedTuple):
     gradient_dtype: torch.dtype
     dtype: torch.dtype
     aligned: bool
+    rule: Any
 
 
 class _Group(NamedTuple):
@@ -41,7 +45,7 @@ class _Group(NamedTuple):
     entries: Tensor
     blocks: Tensor
     lengths: Tensor
-    """How many of the blocks belong to each row of the verdicts."""
+    """How many of the blocks belong to each row of the decisions."""
 
 
 class FusedPasses:
@@ -58,14 +62,19 @@ class FusedPasses:
         """Point the tables at this step's tensors."""
         addresses = [addresses_of(work) if work else ABSENT for work in works]
         kinds = self._kinds | {
-            member: (_Kind(work.gradient.dtype, work.weights.dtype, is_aligned(own)), work.group)
+            member: (
+                _Kind(
+                    work.gradient.dtype, work.weights.dtype, is_aligned(own), kernels_of(work.rule)
+                ),
+                settings_row(work),
+            )
             for member, (work, own) in enumerate(zip(works, addresses, strict=True))
             if work
         }
         if kinds != self._kinds or self._entries is None:
             self._kinds = kinds
             self._entries = self._build()
-        if len(self._settings.tensor) != len(settings):
+        if len(self._settings.tensor) != 2 * len(settings):
             self._settings = SettingsTable(len(settings), self._device)
         self._entries.send(addresses)
         self._settings.send(settings, scaling)
@@ -73,31 +82,40 @@ class FusedPasses:
     def measure(self, sums: Tensor) -> None:
         for group in (group for groups in self._groups for group in groups):
             signed = sums.new_empty(len(group.blocks))
-            reading = {"settings": self._settings.tensor, "sums": signed}
-            self._launch(parcels.measure, group, group.kind.gradient_dtype, reading)
+            reading = {
+                "settings": self._settings.tensor,
+                "sums": signed,
+                "rule": group.kind.rule.direction,
+            }
+            self._call(shards.measure, group, group.kind.gradient_dtype, reading)
             for column, values in enumerate((signed.abs(), (signed > 0).double())):
                 sums[:, column] += torch.segment_reduce(
                     values, "sum", lengths=group.lengths, unsafe=True, initial=0.0
                 )
 
-    def pack(self, verdicts: Tensor, number: int, buffer: Tensor) -> None:
-        arguments = {"settings": self._settings.tensor, "verdicts": verdicts, "buffer": buffer}
+    def pack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
+        arguments = {"settings": self._settings.tensor, "decisions": decisions, "buffer": buffer}
         for group in self._groups[number]:
-            self._launch(parcels.pack, group, group.kind.gradient_dtype, arguments)
+            self._call(
+                shards.pack,
+                group,
+                group.kind.gradient_dtype,
+                arguments | {"rule": group.kind.rule.direction},
+            )
 
-    def unpack(self, verdicts: Tensor, number: int, buffer: Tensor) -> None:
-        arguments = {"verdicts": verdicts, "buffer": buffer}
+    def unpack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
+        arguments = {"decisions": decisions, "buffer": buffer}
         for group in self._groups[number]:
-            self._launch(parcels.unpack, group, group.kind.dtype, arguments)
+            self._call(shards.unpack, group, group.kind.dtype, arguments)
 
-    def _launch(self, kernel: Any, group: _Group, dtype: torch.dtype, own: dict[str, Any]) -> None:
+    def _call(self, kernel: Any, group: _Group, dtype: torch.dtype, own: dict[str, Any]) -> None:
         arguments = {"entries": group.entries, "blocks": group.blocks, "block": BLOCK}
-        kind = {"dtype": TRITON_DTYPES[dtype], "aligned": group.kind.aligned}
+        kind = {"access": table.Access(table.DTYPES[dtype], group.kind.aligned)}
         with on_device(self._device):
-            Launch(kernel, len(group.blocks), arguments | kind | own)()
+            KernelCall(kernel, len(group.blocks), arguments | kind | own)()
 
     def _build(self) -> EntryTable:
-        unseen = _Kind(torch.float32, torch.float32, True), 0
+        unseen = _Kind(torch.float32, torch.float32, True, muon), 0
         sorted_pieces: dict[tuple[int, _Kind], list[Piece]] = defaultdict(list)
         entries: dict[tuple[int, _Kind], list[Any]] = defaultdict(list)
         for number, pieces in enumerate(self._rounds):

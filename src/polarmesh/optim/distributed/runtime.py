@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from polarmesh.optim.distributed.referee import Referee
-from polarmesh.optim.distributed.roster import Mesh, Roster
+from polarmesh.optim.distributed.reduction import Reduction
+from polarmesh.optim.distributed.sharing import Mesh, Sharing
 from polarmesh.optim.distributed.torch_passes import Piece, TorchPasses, largest_entries
 from polarmesh.optim.groups import Settings
-from polarmesh.optim.state import LossScaling, Work
+from polarmesh.optim.state.tensors import LossScaling, Work
+from polarmesh.ortho.sharded.compute import compute_batches
 from polarmesh.ortho.sharded.exchange import Exchange
 
 if TYPE_CHECKING:
@@ -21,36 +22,52 @@ if TYPE_CHECKING:
 
 
 class Runtime:
-    def __init__(self, roster: Roster, chosen: Sequence[int], settings: Sequence[Settings]) -> None:
-        self.chosen, self._device = chosen, roster.device
-        self._seats = seats = [roster.seats[index] for index in chosen]
-        self.referee = Referee(seats, settings, roster.comms, roster.device)
+    def __init__(
+        self, sharing: Sharing, chosen: Sequence[int], settings: Sequence[Settings]
+    ) -> None:
+        self.chosen, self._device = chosen, sharing.device
+        self._shared = shared = [sharing.shared[index] for index in chosen]
+        self.reduction = Reduction(shared, settings, sharing.comms, sharing.device)
         self._exchanges: list[tuple[Mesh, Exchange, int]] = []
         self._rounds: list[list[Piece]] = []
         members = {index: member for member, index in enumerate(chosen)}
-        for mesh, (indices, plan) in roster.plans(chosen).items():
+        for mesh, (indices, plan) in sharing.plans(chosen).items():
             exchange = Exchange(plan, mesh.coordinate)
             self._exchanges.append((mesh, exchange, len(self._rounds)))
             self._add_rounds(exchange, [members[index] for index in indices])
         self._fused: FusedPasses | None = None
-        tasks = [task for seat in seats for task in seat.tasks]
-        if tasks and all(task.method.kernels for task in tasks):
+        tasks = [task for one in shared for task in one.tasks]
+        if (
+            tasks
+            and all(task.method.kernels for task in tasks)
+            and all(one.rule.kernels for one in shared)
+        ):
             from polarmesh.optim.distributed import fused_passes
 
-            self._fused = fused_passes.FusedPasses(self._rounds, self.referee.rows, self._device)
+            self._fused = fused_passes.FusedPasses(self._rounds, self.reduction.rows, self._device)
 
     def _add_rounds(self, exchange: Exchange, members: Sequence[int]) -> None:
-        matrices = [(m, matrix) for m in members for matrix in range(len(self._seats[m].tasks))]
+        matrices = [(m, matrix) for m in members for matrix in range(len(self._shared[m].tasks))]
         for route in exchange.routes:
             self._rounds.append([])
-            for number, block, sent, received in route.parcels:
+            for number, block, sent, received in route.pieces:
                 member, matrix = matrices[number]
-                seat = self._seats[member]
-                assert seat.geometry is not None
-                holding = seat.geometry.holding(seat.mesh.coordinate)
-                place = seat.geometry.locate(holding, matrix, block)
-                row = self.referee.first_rows[member] + matrix
-                self._rounds[-1].append(Piece(member, row, holding.shape, place, sent, received))
+                one = self._shared[member]
+                assert one.geometry is not None
+                holding = one.geometry.holding(one.mesh.coordinate)
+                place = one.geometry.locate(holding, matrix, block)
+                row = self.reduction.first_rows[member] + matrix
+                self._rounds[-1].append(
+                    Piece(
+                        member,
+                        row,
+                        holding.shape,
+                        place,
+                        sent,
+                        received,
+                        self.reduction.factors[row],
+                    )
+                )
 
     def __call__(
         self,
@@ -59,7 +76,7 @@ class Runtime:
         settings: Sequence[Settings],
         scaling: LossScaling,
     ) -> LossScaling:
-        """Step the matrices, and leave AdamW's vetoes with the referee.
+        """Step the matrices, and leave the other tensors' flags with the reduction.
 
         `works` has this rank's part of each chosen parameter, if it has one to step. `incomplete`
         lists those whose gradient is missing on some ranks.
@@ -69,44 +86,45 @@ class Runtime:
         if self._fused is not None:
             passes = self._fused
             passes.load(matrices, settings, scaling)
-        sums = torch.zeros(self.referee.rows, 2, dtype=torch.float64, device=self._device)
+        sums = torch.zeros(self.reduction.rows, 2, dtype=torch.float64, device=self._device)
         passes.measure(sums)
-        self._measure_adamw(works, sums)
+        self._measure_elementwise(works, sums)
         for member in incomplete:
             sums[self._rows_of(member)] = math.inf
-        self.referee.compare_replicas(sums)
-        sums, scaling = self.referee.add_up(sums, scaling)
+        self.reduction.compare_replicas(sums)
+        sums, scaling = self.reduction.add_up(sums, scaling)
 
         assert scaling.overflowed is not None
-        verdicts = self.referee.verdicts(sums, settings, scaling.overflowed)
-        self._silence(verdicts, works)
-        verdicts = verdicts if self._fused is None else verdicts.float()
+        decisions = self.reduction.decisions(sums, settings, scaling.overflowed)
+        self._silence(decisions, works)
+        decisions = decisions if self._fused is None else decisions.float()
         for mesh, exchange, first in self._exchanges:
             exchange(
                 mesh.comms,
                 self._device,
-                partial(_visit, partial(passes.pack, verdicts), first),
-                partial(_visit, partial(passes.unpack, verdicts), first),
+                partial(_visit, partial(passes.pack, decisions), first),
+                compute_batches,
+                partial(_visit, partial(passes.unpack, decisions), first),
             )
         return scaling
 
-    def _measure_adamw(self, works: Sequence[Work | None], sums: Tensor) -> None:
+    def _measure_elementwise(self, works: Sequence[Work | None], sums: Tensor) -> None:
         present = {m: work for m, work in enumerate(works) if work and not work.cut}
         if present:
-            rows = torch.tensor([self.referee.first_rows[member] for member in present])
+            rows = torch.tensor([self.reduction.first_rows[member] for member in present])
             sums[rows.to(self._device, non_blocking=True), 0] = largest_entries([*present.values()])
 
-    def _silence(self, verdicts: Tensor, works: Sequence[Work | None]) -> None:
+    def _silence(self, decisions: Tensor, works: Sequence[Work | None]) -> None:
         """Keep the kernels away from the matrices that have no tensors here this step."""
-        rows = range(self.referee.rows)
+        rows = range(self.reduction.rows)
         idle = [rows[self._rows_of(member)] for member, work in enumerate(works) if not work]
         if idle:
             listed = torch.tensor(list(itertools.chain(*idle)))
-            verdicts[:, 0].index_fill_(0, listed.to(self._device, non_blocking=True), 0.0)
+            decisions[:, 0].index_fill_(0, listed.to(self._device, non_blocking=True), 0.0)
 
     def _rows_of(self, member: int) -> slice:
-        first = self.referee.first_rows[member]
-        return slice(first, first + self._seats[member].rows)
+        first = self.reduction.first_rows[member]
+        return slice(first, first + self._shared[member].rows)
 
 
 def _visit(visit: partial[None], first: int, number: int, buffer: Tensor) -> None:

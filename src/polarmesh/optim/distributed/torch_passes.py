@@ -6,22 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polarmesh._compat import foreach_norm
+from polarmesh.optim import stages
 from polarmesh.optim.groups import Settings
-from polarmesh.optim.state import LossScaling, Work
-from polarmesh.optim.torch_step import blend, descend, residual_of
+from polarmesh.optim.rules.base import Context, State
+from polarmesh.optim.state.tensors import LossScaling, Work, wide_dtype
 
 
 class Piece(NamedTuple):
-    """A parcel, as a part of one of this rank's tensors."""
+    """A block of a matrix, as a part of one of this rank's tensors."""
 
     member: int
     row: int
-    """Its matrix's, in the verdicts."""
+    """Its matrix's, in the decisions."""
     view: tuple[int, int, int]
     """The shape in which to see the tensor's memory."""
     place: tuple[int, slice, slice]
     sent: int | None
     received: int
+    factor: float
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -53,37 +56,47 @@ class TorchPasses:
         for pieces in self._rounds:
             for piece in pieces:
                 if work := self._works[piece.member]:
-                    gradient, _, direction = self._blend(piece, work)
+                    state = {key: value.clone() for key, value in _state(piece, work).items()}
+                    gradient, direction = self._direction(piece, work, state)
                     sums[piece.row, 0] += direction.double().square().sum()
                     sums[piece.row, 1] += gradient.any()
 
-    def pack(self, verdicts: Tensor, number: int, buffer: Tensor) -> None:
+    def pack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
         buffer.zero_()
         for piece in self._rounds[number]:
             if work := self._works[piece.member]:
-                _, momentum, direction = self._blend(piece, work)
-                live, _, _, root = verdicts[piece.row].to(momentum.dtype)
-                stored = piece.of(work.state["momentum_buffer"])
-                stored.copy_(momentum.where(live != 0, stored))
+                live, _, _, root = decisions[piece.row].to(wide_dtype(work.weights))
+                with stages.updating(_state(piece, work), live != 0) as state:
+                    _, direction = self._direction(piece, work, state)
                 if piece.sent is not None:
                     scaled = (direction * root).mul_(root).where(live != 0, 0.0)
                     piece.inside(buffer, piece.sent).copy_(scaled)
 
-    def unpack(self, verdicts: Tensor, number: int, buffer: Tensor) -> None:
+    def unpack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
         for piece in self._rounds[number]:
             if work := self._works[piece.member]:
-                wide, residual = work.state["momentum_buffer"].dtype, residual_of(work)
-                live, decay, step_size, _ = verdicts[piece.row].to(wide)
-                change = piece.inside(buffer, piece.received).to(wide) * step_size
-                own_residual = None if residual is None else piece.of(residual)
-                descend(piece.of(work.weights), own_residual, decay.where(live != 0, 1.0), change)
+                wide, residual = wide_dtype(work.weights), work.residual
+                live, decay, _, _ = decisions[piece.row].to(wide)
+                update = piece.inside(buffer, piece.received).to(wide, copy=True)
+                with stages.updating(_state(piece, work), live != 0) as state:
+                    change = work.rule.apply(update, state, self._context(piece, work))
+                residual = None if residual is None else piece.of(residual)
+                decay, change = decay.where(live != 0, 1.0), change.where(live != 0, 0.0)
+                stages.descend(piece.of(work.weights), residual, decay, change)
 
-    def _blend(self, piece: Piece, work: Work) -> tuple[Tensor, Tensor, Tensor]:
-        before, gradient = piece.of(work.state["momentum_buffer"]), piece.of(work.gradient)
-        return blend(before, gradient, self._settings[work.group], self._scaling)
+    def _context(self, piece: Piece, work: Work) -> Context:
+        return stages.context_of(self._settings[work.group], work.weights.device, piece.factor)
+
+    def _direction(self, piece: Piece, work: Work, state: State) -> tuple[Tensor, Tensor]:
+        gradient = stages.unscaled(piece.of(work.gradient), wide_dtype(work.weights), self._scaling)
+        return gradient, work.rule.direction(gradient, state, self._context(piece, work))
+
+
+def _state(piece: Piece, work: Work) -> State:
+    return {key: piece.of(work.state[key]) for key in work.rule.state}
 
 
 def largest_entries(works: Sequence[Work]) -> Tensor:
     """Of each gradient, in float64; not finite if any entry is not."""
-    norms = torch._foreach_norm([work.gradient for work in works], float("inf"))
+    norms = foreach_norm([work.gradient for work in works], float("inf"))
     return torch.stack(norms).double()

@@ -20,17 +20,19 @@ class Arena:
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def lay_out(self, choice: Choice, count: int, like: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
-        """A tensor like the batch `like`, and places for a program on `count` of its matrices.
+    def lay_out(
+        self, choice: Choice, count: int, dtype: torch.dtype, like: torch.Size
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """A batch of this dtype and shape, and places for a program on `count` such matrices.
 
         Only bf16 products write to places, so in other precisions there is one for the input alone.
         They are valid until the next call.
         """
-        program, (_, *shape) = choice.plan.program, like.shape
+        program, (_, *shape) = choice.plan.program, like
         (short, long), narrow = sorted(shape), choice.dtype == torch.bfloat16
         x_slots, square_slots = slots_of(program, narrow * len(program))
         twin, xs, squares, spare = self._carve(
-            (like.dtype, like.shape),
+            (dtype, like),
             (choice.dtype, (len(set(x_slots.values())), count, *shape)),
             (choice.dtype, (len(set(square_slots.values())), count, short, short)),
             (choice.dtype, (count, narrow * spare_elements(short, long))),

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from polarmesh.kernels.chain import sizes
 from polarmesh.kernels.gemm.tiling import Gpu, gpu_of
-from polarmesh.kernels.launchers import Entries
-from polarmesh.kernels.runtime.calls import Launch
+from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.runtime.table import Entries
 from polarmesh.ortho.backends.workspace import Layout, Regions
 from polarmesh.ortho.schedules.program import Program
 
@@ -21,13 +21,13 @@ def takes(program: Program, shape: Sequence[int], count: int, gpu: Gpu) -> bool:
     return fits and sizes.suits(gpu, count, min(shape), max(shape))
 
 
-def launches(layout: Layout, entries: Entries, regions: Regions, guessed: bool) -> list[Launch]:
+def launches(layout: Layout, entries: Entries, regions: Regions, guessed: bool) -> list[KernelCall]:
     # Imported late: on a Triton that the chain does not know, the import itself may fail.
-    from polarmesh.kernels.chain.calls import Link, Result, chain_launches
+    from polarmesh.kernels.chain.calls import Product, Result, chain_calls
 
     slots = layout.slots
-    links = [
-        Link(
+    products = [
+        Product(
             product.kind,
             slots[product.left],
             slots[product.right],
@@ -40,8 +40,8 @@ def launches(layout: Layout, entries: Entries, regions: Regions, guessed: bool) 
         )
         for product in layout.plan.program
     ]
-    sharing = sizes.share_out(gpu_of(regions.x.device), len(entries.rows), layout.side)
-    memory = regions.x, regions.squares, regions.chain_notes
-    return chain_launches(
-        links, entries, memory, regions.notes, sharing, tall=layout.tall, guessed=guessed
+    grid = sizes.grid_for(gpu_of(regions.x.device), len(entries.rows), layout.side)
+    memory = regions.x, regions.squares, regions.chain_tables
+    return chain_calls(
+        products, entries, memory, regions.norms, grid, tall=layout.tall, guessed=guessed
     )

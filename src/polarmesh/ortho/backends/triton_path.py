@@ -8,23 +8,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from polarmesh.kernels.gemm.calls import Combination, product_call, unpack_call
 from polarmesh.kernels.gemm.tiling import gpu_of
-from polarmesh.kernels.launchers import (
-    Combination,
-    Entries,
-    describe_batch,
-    guesses_norms,
-    normalise_launches,
-    product_launch,
-    unpack_launch,
-)
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import compile_together
 from polarmesh.kernels.runtime.graphs import Action, can_capture, capture, run_in_turn
+from polarmesh.kernels.runtime.table import Access, Entries
+from polarmesh.kernels.update.calls import (
+    describe_batch,
+    epilogue_arguments,
+    guesses_norms,
+    normalise_calls,
+)
 from polarmesh.ortho.backends import chain_path
 from polarmesh.ortho.backends.torch_path import AddUp
 from polarmesh.ortho.backends.workspace import (
-    Lane,
+    Branch,
     Layout,
     Regions,
     aligned_elements,
@@ -43,25 +42,25 @@ def layout_for(plan: Plan, shape: tuple[int, ...], count: int, device: torch.dev
     return layout_of(plan, shape, tall, chain_path.takes(plan.program, shape, batch, gpu))
 
 
-def lane_launches(
-    lanes: Sequence[Lane],
+def branch_calls(
+    branches: Sequence[Branch],
     kinds: Sequence[tuple[Layout, Entries]],
     workspace: Tensor,
     normalised: bool = False,
 ) -> list[list[Action]]:
-    """Everything from the entries' sources to their targets, lane by lane."""
+    """Everything from the entries' sources to their targets, branch by branch."""
     launches: list[list[Action]] = []
-    spaces = workspace.split_with_sizes([lane.elements for lane in lanes])
-    for lane, space in zip(lanes, spaces, strict=True):
+    spaces = workspace.split_with_sizes([branch.elements for branch in branches])
+    for branch, space in zip(branches, spaces, strict=True):
         launches.append([])
-        for kind, start, size in lane.batches:
+        for kind, start, size in branch.batches:
             layout, entries = kinds[kind]
             batch = replace(entries, rows=entries.rows[start : start + size])
-            launches[-1] += _batch_launches(layout, batch, space, normalised)
+            launches[-1] += _batch_calls(layout, batch, space, normalised)
     return launches
 
 
-def _batch_launches(
+def _batch_calls(
     layout: Layout,
     entries: Entries,
     workspace: Tensor,
@@ -71,15 +70,15 @@ def _batch_launches(
     count = len(entries.rows)
     regions = layout.divide(workspace, count)
     norm = None if normalised else STORED_NORM
-    yield from normalise_launches(entries, regions.notes, regions.x[:count], norm)
+    yield from normalise_calls(entries, regions.norms, regions.x[:count], norm)
     guessed = guesses_norms(entries) and not normalised
     if layout.chained:
         yield from chain_path.launches(layout, entries, regions, guessed)
     else:
-        yield from _product_launches(layout, entries, regions, guessed, add_up)
+        yield from _product_calls(layout, entries, regions, guessed, add_up)
 
 
-def _product_launches(
+def _product_calls(
     layout: Layout, entries: Entries, regions: Regions, guessed: bool, add_up: AddUp | None
 ) -> Iterator[Action]:
     count, program = len(entries.rows), layout.plan.program
@@ -91,11 +90,11 @@ def _product_launches(
             (output,) = product.outputs
             packed = regions.x.new_empty(count, side * (side + 1) // 2, dtype=torch.float32)
             own = [Combination(None, output.scale)]
-            yield product_launch(gpu, left, right, [], own, triangular=True, packed=(packed, side))
+            yield product_call(gpu, left, right, [], own, triangular=True, packed=(packed, side))
             yield functools.partial(add_up, packed)
-            yield unpack_launch(packed, side, matrices[output.target])
+            yield unpack_call(packed, side, matrices[output.target])
             continue
-        yield product_launch(
+        yield product_call(
             gpu,
             left,
             right,
@@ -105,8 +104,8 @@ def _product_launches(
                 for out in product.outputs
             ],
             triangular=product.symmetric,
-            entries=entries if product is program[-1] else None,
-            notes=regions.notes,
+            epilogue=epilogue_arguments(entries, regions.norms) if product is program[-1] else None,
+            guesses=regions.norms.guesses,
             guessed_operands=guessed * (product.left, product.right).count(0),
         )
 
@@ -127,13 +126,13 @@ def orthogonalize_batch(
             return orthogonalize_batch(x.mT, plan).mT
         x = x.contiguous()
     shape, device, aligned = x.shape, x.device, _is_aligned(x)
-    layout, lanes, elements = _recipe(plan, shape, device)
+    layout, branches, elements = _recipe(plan, shape, device)
     scratch = _scratch(x, elements)
     out = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
 
     def launches() -> list[list[Action]]:
         entries, workspace = _divide(scratch, x)
-        return lane_launches(lanes, [(layout, entries)], workspace, normalised)
+        return branch_calls(branches, [(layout, entries)], workspace, normalised)
 
     with on_device(device):
         describe_batch(scratch, x, out)
@@ -159,15 +158,17 @@ def orthogonalize_strips(x: Tensor, plan: Plan, out: Tensor, tall: bool, add_up:
     scratch = _scratch(x, x.shape[0] * layout.elements)
     with on_device(x.device):
         describe_batch(scratch, x, out)
-        for launch in _batch_launches(layout, *_divide(scratch, x), True, add_up):
+        for launch in _batch_calls(layout, *_divide(scratch, x), True, add_up):
             launch()
 
 
 @functools.lru_cache(maxsize=256)
-def _recipe(plan: Plan, shape: torch.Size, device: torch.device) -> tuple[Layout, list[Lane], int]:
+def _recipe(
+    plan: Plan, shape: torch.Size, device: torch.device
+) -> tuple[Layout, list[Branch], int]:
     layout = layout_for(plan, tuple(shape[1:]), shape[0], device)
-    lanes = spread([(layout, shape[0])], gpu_of(device))
-    return layout, lanes, sum(lane.elements for lane in lanes)
+    branches = spread([(layout, shape[0])], gpu_of(device))
+    return layout, branches, sum(branch.elements for branch in branches)
 
 
 def _scratch(x: Tensor, elements: int) -> Tensor:
@@ -181,7 +182,8 @@ def _table_elements(x: Tensor) -> int:
 
 def _divide(scratch: Tensor, x: Tensor) -> tuple[Entries, Tensor]:
     rows = scratch[: x.shape[0] * table.ENTRY_WIDTH.value].view(x.shape[0], -1)
-    entries = Entries(rows, tuple(x.shape[1:]), x.dtype, x.dtype, _is_aligned(x))
+    access = Access(table.DTYPES[x.dtype], _is_aligned(x))
+    entries = Entries(rows, tuple(x.shape[1:]), access, access)
     return entries, scratch.view(torch.float16)[_table_elements(x) :]
 
 

@@ -10,24 +10,24 @@ from torch import Tensor
 
 from polarmesh.kernels.chain import sizes
 from polarmesh.kernels.gemm.tiling import Gpu
-from polarmesh.kernels.launchers import Notes, notes_bytes, notes_in
+from polarmesh.kernels.update.calls import Norms, norms_bytes, norms_in
 from polarmesh.ortho.planning.planner import Plan
 from polarmesh.ortho.schedules.program import slots_of
 
 # Batches run on this many streams at once. Each has scratch memory of this size, or one matrix's.
-_LANES = 4
-_LANE_BYTES = 128 * 2**20
-# Matrices so large that this leaves fewer lanes fill the GPU without them.
+_BRANCHES = 4
+_BRANCH_BYTES = 128 * 2**20
+# Matrices so large that this leaves fewer branches fill the GPU without them.
 _MOST_BYTES = 2**30
-# The chain fills the GPU by itself, and does best with one lane and all the memory. Only batches
+# The chain fills the GPU by itself, and does best with one branch and all the memory. Only batches
 # this small then run beside it.
 _BESIDE_CHAIN_BYTES = 32 * 2**20
 _ALIGNMENT = 128
 
 
 class Regions(NamedTuple):
-    notes: Notes
-    chain_notes: Tensor
+    norms: Norms
+    chain_tables: Tensor
     x: Tensor
     squares: Tensor
 
@@ -35,7 +35,7 @@ class Regions(NamedTuple):
 class Layout:
     """The scratch memory of one matrix, in fp16 elements.
 
-    A batch has its notes, then its slots of X, then its slots of n x n matrices.
+    A batch has its norms, then its slots of X, then its slots of n x n matrices.
     """
 
     def __init__(self, plan: Plan, shape: tuple[int, ...], tall: bool, chained: bool) -> None:
@@ -45,15 +45,15 @@ class Layout:
         self._x = tuple(-(-side // multiple) * multiple for side in shape)
         self.side = side = self._x[tall]
         self._square = (sizes.squares_of(side), sizes.SIDE, sizes.SIDE) if chained else (side, side)
-        self._notes = aligned_elements(notes_bytes(shape, self._x))
-        self._chain_notes = aligned_elements(sizes.NOTES_BYTES) if chained else 0
+        self._norms = aligned_elements(norms_bytes(shape, self._x))
+        self._chain_tables = aligned_elements(sizes.TABLE_BYTES) if chained else 0
         # The last product writes to the user's tensors, and needs no slot.
         self._x_slots, self._square_slots = slots_of(plan.program, len(plan.program) - 1)
         self.slots = self._x_slots | self._square_slots
         """For each matrix of the program, which slot of its kind it has."""
         self._sizes = [
-            self._notes,
-            self._chain_notes,
+            self._norms,
+            self._chain_tables,
             (1 + max(self._x_slots.values())) * math.prod(self._x),
             (1 + max(self._square_slots.values())) * math.prod(self._square),
         ]
@@ -61,10 +61,10 @@ class Layout:
 
     def divide(self, workspace: Tensor, count: int) -> Regions:
         lengths = [count * size for size in self._sizes]
-        notes, chain_notes, x, squares = workspace[: sum(lengths)].split_with_sizes(lengths)
+        norms, chain_tables, x, squares = workspace[: sum(lengths)].split_with_sizes(lengths)
         return Regions(
-            notes_in(notes, count),
-            chain_notes,
+            norms_in(norms, count),
+            chain_tables,
             x.view(-1, *self._x),
             squares.view(-1, *self._square[-2:]),
         )
@@ -95,13 +95,13 @@ class Batch(NamedTuple):
     size: int
 
 
-class Lane(NamedTuple):
+class Branch(NamedTuple):
     batches: list[Batch]
     elements: int
 
 
-def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Lane]:
-    """Cut each kind's count of matrices into even batches, and deal them to lanes by cost."""
+def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Branch]:
+    """Cut each kind's count of matrices into even batches, and deal them to branches by cost."""
 
     def cut(chained: bool, taken: int = 0) -> Iterator[Batch]:
         for kind, (layout, count) in enumerate(kinds):
@@ -120,7 +120,7 @@ def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Lane]:
     with_chain = [b for b in cut(False) if has_chain and 2 * elements(b) > _BESIDE_CHAIN_BYTES]
     dealt = [batch for batch in cut(False) if batch not in with_chain]
     largest = max((2 * kinds[batch.kind][0].elements for batch in dealt), default=1)
-    loads = [0.0] * min(_LANES, len(dealt), max(1, _MOST_BYTES // largest))
+    loads = [0.0] * min(_BRANCHES, len(dealt), max(1, _MOST_BYTES // largest))
     shares: list[list[Batch]] = [[] for _ in loads]
     for batch in sorted(dealt, key=cost, reverse=True):
         lightest = loads.index(min(loads))
@@ -129,16 +129,16 @@ def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Lane]:
     if has_chain:
         taken = sum(2 * max(map(elements, share)) for share in shares)
         shares.append([*cut(True, taken), *with_chain])
-    return [Lane(share, max(map(elements, share))) for share in shares]
+    return [Branch(share, max(map(elements, share))) for share in shares]
 
 
 def largest_batch(layout: Layout, gpu: Gpu, taken: int = 0) -> int:
-    """How many matrices. Other lanes have `taken` this many bytes."""
+    """How many matrices. Other branches have `taken` this many bytes."""
     nbytes = 2 * layout.elements
     if not layout.chained:
-        return max(1, _LANE_BYTES // nbytes)
-    usual = (_LANES * _LANE_BYTES - taken) // nbytes
-    if nbytes <= _LANE_BYTES:
+        return max(1, _BRANCH_BYTES // nbytes)
+    usual = (_BRANCHES * _BRANCH_BYTES - taken) // nbytes
+    if nbytes <= _BRANCH_BYTES:
         return usual
     enough = min(sizes.smallest_group(gpu, layout.side), (_MOST_BYTES - taken) // nbytes)
     return max(1, usual, enough)

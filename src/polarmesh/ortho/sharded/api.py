@@ -15,6 +15,7 @@ from polarmesh.errors import CommunicationError
 from polarmesh.ortho.api import check_matrices, orthogonalize
 from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
 from polarmesh.ortho.schedules.program import STORED_NORM
+from polarmesh.ortho.sharded.compute import compute_batches
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution
 from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import Method, method_for
@@ -89,7 +90,7 @@ def share(
 
     def copy(number: int, buffer: Tensor, outwards: bool) -> None:
         ours, theirs = [], []
-        for matrix, block, sent, received in exchange.routes[number].parcels:
+        for matrix, block, sent, received in exchange.routes[number].pieces:
             ours.append((source if outwards else result)[matrix, *block.within(held)])
             start = (sent or 0) if outwards else received
             theirs.append(buffer[start : start + block.rows * block.cols].view(block[2:]))
@@ -97,7 +98,7 @@ def share(
             foreach_copy_(*((theirs, ours) if outwards else (ours, theirs)))
 
     pack, unpack = (functools.partial(copy, outwards=outwards) for outwards in (True, False))
-    exchange([comm], batch.device, pack, unpack)
+    exchange([comm], batch.device, pack, compute_batches, unpack)
     return result
 
 

@@ -14,9 +14,25 @@ from polarmesh.comm import Communicator
 from polarmesh.ortho.backends import torch_path
 from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.owners import Task
+from polarmesh.ortho.sharded.route import OwnedBatch, Route
 
 # Strips are taken in batches whose Gram matrices have about this many elements.
 _GRAM_ELEMENTS = 2**25
+
+
+def compute_batches(
+    route: Route, buffer: Tensor, results: Tensor, comms: Sequence[Communicator]
+) -> None:
+    for batch in route.batches:
+        sharing = batch.task.distribution.sharing if route.pattern.by_gram else ()
+        peers = [comms[axis] for axis in sharing]
+        compute(batch.task, _matrices(batch, buffer), _matrices(batch, results), peers)
+
+
+def _matrices(batch: OwnedBatch, buffer: Tensor) -> Tensor:
+    _, _, rows, cols = block = batch.block
+    offset = int(buffer.storage_offset()) + batch.offset
+    return buffer.as_strided((batch.size, rows, cols), (block.room, cols, 1), offset)
 
 
 def compute(task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator]) -> None:

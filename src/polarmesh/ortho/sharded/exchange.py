@@ -9,13 +9,14 @@ from torch import Tensor
 
 from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator
-from polarmesh.ortho.sharded.compute import compute
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.plan import MeshPlan
-from polarmesh.ortho.sharded.route import Batch, Gather, Hop, Route, Shuffle, route_of
+from polarmesh.ortho.sharded.route import Gather, Hop, Route, Shuffle, route_of
 
 Visit = Callable[[int, Tensor], None]
 """Called with a round's number and its buffer."""
+Compute = Callable[[Route, Tensor, Tensor, Sequence[Communicator]], None]
+"""Reads a route's batches from the first buffer, and writes their results to the second."""
 Transfer = Generator[None, None, Tensor]
 """Pauses while a collective is under way, and returns the buffer that it filled."""
 
@@ -27,9 +28,14 @@ class Exchange:
         self.slot_bytes = [max(map(_slot_bytes, self.routes[k::count])) for k in range(count)]
 
     def __call__(
-        self, comms: Sequence[Communicator], device: torch.device, pack: Visit, unpack: Visit
+        self,
+        comms: Sequence[Communicator],
+        device: torch.device,
+        pack: Visit,
+        compute: Compute,
+        unpack: Visit,
     ) -> None:
-        """`pack` writes a round's normalised parcels, and `unpack` reads their results.
+        """`pack` writes a round's normalised pieces, and `unpack` reads their results.
 
         `comms` has one communicator for each axis of the mesh.
         """
@@ -40,37 +46,36 @@ class Exchange:
         while waiting or active:
             if waiting and (not active or waiting[0][0] - active[-1][0] < len(memory)):
                 number, (route, slot) = waiting.popleft()
-                active.appendleft((number, _Trip(route, slot, comms).run(number, pack, unpack)))
+                active.appendleft(
+                    (number, _RoundInFlight(route, slot, comms).run(number, pack, compute, unpack))
+                )
             # Newest first, so that its transfer is under way while an older one computes.
             active = deque(entry for entry in active if next(entry[1], True) is None)
 
 
-class _Trip:
+class _RoundInFlight:
     """One round. Its buffers take the two ends of a slot in turn, each read as the next fills."""
 
     def __init__(self, route: Route, slot: Tensor, comms: Sequence[Communicator]) -> None:
         self._route, self._slot, self._comms = route, slot, comms
-        self._dtype, self._at_front = route.itinerary.inbound, False
+        self._dtype, self._at_front = route.pattern.inbound, False
 
-    def run(self, number: int, pack: Visit, unpack: Visit) -> Iterator[None]:
+    def run(self, number: int, pack: Visit, compute: Compute, unpack: Visit) -> Iterator[None]:
         route = self._route
         buffer = self._next(route.packed)
         pack(number, buffer)
-        for step in route.journey:
+        for step in route.inbound:
             if isinstance(step, Hop):
                 buffer = yield from self._hop(buffer, step, sum(step.received))
             else:
                 buffer = _shuffle(step, buffer, self._next(step.after), forwards=True)
 
-        self._dtype = route.itinerary.outbound
+        self._dtype = route.pattern.outbound
         results = self._next(route.assembled)
-        for batch in route.batches:
-            sharing = batch.task.distribution.sharing if route.itinerary.by_gram else ()
-            comms = [self._comms[axis] for axis in sharing]
-            compute(batch.task, _matrices(batch, buffer), _matrices(batch, results), comms)
+        compute(route, buffer, results, self._comms)
         buffer = results
 
-        for step in reversed(route.journey):
+        for step in reversed(route.inbound):
             if isinstance(step, Hop):
                 back = Hop(step.axis, step.received, step.sent)
                 buffer = yield from self._hop(buffer, back, sum(step.sent))
@@ -113,12 +118,6 @@ class _Trip:
         return handle.wait()
 
 
-def _matrices(batch: Batch, buffer: Tensor) -> Tensor:
-    _, _, rows, cols = block = batch.block
-    offset = int(buffer.storage_offset()) + batch.offset
-    return buffer.as_strided((batch.size, rows, cols), (block.room, cols, 1), offset)
-
-
 def _shuffle(shuffle: Shuffle, before: Tensor, after: Tensor, forwards: bool) -> Tensor:
     """Copy between the two orders, and return the buffer that was written."""
     starts = int(before.storage_offset()), int(after.storage_offset())
@@ -134,10 +133,10 @@ def _shuffle(shuffle: Shuffle, before: Tensor, after: Tensor, forwards: bool) ->
 def _slot_bytes(route: Route) -> int:
     """The most that two buffers in a row come to."""
     there = [route.packed]
-    there += [sum(s.received) if isinstance(s, Hop) else s.after for s in route.journey]
+    there += [sum(s.received) if isinstance(s, Hop) else s.after for s in route.inbound]
     back = there[::-1]
     for gather in route.gathers:
         back += [gather.chunk, gather.chunk * gather.ranks]
-    sizes = [size * route.itinerary.inbound.itemsize for size in there]
-    sizes += [size * route.itinerary.outbound.itemsize for size in back]
+    sizes = [size * route.pattern.inbound.itemsize for size in there]
+    sizes += [size * route.pattern.outbound.itemsize for size in back]
     return 64 * (max(first + second for first, second in itertools.pairwise(sizes)) // 64 + 1)

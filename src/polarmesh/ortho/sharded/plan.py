@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.owners import Task, Unit, assign, too_slow_for_owners
-from polarmesh.ortho.sharded.rounds import Footprint, Itinerary, Round, Timeline, itinerary_of
+from polarmesh.ortho.sharded.rounds import Footprint, Pattern, Round, Timeline, pattern_of
 
 DEFAULT_BUDGET = 2 * 2**30
 # One round arrives and one returns while a third is computed.
@@ -63,10 +63,10 @@ def plan_mesh(tasks: Sequence[Task], budget: int | None = None, path: str = "aut
 
     units, flops = assign(tasks, mesh, by_gram)
     owners = [None if t in by_gram else own[0].owner for t, own in zip(tasks, units, strict=True)]
-    journeys: dict[Itinerary, list[list[Unit]]] = defaultdict(list)
+    patterns: dict[Pattern, list[list[Unit]]] = defaultdict(list)
     for own, owner in zip(units, owners, strict=True):
-        journeys[itinerary_of(own[0].task, owner is None)].append(own)
-    timelines = [Timeline(itinerary, mesh, matrices) for itinerary, matrices in journeys.items()]
+        patterns[pattern_of(own[0].task, owner is None)].append(own)
+    timelines = [Timeline(pattern, mesh, matrices) for pattern, matrices in patterns.items()]
 
     if all(timeline.nbytes <= timeline.even_count * limit for timeline in timelines):
         rounds = [each for timeline in timelines for each in timeline.even_rounds()]
@@ -80,4 +80,4 @@ def plan_mesh(tasks: Sequence[Task], budget: int | None = None, path: str = "aut
 
 def _bytes_alone(task: Task, by_gram: bool) -> int:
     (units,), _ = assign([task], task.distribution.mesh, [task] if by_gram else [])
-    return Footprint(itinerary_of(units[0].task, by_gram), task.distribution.mesh).add(units)
+    return Footprint(pattern_of(units[0].task, by_gram), task.distribution.mesh).add(units)

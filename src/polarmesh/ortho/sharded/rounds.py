@@ -26,7 +26,7 @@ _COLLECTIVES = 8
 _SMALLEST_ROUND_BYTES = 32 * 2**20
 
 
-class Itinerary(NamedTuple):
+class Pattern(NamedTuple):
     """What the matrices of a round have in common."""
 
     moves: Axes
@@ -39,31 +39,31 @@ class Itinerary(NamedTuple):
 
 
 class Round(NamedTuple):
-    itinerary: Itinerary
+    pattern: Pattern
     units: list[Unit]
     nbytes: int
     """A bound on any rank's buffers."""
 
 
 @functools.lru_cache(maxsize=4096)
-def itinerary_of(task: Task, by_gram: bool) -> Itinerary:
+def pattern_of(task: Task, by_gram: bool) -> Pattern:
     where, method = task
     moves = () if by_gram and where.is_in_strips else where.splits
     inbound = method.wire if moves else method.dtype
     outbound = method.wire if moves or where.copies else method.dtype
-    return Itinerary(moves, where.copies, inbound, outbound, by_gram)
+    return Pattern(moves, where.copies, inbound, outbound, by_gram)
 
 
 class Footprint:
-    """Adds up the buffers that units need, on the fullest rank at each stage of their journey."""
+    """Adds up the buffers that units need, on the fullest rank at each stage of their route."""
 
-    def __init__(self, itinerary: Itinerary, mesh: Sequence[int]) -> None:
-        self._itinerary = itinerary
-        moves = itinerary.moves
+    def __init__(self, pattern: Pattern, mesh: Sequence[int]) -> None:
+        self._pattern = pattern
+        moves = pattern.moves
         still = [axis for axis in range(len(mesh)) if axis not in moves]
         # Along the axes of a stage, a block has reached its owner's position.
         self._stages = [[*still, *moves[:hops]] for hops in range(len(moves) + 1)]
-        self._stages.append([axis for axis in still if axis not in itinerary.copies])
+        self._stages.append([axis for axis in still if axis not in pattern.copies])
         self._places: dict[Coordinate, list[Coordinate]] = {}
         self._sizes: dict[tuple[Distribution, Block], list[int]] = {}
         self._slack = 64 * sum(mesh)
@@ -84,13 +84,13 @@ class Footprint:
                 totals[places[stage]] = total = totals[places[stage]] + size
                 if total > peaks[stage]:
                     peaks[stage] = total
-        _, copies, inbound, outbound, _ = self._itinerary
+        _, copies, inbound, outbound, _ = self._pattern
         gathered = peaks[0] + len(copies) * MOST_PADDING ** len(copies) * peaks[-1]
         needed = max(2 * max(peaks[:-1]) * inbound.itemsize, gathered * outbound.itemsize)
         return math.ceil(needed) + self._slack
 
     def _sizes_of(self, unit: Unit) -> list[int]:
-        where, moves = unit.task.distribution, self._itinerary.moves
+        where, moves = unit.task.distribution, self._pattern.moves
         if (known := self._sizes.get((where, unit.block))) is not None:
             return known
         stages: list[Counter[Coordinate]] = [Counter() for _ in range(len(moves) + 1)]
@@ -103,12 +103,12 @@ class Footprint:
 
 
 class Timeline:
-    """The matrices of one itinerary, in the order in which their owners would reach them."""
+    """The matrices of one pattern, in the order in which their owners would reach them."""
 
     def __init__(
-        self, itinerary: Itinerary, mesh: Sequence[int], matrices: Sequence[list[Unit]]
+        self, pattern: Pattern, mesh: Sequence[int], matrices: Sequence[list[Unit]]
     ) -> None:
-        self._itinerary, self._footprint = itinerary, Footprint(itinerary, mesh)
+        self._pattern, self._footprint = pattern, Footprint(pattern, mesh)
         tasks = dict.fromkeys(units[0].task for units in matrices)
         flops = {task: task.method.flops(task.long) for task in tasks}
         clocks: dict[Coordinate, float] = defaultdict(float)
@@ -123,7 +123,7 @@ class Timeline:
 
     @property
     def even_count(self) -> int:
-        moves, copies, _, _, by_gram = self._itinerary
+        moves, copies, _, _, by_gram = self._pattern
         wanted = 1 if by_gram else _COLLECTIVES // max(1, 2 * len(moves) + len(copies))
         return max(1, min(wanted, self.nbytes // _SMALLEST_ROUND_BYTES))
 
@@ -149,13 +149,13 @@ class Timeline:
                     stop = wave if wave > start else stop
                     break
                 stop += 1
-            yield Round(self._itinerary, self._units(start, stop), nbytes[stop - start])
+            yield Round(self._pattern, self._units(start, stop), nbytes[stop - start])
             start = stop
 
     def _round(self, start: int, stop: int) -> Round:
         self._footprint.clear()
         units = self._units(start, stop)
-        return Round(self._itinerary, units, self._footprint.add(units))
+        return Round(self._pattern, units, self._footprint.add(units))
 
     def _units(self, start: int, stop: int) -> list[Unit]:
         return [unit for units in self._matrices[start:stop] for unit in units]

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from polarmesh.ortho.sharded.distribution import Axes, Block, Coordinate, aligned, along, project
 from polarmesh.ortho.sharded.owners import Task, Unit
-from polarmesh.ortho.sharded.rounds import MOST_PADDING, Itinerary, Round
+from polarmesh.ortho.sharded.rounds import MOST_PADDING, Pattern, Round
 
 
-class Parcel(NamedTuple):
+class Piece(NamedTuple):
     """A block of this rank's, and its places in the round's first and last buffers."""
 
     matrix: int
@@ -57,7 +57,7 @@ class Gather(NamedTuple):
     levelling: Hop | None
 
 
-class Batch(NamedTuple):
+class OwnedBatch(NamedTuple):
     """Units of one kind, one after another in a buffer."""
 
     task: Task
@@ -67,68 +67,70 @@ class Batch(NamedTuple):
 
 
 class Route(NamedTuple):
-    itinerary: Itinerary
-    parcels: list[Parcel]
+    pattern: Pattern
+    pieces: list[Piece]
     packed: int
     """The size of the first buffer."""
-    journey: list[Hop | Shuffle]
-    batches: list[Batch]
+    inbound: list[Hop | Shuffle]
+    batches: list[OwnedBatch]
     assembled: int
     """The size of the buffer that holds the batches."""
     gathers: list[Gather]
 
 
-class _Cargo(NamedTuple):
+class _Located(NamedTuple):
     unit: int
     holder: Coordinate
     block: Block
 
 
 def route_of(round_: Round, mesh: Sequence[int], rank: Coordinate) -> Route:
-    itinerary, moves = round_.itinerary, round_.itinerary.moves
-    units = _by_kind(round_.units, itinerary.by_gram)
+    pattern, moves = round_.pattern, round_.pattern.moves
+    units = _by_kind(round_.units, pattern.by_gram)
     still = [axis for axis in range(len(mesh)) if axis not in moves]
 
-    def in_sending_order(cargo: Iterable[_Cargo], hop: int) -> list[_Cargo]:
-        return sorted(cargo, key=lambda c: (project(units[c.unit].owner, moves[hop : hop + 1]), c))
+    def in_sending_order(located: Iterable[_Located], hop: int) -> list[_Located]:
+        return sorted(
+            located, key=lambda c: (project(units[c.unit].owner, moves[hop : hop + 1]), c)
+        )
 
     # What this rank holds, by the position of the replica that supplies it.
-    fixed = [axis for axis in still if axis not in itinerary.copies]
-    supplies: dict[Coordinate, list[_Cargo]] = defaultdict(list)
-    for cargo in in_sending_order(_cargo(units, mesh, rank, fixed, ()), 0):
-        supplies[project(units[cargo.unit].owner, itinerary.copies)].append(cargo)
-    here = supplies.get(project(rank, itinerary.copies), [])
+    fixed = [axis for axis in still if axis not in pattern.copies]
+    supplies: dict[Coordinate, list[_Located]] = defaultdict(list)
+    for located in in_sending_order(_located(units, mesh, rank, fixed, ()), 0):
+        supplies[project(units[located.unit].owner, pattern.copies)].append(located)
+    here = supplies.get(project(rank, pattern.copies), [])
     sent, packed = _lay_out(here)
 
-    journey: list[Hop | Shuffle] = []
+    inbound: list[Hop | Shuffle] = []
     places, size = sent, packed
     for hop, axis in enumerate(moves):
         leaving = in_sending_order(here, hop)
         targets, _ = _lay_out(leaving)
         copies = [Move(*c.block[2:], places[c], targets[c], c.block.cols) for c in leaving]
-        journey += _shuffle(copies, size, size)
-        here = _cargo(units, mesh, rank, [*still, *moves[: hop + 1]], moves[: hop + 1])
+        inbound += _shuffle(copies, size, size)
+        here = _located(units, mesh, rank, [*still, *moves[: hop + 1]], moves[: hop + 1])
         here.sort(key=lambda c: (c.holder[axis], c))
         out, back = [0] * mesh[axis], [0] * mesh[axis]
-        for cargo in leaving:
-            out[units[cargo.unit].owner[axis]] += cargo.block.room
-        for cargo in here:
-            back[cargo.holder[axis]] += cargo.block.room
-        journey.append(Hop(axis, out, back))
+        for located in leaving:
+            out[units[located.unit].owner[axis]] += located.block.room
+        for located in here:
+            back[located.holder[axis]] += located.block.room
+        inbound.append(Hop(axis, out, back))
         places, size = _lay_out(here)
 
-    batches, starts, assembled = _batches(units, rank, itinerary.by_gram)
+    batches, starts, assembled = _batches(units, rank, pattern.by_gram)
     copies = []
-    for cargo in here:
-        whole = units[cargo.unit].block
-        rows, cols = cargo.block.within(whole)
-        target = starts[cargo.unit] + rows.start * whole.cols + cols.start
-        copies.append(Move(*cargo.block[2:], places[cargo], target, whole.cols))
-    journey += _shuffle(copies, size, assembled)
+    for located in here:
+        whole = units[located.unit].block
+        rows, cols = located.block.within(whole)
+        target = starts[located.unit] + rows.start * whole.cols + cols.start
+        copies.append(Move(*located.block[2:], places[located], target, whole.cols))
+    inbound += _shuffle(copies, size, assembled)
 
-    gathers, received = _gathers(supplies, itinerary.copies, mesh, rank)
-    parcels = [Parcel(units[c.unit].matrix, c.block, sent.get(c), at) for c, at in received.items()]
-    return Route(itinerary, parcels, packed, journey, batches, assembled, gathers)
+    gathers, received = _gathers(supplies, pattern.copies, mesh, rank)
+    pieces = [Piece(units[c.unit].matrix, c.block, sent.get(c), at) for c, at in received.items()]
+    return Route(pattern, pieces, packed, inbound, batches, assembled, gathers)
 
 
 def _kind(unit: Unit, by_gram: bool) -> Hashable:
@@ -143,13 +145,13 @@ def _by_kind(units: Sequence[Unit], by_gram: bool) -> list[Unit]:
     return [unit for of_kind in kinds.values() for unit in of_kind]
 
 
-def _cargo(
+def _located(
     units: Sequence[Unit], mesh: Sequence[int], rank: Coordinate, reached: list[int], crossed: Axes
-) -> list[_Cargo]:
+) -> list[_Located]:
     """What is here of the units owned at our position along `reached`, after `crossed` hops."""
     position, holders = project(rank, reached), list(along(rank, crossed, mesh))
     return [
-        _Cargo(index, holder, part)
+        _Located(index, holder, part)
         for index, unit in enumerate(units)
         if project(unit.owner, reached) == position
         for holder in holders
@@ -157,9 +159,9 @@ def _cargo(
     ]
 
 
-def _lay_out(cargo: Sequence[_Cargo]) -> tuple[dict[_Cargo, int], int]:
-    offsets = [0, *itertools.accumulate(each.block.room for each in cargo)]
-    return dict(zip(cargo, offsets, strict=False)), offsets[-1]
+def _lay_out(located: Sequence[_Located]) -> tuple[dict[_Located, int], int]:
+    offsets = [0, *itertools.accumulate(each.block.room for each in located)]
+    return dict(zip(located, offsets, strict=False)), offsets[-1]
 
 
 def _shuffle(moves: list[Move], before: int, after: int) -> list[Shuffle]:
@@ -169,14 +171,14 @@ def _shuffle(moves: list[Move], before: int, after: int) -> list[Shuffle]:
 
 def _batches(
     units: Sequence[Unit], rank: Coordinate, by_gram: bool
-) -> tuple[list[Batch], dict[int, int], int]:
+) -> tuple[list[OwnedBatch], dict[int, int], int]:
     """This rank's batches, where each of its units starts, and their size in all."""
     mine = [index for index, unit in enumerate(units) if unit.owner == rank]
     batches, starts, offset = [], {}, 0
     for _, group in itertools.groupby(mine, lambda index: _kind(units[index], by_gram)):
         indices = list(group)
         first = units[indices[0]]
-        batches.append(Batch(first.task, first.block, len(indices), offset))
+        batches.append(OwnedBatch(first.task, first.block, len(indices), offset))
         for index in indices:
             starts[index] = offset
             offset += first.block.room
@@ -184,10 +186,10 @@ def _batches(
 
 
 def _gathers(
-    supplies: dict[Coordinate, list[_Cargo]], copies: Axes, mesh: Sequence[int], rank: Coordinate
-) -> tuple[list[Gather], dict[_Cargo, int]]:
+    supplies: dict[Coordinate, list[_Located]], copies: Axes, mesh: Sequence[int], rank: Coordinate
+) -> tuple[list[Gather], dict[_Located, int]]:
     """The all-gathers that join the replicas' results, and where each block then lies."""
-    buffers = {position: _lay_out(cargo) for position, cargo in supplies.items()}
+    buffers = {position: _lay_out(located) for position, located in supplies.items()}
     gathers = []
     for done, axis in enumerate(copies):
         joined = {}
@@ -195,9 +197,9 @@ def _gathers(
             parts = [buffers.get((at, *rest), ({}, 0)) for at in range(mesh[axis])]
             gather, starts = _gather(axis, [size for _, size in parts], rank[axis])
             places = {
-                cargo: start + offset
+                located: start + offset
                 for (offsets, _), start in zip(parts, starts, strict=False)
-                for cargo, offset in offsets.items()
+                for located, offset in offsets.items()
             }
             joined[rest] = places, gather.chunk * gather.ranks
             if rest == project(rank, copies[done + 1 :]):

@@ -1,4 +1,4 @@
-"""An order: the int32 words that describe a product, and once dispatched, one tile of it."""
+"""A command: the int32 words that describe a product, and once dispatched, one tile of it."""
 
 import triton
 import triton.language as tl
@@ -46,13 +46,13 @@ BOX = tl.constexpr(64)  # the side of what one copy moves, and the length of a s
 
 
 @triton.jit(do_not_specialize=["count"])
-def write_orders(
-    orders: tl.tensor, counters: tl.tensor, count: tl.tensor, program: tl.constexpr
+def write_commands(
+    commands: tl.tensor, counters: tl.tensor, count: tl.tensor, program: tl.constexpr
 ) -> None:
     """Store the products' words, and clear the ticket counter and the matrices' own."""
     for product in tl.static_range(len(program)):
         for word in tl.static_range(len(program[product])):
-            tl.store(orders + product * WIDTH + word, program[product][word])
+            tl.store(commands + product * WIDTH + word, program[product][word])
     for start in range(0, count + 1, 128):
         at = start + tl.arange(0, 128)
         tl.store(counters + at, 0, at <= count)

@@ -16,7 +16,8 @@ from polarmesh.optim.cut import Cut
 from polarmesh.optim.distributed.geometry import Geometry, geometry_of
 from polarmesh.optim.dtensors import Sharding, box_of, is_dtensor, local, sharding_of
 from polarmesh.optim.groups import Settings
-from polarmesh.optim.state import Member
+from polarmesh.optim.rules.base import Rule
+from polarmesh.optim.state.tensors import Member
 from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.method import method_for
@@ -50,21 +51,22 @@ class Mesh:
         return self.ranks[int(np.ravel_multi_index(coordinate, [c.size for c in self.comms]))]
 
 
-class Seat(NamedTuple):
+class Shared(NamedTuple):
     """One parameter's place."""
 
     name: str
     group: int
     cut: Cut | None
+    rule: Rule
     mesh: Mesh
     sharding: Sharding
     geometry: Geometry | None
-    """None for AdamW."""
+    """None under an elementwise rule."""
     tasks: list[Task]
 
     @property
     def rows(self) -> int:
-        """How many verdicts it needs: one for each matrix, or one for AdamW."""
+        """How many decisions it needs: one for each matrix, or one for the tensor."""
         return len(self.tasks) or 1
 
     @property
@@ -73,7 +75,7 @@ class Seat(NamedTuple):
         return self.geometry.is_whole if self.geometry else len(self.mesh.ranks) == 1
 
 
-class Roster:
+class Sharing:
     def __init__(
         self, members: Sequence[Member], settings: Sequence[Settings], options: Options
     ) -> None:
@@ -81,35 +83,35 @@ class Roster:
         self._options = options
         self._meshes: dict[object, Mesh] = {}
         self._borrowed: dict[object, Communicator] = {}
-        self.seats = [self._seat(member, settings[member.group]) for member in members]
-        comms = (comm for seat in self.seats for comm in seat.mesh.comms if comm.size > 1)
+        self.shared = [self._share(member, settings[member.group]) for member in members]
+        comms = (comm for one in self.shared for comm in one.mesh.comms if comm.size > 1)
         self.comms = list(dict.fromkeys(comms))
         """Each axis once, however many meshes have it."""
         self.lines = [f"buffer_mib={options.buffer_mib}"]
-        self.lines += [_describe(*pair) for pair in zip(members, self.seats, strict=True)]
+        self.lines += [_describe(*pair) for pair in zip(members, self.shared, strict=True)]
         self.fingerprint = fingerprint(self.lines)
 
     def plans(self, chosen: Sequence[int]) -> dict[Mesh, tuple[list[int], MeshPlan]]:
-        """For each mesh, those of the chosen seats that have matrices on it, and their plan."""
+        """For each mesh, those of the chosen shared that have matrices on it, and their plan."""
         on_mesh: dict[Mesh, list[int]] = defaultdict(list)
         for index in chosen:
-            if self.seats[index].tasks:
-                on_mesh[self.seats[index].mesh].append(index)
+            if self.shared[index].tasks:
+                on_mesh[self.shared[index].mesh].append(index)
         return {mesh: (indices, self._plan(indices)) for mesh, indices in on_mesh.items()}
 
     def _plan(self, indices: Sequence[int]) -> MeshPlan:
-        seats, mib = [self.seats[index] for index in indices], self._options.buffer_mib
+        shared, mib = [self.shared[index] for index in indices], self._options.buffer_mib
         try:
-            tasks = [task for seat in seats for task in seat.tasks]
+            tasks = [task for one in shared for task in one.tasks]
             return plan_mesh(tasks, None if mib is None else int(mib * 2**20))
         except BudgetTooSmall as error:
-            name = [seat.name for seat in seats for _ in seat.tasks][error.matrix]
+            name = [one.name for one in shared for _ in one.tasks][error.matrix]
             raise ValueError(
                 f"buffer_mib is {mib}, and {name} alone needs {1.01 * error.nbytes / 2**20:.3g} "
                 "MiB of buffers; pass at least that, or None"
             ) from None
 
-    def _seat(self, member: Member, settings: Settings) -> Seat:
+    def _share(self, member: Member, settings: Settings) -> Shared:
         name, parameter, cut = member.name, member.parameter, member.cut
         mesh = self._mesh(name, parameter)
         sharding = Sharding((len(mesh.ranks),))
@@ -117,7 +119,7 @@ class Roster:
             box_of(name, parameter)
             sharding = sharding_of(name, parameter)
         if cut is None:
-            return Seat(name, member.group, None, mesh, sharding, None, [])
+            return Shared(name, member.group, None, member.rule, mesh, sharding, None, [])
         weights, backend = local(parameter), self._options.backend
         if weights.dtype not in KERNEL_DTYPES or not has_own_memory(weights):
             refuse_if_named(backend, f"{name}, a {type(weights).__name__} of {weights.dtype}")
@@ -128,7 +130,7 @@ class Roster:
             for shape in {where.shape for where in geometry.distributions}
         }
         tasks = [Task(where, methods[where.shape]) for where in geometry.distributions]
-        return Seat(name, member.group, cut, mesh, sharding, geometry, tasks)
+        return Shared(name, member.group, cut, member.rule, mesh, sharding, geometry, tasks)
 
     def _mesh(self, name: str, parameter: Any) -> Mesh:
         key = parameter.device_mesh if is_dtensor(parameter) else None
@@ -157,7 +159,7 @@ class Roster:
 
 
 def signature(member: Member, settings: Settings) -> tuple[object, ...]:
-    """All that a member's seat depends on, and quick to compare."""
+    """All that a member's one depends on, and quick to compare."""
     parameter: Any = member.parameter
     lies = (parameter.device_mesh, parameter.placements) if is_dtensor(parameter) else None
     kind = parameter.shape, parameter.dtype, parameter.stride(), parameter.requires_grad
@@ -172,14 +174,14 @@ def is_channels_last(member: Member) -> bool:
     return not parameter.is_contiguous() and torch.movedim(parameter, 1, -1).is_contiguous()
 
 
-def _describe(member: Member, seat: Seat) -> str:
+def _describe(member: Member, one: Shared) -> str:
     parameter: Any = member.parameter
     facts = [f"{member.given_name or 'a parameter'} {tuple(parameter.shape)}", str(parameter.dtype)]
     if is_dtensor(parameter):
-        facts.append(f"placed as {tuple(parameter.placements)} on a mesh of {seat.sharding.mesh}")
+        facts.append(f"placed as {tuple(parameter.placements)} on a mesh of {one.sharding.mesh}")
     facts += ["frozen"] * (not parameter.requires_grad) + ["channels last"] * is_channels_last(
         member
     )
-    facts.append(f"for Muon as {seat.cut}" if seat.cut else "for AdamW")
-    facts += dict.fromkeys(map(str, dict.fromkeys(task.method for task in seat.tasks)))
+    facts.append(f"for {one.rule.name}" + f" as {one.cut}" * bool(one.cut))
+    facts += dict.fromkeys(map(str, dict.fromkeys(task.method for task in one.tasks)))
     return ", ".join(facts)

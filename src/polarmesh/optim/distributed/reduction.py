@@ -1,4 +1,4 @@
-"""Adds up the ranks' measurements, so that all reach the same verdict on each matrix.
+"""Adds up the ranks' measurements, so that all reach the same decision on each matrix.
 
 It works on the device, with one all-reduce along each axis of the meshes.
 """
@@ -12,34 +12,34 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.optim.cut import shape_factor
-from polarmesh.optim.distributed.roster import Seat
+from polarmesh.optim.distributed.sharing import Shared
 from polarmesh.optim.groups import Settings
-from polarmesh.optim.state import LossScaling
+from polarmesh.optim.state.tensors import LossScaling
 from polarmesh.ortho.schedules.program import STORED_NORM
 
 # Far above what rounding does to a sum of squares.
 _UNEQUAL = 1e-3
 
 
-class Referee:
-    """It has a row for each matrix and each AdamW parameter, and a last one for GradScaler."""
+class Reduction:
+    """It has a row for each matrix and each other tensor, and a last one for GradScaler."""
 
     def __init__(
         self,
-        seats: Sequence[Seat],
+        shared: Sequence[Shared],
         settings: Sequence[Settings],
         comms: Sequence[Communicator],
         device: torch.device,
     ) -> None:
-        self._seats, self._device = seats, device
-        owners = [index for index, seat in enumerate(seats) for _ in range(seat.rows)]
+        self._shared, self._device = shared, device
+        owners = [index for index, one in enumerate(shared) for _ in range(one.rows)]
         self.first_rows = {index: row for row, index in reversed(list(enumerate(owners)))}
         self.rows = len(owners)
         self._owners = torch.tensor(owners, device=device)
-        self._groups = torch.tensor([seats[index].group for index in owners], device=device)
-        factors = [factor for seat in seats for factor in _factors(seat, settings[seat.group])]
-        self._factors = torch.tensor(factors, dtype=torch.float64, device=device)
-        self.vetoes = torch.zeros(self.rows, device=device)
+        self._groups = torch.tensor([shared[index].group for index in owners], device=device)
+        self.factors = [factor for one in shared for factor in _factors(one, settings[one.group])]
+        self._factors = torch.tensor(self.factors, dtype=torch.float64, device=device)
+        self.not_finite = torch.zeros(self.rows, device=device)
         """Not 0 where a gradient is missing or not finite on some rank."""
 
         def mask(flags: list[bool], last: bool) -> Tensor:
@@ -47,8 +47,8 @@ class Referee:
 
         self._axes = []
         for comm in comms:
-            on_axis = [comm in seat.mesh.comms for seat in seats]
-            copied = [comm in [seat.mesh.comms[a] for a in seat.sharding.copies] for seat in seats]
+            on_axis = [comm in one.mesh.comms for one in shared]
+            copied = [comm in [one.mesh.comms[a] for a in one.sharding.copies] for one in shared]
             self._axes.append((comm, mask(on_axis, True), mask(copied, False)))
         self._replicas = [axis for axis in self._axes if axis[2].any()]
 
@@ -62,10 +62,10 @@ class Referee:
             # Replicas keep their own sums, and learn only of infs and NaNs, which survive the 0.
             total = comm.all_reduce(torch.where(copied, 0 * sums, sums))
             sums = torch.where(copied, sums + total, total).where(on_axis, sums)
-        self.vetoes.copy_(~sums[:-1, 0].isfinite())
+        self.not_finite.copy_(~sums[:-1, 0].isfinite())
         return sums[:-1], scaling._replace(overflowed=sums[-1, 0].float())
 
-    def verdicts(self, sums: Tensor, settings: Sequence[Settings], overflowed: Tensor) -> Tensor:
+    def decisions(self, sums: Tensor, settings: Sequence[Settings], overflowed: Tensor) -> Tensor:
         """For each row: whether it steps, its decay, its step size and its normaliser's root."""
         rows = [
             (0.0 if isinstance(s.lr, Tensor) else s.lr, s.weight_decay, s.eps) for s in settings
@@ -84,9 +84,9 @@ class Referee:
         return torch.stack([live.double(), 1.0 - lr * weight_decay, lr * self._factors, root], 1)
 
     def skips(self, overflowed: Tensor) -> Tensor:
-        """For each seat, how many of its rows skip this step for a gradient of their own."""
-        skipping = self.vetoes * (overflowed == 0)
-        return skipping.new_zeros(len(self._seats)).index_add_(0, self._owners, skipping)
+        """For each one, how many of its rows skip this step for a gradient of their own."""
+        skipping = self.not_finite * (overflowed == 0)
+        return skipping.new_zeros(len(self._shared)).index_add_(0, self._owners, skipping)
 
     def compare_replicas(self, sums: Tensor) -> None:
         """Warn, once for each plan, if ranks that should hold equal gradients do not."""
@@ -96,7 +96,7 @@ class Referee:
             high, low = comm.all_reduce(torch.stack([sizes, -sizes]), "max").abs()
             unequal = (high - low > _UNEQUAL * high) & copied[:-1, 0]
             if unequal.any():
-                name = self._seats[int(self._owners[unequal][0])].name
+                name = self._shared[int(self._owners[unequal][0])].name
                 warnings.warn(
                     f"the replicas of {name} have different gradients or momentum, so the update "
                     "ignores all but its owner's; average the gradients before step(), as "
@@ -107,9 +107,9 @@ class Referee:
                 )
 
 
-def _factors(seat: Seat, settings: Settings) -> list[float]:
-    if seat.cut is None:
+def _factors(one: Shared, settings: Settings) -> list[float]:
+    if one.cut is None:
         return [1.0]
-    order = -1 if seat.cut.transposed else 1
-    shapes = (task.distribution.shape[::order] for task in seat.tasks)
+    order = -1 if one.cut.transposed else 1
+    shapes = (task.distribution.shape[::order] for task in one.tasks)
     return [shape_factor(settings.adjust_lr_fn, *shape) for shape in shapes]

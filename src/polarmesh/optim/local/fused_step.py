@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polarmesh.kernels.gemm.tiling import gpu_of
-from polarmesh.kernels.launchers import Entries, adamw_launches
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import compile_together
 from polarmesh.kernels.runtime.graphs import (
@@ -26,10 +25,13 @@ from polarmesh.kernels.runtime.graphs import (
     run_in_turn,
     run_side_by_side,
 )
+from polarmesh.kernels.runtime.table import Access, Entries
+from polarmesh.kernels.update.calls import elementwise_calls
 from polarmesh.optim import tables
 from polarmesh.optim.cut import Cut, shape_factor
 from polarmesh.optim.groups import Settings
-from polarmesh.optim.state import PATIENCE, LossScaling, Work
+from polarmesh.optim.rules.base import Rule
+from polarmesh.optim.state.tensors import PATIENCE, LossScaling, Work
 from polarmesh.ortho import Schedule
 from polarmesh.ortho.backends import triton_path
 from polarmesh.ortho.backends.workspace import Layout, spread
@@ -44,14 +46,15 @@ class _Member(NamedTuple):
     gradient_dtype: torch.dtype
     dtype: torch.dtype
     aligned: bool
-    group: int
+    settings_row: int
     cut: Cut | None
+    rule: Rule
     schedule: Schedule
     adjust_lr_fn: str | None
 
 
 class _Piece(NamedTuple):
-    """One entry of the table: a matrix, or a whole parameter for AdamW."""
+    """One entry of the table: a matrix, or a whole tensor under an elementwise rule."""
 
     member: int
     offset: int = 0
@@ -63,7 +66,8 @@ class _Kind(NamedTuple):
     """What the pieces of one launch have in common."""
 
     plan: Plan | None
-    """None for AdamW."""
+    """None for an elementwise rule."""
+    rule: object
     shape: tuple[int, ...]
     gradient_dtype: torch.dtype
     dtype: torch.dtype
@@ -94,7 +98,7 @@ class FusedStep:
             aligned = tables.is_aligned(row)
             member = _Member(
                 weights.shape, weights.stride(), work.gradient.dtype, weights.dtype, aligned,
-                work.group, work.cut, own.schedule, own.adjust_lr_fn,
+                tables.settings_row(work), work.cut, work.rule, own.schedule, own.adjust_lr_fn,
             )  # fmt: skip
             self._last_seen[key] = self._steps
             if self._members.get(key) != member:
@@ -109,7 +113,7 @@ class FusedStep:
             if is_capturing(self._device):
                 self._join_users_graph(rows, settings, scaling)
                 return
-            if self._graph is None or len(self._graph.settings.tensor) != len(settings):
+            if self._graph is None or len(self._graph.settings.tensor) != 2 * len(settings):
                 self._graph = None  # so that its scratch memory can be reused
                 self._graph = _StepGraph(list(self._members.values()), len(settings), self._device)
             self._graph.entries.send(rows)
@@ -142,7 +146,7 @@ class FusedStep:
             graph.settings.send_numbers(settings)
         self._in_users_graphs.append(graph)
         graph.settings.copy_tensors(settings, scaling)
-        run_side_by_side(graph.lanes)
+        run_side_by_side(graph.branches)
 
 
 class _StepGraph:
@@ -162,50 +166,52 @@ class _StepGraph:
         self.entries = tables.EntryTable(fixed, [piece.member for piece in pieces], device)
         self.settings = tables.SettingsTable(groups, device)
         self.workspace = workspace
-        self.lanes = self._plan_lanes(kinds, members)
-        compile_together(self.lanes, device)
+        self.branches = self._plan_branches(kinds, members)
+        compile_together(self.branches, device)
         self._has_run = False
         self._captured: torch.cuda.CUDAGraph | None = None
 
     def run(self, settings: Sequence[Settings], scaling: LossScaling) -> None:
         self.settings.send(settings, scaling)
         if self._has_run and can_capture(self.entries.tensor.device):
-            self._captured = self._captured or capture(self.lanes)
+            self._captured = self._captured or capture(self.branches)
             self._captured.replay()
         else:
-            run_in_turn(self.lanes)
+            run_in_turn(self.branches)
             self._has_run = True
 
-    def _plan_lanes(
+    def _plan_branches(
         self, kinds: dict[_Kind, list[_Piece]], members: Sequence[_Member]
     ) -> list[list[Action]]:
-        """Muon's lanes, and one for AdamW."""
-        adamw: list[Action] = []
-        muon: list[tuple[Layout, Entries]] = []
+        """The matrices' branches, and one for the elementwise rules."""
+        elementwise: list[Action] = []
+        matrices: list[tuple[Layout, Entries]] = []
         parts = self.entries.tensor.split_with_sizes([len(pieces) for pieces in kinds.values()])
         for (kind, pieces), rows in zip(kinds.items(), parts, strict=True):
-            dtypes = kind.gradient_dtype, kind.dtype
-            entries = Entries(rows, kind.shape, *dtypes, kind.aligned, self.settings.tensor)
+            source, target = (
+                Access(table.DTYPES[d], kind.aligned) for d in (kind.gradient_dtype, kind.dtype)
+            )
+            entries = Entries(rows, kind.shape, source, target, self.settings.tensor, kind.rule)
             if kind.plan is not None:
                 layout = triton_path.layout_for(kind.plan, kind.shape, len(rows), rows.device)
-                muon.append((layout, entries))
+                matrices.append((layout, entries))
                 continue
             sizes = [members[piece.member].shape.numel() for piece in pieces]
-            adamw += adamw_launches(entries, tables.blocks_of(sizes, rows.device))
+            elementwise += elementwise_calls(entries, tables.blocks_of(sizes, rows.device))
         gpu = gpu_of(self.entries.tensor.device)
-        lanes = spread([(layout, len(entries.rows)) for layout, entries in muon], gpu)
-        elements = sum(lane.elements for lane in lanes)
+        branches = spread([(layout, len(entries.rows)) for layout, entries in matrices], gpu)
+        elements = sum(branch.elements for branch in branches)
         if self.workspace is None or len(self.workspace) != elements:
             self.workspace = self.entries.tensor.new_empty(elements, dtype=torch.float16)
-        launches = *triton_path.lane_launches(lanes, muon, self.workspace), adamw
-        return [lane for lane in launches if lane]
+        launches = *triton_path.branch_calls(branches, matrices, self.workspace), elementwise
+        return [branch for branch in launches if branch]
 
 
 def _pieces(index: int, member: _Member) -> Iterator[tuple[_Kind, _Piece]]:
-    dtypes = member.gradient_dtype, member.dtype
+    dtypes, rule = (member.gradient_dtype, member.dtype), tables.kernels_of(member.rule)
     if member.cut is None:
         yield (
-            _Kind(None, (), *dtypes, member.aligned and member.shape.numel() % 8 == 0),
+            _Kind(None, rule, (), *dtypes, member.aligned and member.shape.numel() % 8 == 0),
             _Piece(index),
         )
         return
@@ -220,12 +226,12 @@ def _pieces(index: int, member: _Member) -> Iterator[tuple[_Kind, _Piece]]:
         for matrix in range(len(stored)):
             offset = int(stored.storage_offset()) + matrix * stored.stride(0)
             aligned = member.aligned and (offset | stride | shape[1]) % 8 == 0
-            yield _Kind(plan, shape, *dtypes, aligned), _Piece(index, offset, stride, factor)
+            yield _Kind(plan, rule, shape, *dtypes, aligned), _Piece(index, offset, stride, factor)
 
 
 def _fixed_entry(piece: _Piece, member: _Member) -> NDArray[np.int64]:
     dtypes = member.gradient_dtype, member.dtype
-    entry = tables.fixed_entry(piece.offset, piece.stride, *dtypes, member.group)
+    entry = tables.fixed_entry(piece.offset, piece.stride, *dtypes, member.settings_row)
     entry[table.ELEMENTS.value] = member.shape.numel()
     entry[table.SHAPE_FACTOR.value] = np.float64(piece.shape_factor).view(np.int64)
     return entry

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local, wrapped
-from polarmesh.optim.state import Member, State, buffer_dtype, keys_of, ready
+from polarmesh.optim.rules.base import State
+from polarmesh.optim.state.tensors import Member, keys_of, ready, wide_dtype
 
 _OPTIONAL = ("residual", "skipped")
 
@@ -37,12 +38,12 @@ def restore(saved: Mapping[str, Any], member: Member) -> State:
     if not all(key in saved for key in wanted):
         raise ValueError(
             f"the saved state of {member.name} holds {sorted(saved)}, and "
-            f"{'Muon' if member.cut else 'AdamW'} needs {wanted}; build the optimizer with the "
+            f"{type(member.rule).__name__} needs {wanted}; build the optimizer with the "
             "groups and overrides that it was saved with"
         )
     state, device = dict(saved), local(member.parameter).device
     for key, value in saved.items():
-        if key in ("step", "skipped"):
+        if key in counters:
             state[key] = torch.as_tensor(local(value)).to(device, torch.float32, copy=True)
         elif key in (*buffers, "residual"):
             state[key] = _buffer(f"the saved {key} of {member.name}", value, member)
@@ -63,7 +64,7 @@ def _buffer(what: str, value: object, member: Member) -> Tensor:
             "this model"
         )
     if not weights.numel():
-        return wrapped(weights.new_empty(weights.shape, dtype=buffer_dtype(weights)), parameter)
+        return wrapped(weights.new_empty(weights.shape, dtype=wide_dtype(weights)), parameter)
     has, needs = box_of(what, value), box_of(member.name, parameter)
     pairs = list(zip(has, needs, strict=True))
     if not all(held.start <= needed.start and needed.stop <= held.stop for held, needed in pairs):
@@ -73,7 +74,7 @@ def _buffer(what: str, value: object, member: Member) -> Tensor:
             "torch.distributed.checkpoint"
         )
     index = tuple(slice(n.start - held.start, n.stop - held.start) for held, n in pairs)
-    part = local(value)[index].to(weights.device, buffer_dtype(weights), copy=True)
+    part = local(value)[index].to(weights.device, wide_dtype(weights), copy=True)
     return wrapped(part.contiguous() if is_dtensor(parameter) else part, parameter)
 
 

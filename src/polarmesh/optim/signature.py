@@ -9,10 +9,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from polarmesh.optim.groups import Group, Settings
-from polarmesh.optim.state import State
+from polarmesh.optim.rules.base import State
 
 
-class Outline(NamedTuple):
+class Signature(NamedTuple):
     traits: list[object]
     """All that a step's launches and tables assume. It keeps no tensor alive."""
     parameters: list[Tensor]
@@ -21,15 +21,15 @@ class Outline(NamedTuple):
     """Their gradients' addresses."""
 
 
-def outline_of(
+def signature_of(
     groups: Sequence[Group], states: Mapping[Tensor, State], settings: Sequence[Settings]
-) -> Outline | None:
+) -> Signature | None:
     """None if something has no address, such as a sparse gradient or a user's note in the state."""
     traits: list[object] = []
     parameters, gradients = [], []
     try:
         for group, own in zip(groups, settings, strict=True):
-            traits += group["use_muon"], group["cuts"], own.schedule, own.adjust_lr_fn
+            traits += own.rules, group["cuts"], own.schedule, own.adjust_lr_fn
             for p in group["params"]:
                 if (g := p.grad) is None:
                     traits.append(None)
@@ -42,4 +42,4 @@ def outline_of(
                     traits += key, id(tensor), tensor.data_ptr()
     except (RuntimeError, AttributeError):
         return None
-    return Outline(traits, parameters, gradients)
+    return Signature(traits, parameters, gradients)

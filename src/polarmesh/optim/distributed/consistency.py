@@ -13,11 +13,11 @@ from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
 from polarmesh.comm.control import control_device
 from polarmesh.errors import CommunicationError
-from polarmesh.optim.distributed.roster import Roster
+from polarmesh.optim.distributed.sharing import Sharing
 from polarmesh.optim.groups import Settings
 
 
-class Attendance(NamedTuple):
+class Presence(NamedTuple):
     """Of one parameter."""
 
     has_gradient: bool
@@ -34,39 +34,42 @@ class Attendance(NamedTuple):
         return not self.lacks_gradient and self.needs_reducing != self.is_ready
 
 
-def call_roll(
-    roster: Roster, settings: Sequence[Settings], mine: Sequence[Attendance]
-) -> Sequence[Attendance]:
+def check_ranks(
+    sharing: Sharing, settings: Sequence[Settings], mine: Sequence[Presence]
+) -> Sequence[Presence]:
     """Each flag, set if it is on any rank that shares the parameter. Raises if the plans differ."""
-    groups = dict.fromkeys(seat.group for seat in roster.seats)
+    groups = dict.fromkeys(one.group for one in sharing.shared)
     options = [line for group in groups for line in _describe(settings[group])]
-    marks = [roster.fingerprint, fingerprint(options), fingerprint(bytes(map(_bits, mine)))]
-    same_plan, same_options, same_flags = _are_same(roster.comms, marks)
+    marks = [sharing.fingerprint, fingerprint(options), fingerprint(bytes(map(_bits, mine)))]
+    same_plan, same_options, same_flags = _are_same(sharing.comms, marks)
     if not same_plan:
         raise CommunicationError(
-            f"the ranks' Muon plans differ: {_difference(roster.comms, roster.lines)}. Build the "
+            f"the ranks' Muon plans differ: {_difference(sharing.comms, sharing.lines)}. Build the "
             "same model and optimizer on every rank, on the same kind of processor"
         )
     if not same_options:
         raise CommunicationError(
-            f"the ranks' Muon options differ: {_difference(roster.comms, options)}. Set them, "
+            f"the ranks' Muon options differ: {_difference(sharing.comms, options)}. Set them, "
             "and step any scheduler, alike on every rank"
         )
     if same_flags:
         return mine
     flags = torch.tensor(mine, dtype=torch.int64)
-    for comm in roster.comms:
-        on_axis = torch.tensor([comm in seat.mesh.comms for seat in roster.seats])
+    for comm in sharing.comms:
+        on_axis = torch.tensor([comm in one.mesh.comms for one in sharing.shared])
         flags = _highest([comm], flags).where(on_axis[:, None], flags)
-    return [Attendance(*row) for row in flags.bool().tolist()]
+    return [Presence(*row) for row in flags.bool().tolist()]
 
 
-def _bits(attendance: Attendance) -> int:
-    return sum(flag << place for place, flag in enumerate(attendance))
+def _bits(presence: Presence) -> int:
+    return sum(flag << place for place, flag in enumerate(presence))
 
 
 def _describe(settings: Settings) -> list[str]:
-    values = settings._asdict() | {"schedule": f"#{fingerprint(settings.schedule.forms)}"}
+    values = settings._asdict() | {
+        "rules": [rule and rule.name for rule in settings.rules],
+        "schedule": f"#{fingerprint(settings.schedule.forms)}",
+    }
     if isinstance(settings.lr, Tensor):  # reading it would wait for the GPU
         values["lr"] = "a tensor"
     return [f"{name}={value}" for name, value in values.items()]
@@ -96,11 +99,11 @@ def _difference(comms: Sequence[Communicator], lines: Sequence[str]) -> str:
     text, me = lines[index].encode(), _job_rank(comms)
     ((room, _),) = _extremes(comms, [len(text)])
     # Those who hold a version write it down, and the others leave blanks for the maximum to fill.
-    notes = torch.zeros(2, 1 + room, dtype=torch.int64)
-    for note, mark in zip(notes, extremes[index], strict=True):
+    norms = torch.zeros(2, 1 + room, dtype=torch.int64)
+    for note, mark in zip(norms, extremes[index], strict=True):
         if mark == fingerprint(lines[index]):
             note[: 1 + len(text)] = torch.tensor([me, *text])
-    versions = sorted(_highest(comms, notes).tolist())
+    versions = sorted(_highest(comms, norms).tolist())
     return ", where ".join(
         f"rank {rank} has {bytes(rest).rstrip(bytes(1)).decode()}" for rank, *rest in versions
     )

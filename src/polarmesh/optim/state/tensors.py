@@ -9,13 +9,12 @@ from torch import Tensor
 from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim.cut import Cut, recorded_cuts
 from polarmesh.optim.dtensors import is_dtensor, local, wrapped
-from polarmesh.optim.groups import Group
+from polarmesh.optim.groups import Group, rules_of
+from polarmesh.optim.rules.base import Rule, State
 
 FORMAT_VERSION = 1
 PATIENCE = 100
 """A parameter with no gradient stays in a step's plan this many steps, as experts come and go."""
-
-State = dict[str, Tensor]
 
 
 class Member(NamedTuple):
@@ -26,7 +25,8 @@ class Member(NamedTuple):
     position: int
     given_name: str | None
     cut: Cut | None
-    """None for AdamW."""
+    """None under an elementwise rule."""
+    rule: Rule
 
     @property
     def name(self) -> str:
@@ -43,8 +43,13 @@ class Work(NamedTuple):
     state: State
     group: int
     cut: Cut | None
-    veto: Tensor | None = None
-    """For AdamW on several ranks: not 0 if the gradient is not finite on any of them."""
+    rule: Rule
+    not_finite: Tensor | None = None
+    """On several ranks: not 0 if the gradient is not finite on any of them."""
+
+    @property
+    def residual(self) -> Tensor | None:
+        return self.state["residual"] if self.weights.itemsize < 4 else None
 
 
 class LossScaling(NamedTuple):
@@ -61,19 +66,24 @@ def members_of(groups: Sequence[Group]) -> list[Member]:
 def members_in(index: int, group: Group) -> list[Member]:
     params, names = group["params"], group.get("param_names", ())
     nothing: Sequence[None] = [None] * len(params)
-    cuts = recorded_cuts(group["cuts"], params) if group["use_muon"] else nothing
+    on_matrices, other = rules_of(group)
+    cuts = recorded_cuts(group["cuts"], params) if on_matrices else nothing
     rows = zip(params, names if len(names) == len(params) else nothing, cuts, strict=True)
-    return [Member(param, index, k, name, cut) for k, (param, name, cut) in enumerate(rows)]
+    return [
+        Member(param, index, k, name, cut, (cut and on_matrices) or other)
+        for k, (param, name, cut) in enumerate(rows)
+    ]
 
 
 def keys_of(member: Member) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of its buffers, which have its shape, and of its fp32 counters."""
-    buffers = ("momentum_buffer",) if member.cut else ("exp_avg", "exp_avg_sq")
-    counters = ("skipped",) if member.cut else ("skipped", "step")
+    extents = {key: spec.extent for key, spec in member.rule.state.items()} | {"skipped": "scalar"}
+    buffers = tuple(key for key, extent in extents.items() if extent == "weight")
+    counters = tuple(key for key in extents if key not in buffers)
     return (*buffers, "residual") if member.parameter.itemsize < 4 else buffers, counters
 
 
-def buffer_dtype(parameter: Tensor) -> torch.dtype:
+def wide_dtype(parameter: Tensor) -> torch.dtype:
     return torch.float64 if parameter.dtype == torch.float64 else torch.float32
 
 
@@ -82,7 +92,9 @@ def prepare(member: Member, gradient: Tensor, state: State, contiguous: bool = F
     weights, own = ready(member, state, contiguous)
     if gradient.stride() != weights.stride():
         gradient = _laid_like(weights, gradient, gradient.dtype)
-    return Work(local(member.parameter), weights, gradient, own, member.group, member.cut)
+    return Work(
+        local(member.parameter), weights, gradient, own, member.group, member.cut, member.rule
+    )
 
 
 def ready(member: Member, state: State, contiguous: bool = False) -> tuple[Tensor, State]:
@@ -93,7 +105,7 @@ def ready(member: Member, state: State, contiguous: bool = False) -> tuple[Tenso
         keeps = not contiguous and weights.ndim > 1 and (member.cut or Cut()).can_view(weights)
         weights = weights if keeps else weights.contiguous()
     own = {key: local(value) for key, value in state.items()} if sharded else state
-    strides, device, wide = weights.stride(), weights.device, buffer_dtype(weights)
+    strides, device, wide = weights.stride(), weights.device, wide_dtype(weights)
     buffers, counters = keys_of(member)
     for key in buffers:
         buffer = own.get(key)

@@ -1,0 +1,1 @@
+"""What the optimizer keeps for each parameter: its description, its tensors, and saving them."""
