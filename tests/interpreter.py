@@ -1,7 +1,9 @@
 """Runs the kernels in Triton's interpreter, less two kinds of work that change no result."""
 
 import dataclasses
+import importlib
 import os
+import pkgutil
 from unittest import mock
 
 
@@ -10,7 +12,10 @@ def start():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         from triton.runtime import interpreter
 
-        import polarmesh.kernels.chain.calls  # noqa: F401
+        from polarmesh import kernels
+
+        for module in pkgutil.walk_packages(kernels.__path__, "polarmesh.kernels."):
+            importlib.import_module(module.name)
 
     _skip_unread_overflow_checks(interpreter.interpreter_builder)
     _patch_language_once_a_launch(interpreter)

@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("triton")
 
 KERNELS = {
-    "describe_batch", "measure", "conclude", "prepare", "review", "product", "inspect", "advance",
+    "describe_batch", "measure", "conclude", "prepare", "product", "inspect", "advance",
     "update",
 }  # fmt: skip
 

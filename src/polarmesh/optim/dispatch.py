@@ -1,7 +1,7 @@
 """Sends each parameter to the shared step, the fused step or the torch step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,15 +10,13 @@ from torch import Tensor
 
 from polarmesh._compat import foreach_mul_, has_own_memory
 from polarmesh.kernels.runtime.graphs import is_capturing
-from polarmesh.optim.distributed.sharing import Options
 from polarmesh.optim.distributed.step import SharedStep
 from polarmesh.optim.dtensors import is_dtensor, local
-from polarmesh.optim.groups import Group, Settings
 from polarmesh.optim.local.torch_step import torch_step
-from polarmesh.optim.rules.base import State
+from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.signature import signature_of
 from polarmesh.optim.state import tensors
-from polarmesh.optim.state.tensors import LossScaling, Member, Work
+from polarmesh.optim.state.tensors import LossScaling, Member, Options, Request, Work
 from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named, triton_plan
 
 if TYPE_CHECKING:
@@ -33,49 +31,29 @@ class Dispatcher:
         self._shared: dict[torch.device, SharedStep] = defaultdict(SharedStep)
         self._repeatable: tuple[FusedStep, Options, list[object]] | None = None
 
-    def __call__(
-        self,
-        groups: Sequence[Group],
-        states: Mapping[Tensor, State],
-        settings: Sequence[Settings],
-        scaling: LossScaling,
-        options: Options,
-    ) -> None:
-        stepped = self._repeat(groups, states, settings, scaling, options)
+    def __call__(self, request: Request) -> None:
+        stepped = self._repeat(request)
         if stepped is None:
-            stepped = self._step(groups, states, settings, scaling, options)
+            stepped = self._step(request)
         # The kernels write behind autograd's back, which must still notice stale saved weights.
         inner = [local(parameter) for parameter in stepped] if self._shared else []
         torch.autograd.graph.increment_version(stepped + inner)
-        if scaling.scale is not None:
-            _unscale_gradients(stepped, scaling.scale)
+        if request.scaling.scale is not None:
+            _unscale_gradients(stepped, request.scaling.scale)
 
-    def _repeat(
-        self,
-        groups: Sequence[Group],
-        states: Mapping[Tensor, State],
-        settings: Sequence[Settings],
-        scaling: LossScaling,
-        options: Options,
-    ) -> list[Tensor] | None:
+    def _repeat(self, request: Request) -> list[Tensor] | None:
         """Take the last step again if nothing stands against it, and return its parameters."""
         if self._repeatable is None:
             return None
-        fused, *before = self._repeatable
+        (fused, *before), (groups, states, settings, scaling, options) = self._repeatable, request
         now = signature_of(groups, states, settings)
         if now is None or [options, now.traits] != before or not fused.can_repeat():
             return None
         fused.repeat(now.gradients, settings, scaling)
         return now.parameters
 
-    def _step(
-        self,
-        groups: Sequence[Group],
-        states: Mapping[Tensor, State],
-        settings: Sequence[Settings],
-        scaling: LossScaling,
-        options: Options,
-    ) -> list[Tensor]:
+    def _step(self, request: Request) -> list[Tensor]:
+        groups, states, settings, scaling, options = request
         self._repeatable, members = None, tensors.members_of(groups)
         stepped = [member.parameter for member in members if _has_dense_gradient(member)]
         alone, shared = _partition(members, options)
@@ -85,7 +63,7 @@ class Dispatcher:
             if (gradient := member.parameter.grad) is not None
         ]
         for device, own in shared.items():
-            left, scaling = self._shared[device](own, states, settings, scaling, options)
+            left, scaling = self._shared[device](own, request._replace(scaling=scaling))
             works += left
         steps = self._step_here(works, settings, scaling, options.backend)
 
@@ -204,9 +182,7 @@ def _beyond_the_kernels(work: Work) -> str | None:
 
 def _unscale_gradients(parameters: Sequence[Tensor], scale: Tensor) -> None:
     """Leave the gradients as GradScaler leaves them for any other optimizer."""
-    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for parameter in parameters:
-        gradient = local(parameter.grad)
-        by_device[gradient.device].append(gradient)
-    for device, gradients in by_device.items():
-        foreach_mul_(gradients, scale.to(device).reshape(()).reciprocal())
+    gradients = [local(parameter.grad) for parameter in parameters]
+    for device in {gradient.device for gradient in gradients}:
+        here = [gradient for gradient in gradients if gradient.device == device]
+        foreach_mul_(here, scale.to(device).reshape(()).reciprocal())

@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from polarmesh.optim import rules
 from polarmesh.optim.cut import restored_record
+from polarmesh.optim.rules.base import Settings
 from polarmesh.ortho.schedule import PUBLISHED, Schedule, ScheduleLike, as_schedule
 
 Group = dict[str, Any]
@@ -19,21 +20,6 @@ OPTIONS = (
     "adjust_lr_fn", "schedule", "use_muon", "adamw_betas", "adamw_eps",
 )  # fmt: skip
 _MUON, _ADAMW = rules.Muon(), rules.AdamW()
-
-
-class Settings(NamedTuple):
-    """One group's values for one step. Schedulers change them between steps."""
-
-    lr: float | Tensor
-    weight_decay: float
-    momentum: float
-    nesterov: bool
-    eps: float
-    adamw_betas: tuple[float, float]
-    adamw_eps: float
-    schedule: Schedule
-    adjust_lr_fn: str | None
-    rules: tuple[rules.Rule | None, rules.Rule]
 
 
 def settings_of(group: Mapping[str, Any]) -> Settings:

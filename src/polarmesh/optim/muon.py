@@ -15,13 +15,13 @@ from polarmesh.comm import Communicator
 from polarmesh.optim import groups
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.dispatch import Dispatcher
-from polarmesh.optim.distributed.sharing import Options
 from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
 from polarmesh.optim.plan import Plan, PlanRow
 from polarmesh.optim.routing import routes as routing
-from polarmesh.optim.rules.base import State
+from polarmesh.optim.rules.base import Settings, State
 from polarmesh.optim.state import saving, tensors
+from polarmesh.optim.state.tensors import Options
 from polarmesh.ortho.api import check_backend, check_plain_float
 from polarmesh.ortho.schedule import ScheduleLike
 
@@ -186,12 +186,11 @@ class Muon(Optimizer):
             scaling = tensors.LossScaling(
                 getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             )
-            self._dispatcher(
-                self.param_groups, self.state, self._settings(), scaling, self._options()
-            )
+            given = self.param_groups, self.state, self._settings(), scaling, self._options()
+            self._dispatcher(tensors.Request(*given))
         return loss
 
-    def _settings(self) -> list[groups.Settings]:
+    def _settings(self) -> list[Settings]:
         return [groups.settings_of(group) for group in self.param_groups]
 
     def _options(self) -> Options:
@@ -208,9 +207,8 @@ class Muon(Optimizer):
             reason = self._reasons.get(parameter) or _plain_reason(shape, cut)
             reason += "" if parameter.requires_grad else "; frozen"
             matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(owners), None)
-            rows.append(
-                PlanRow(member.name, shape, member.rule.name, matrices, reason, owner, owners)
-            )
+            rule = member.rule.name
+            rows.append(PlanRow(member.name, shape, rule, matrices, reason, owner, owners))
         return Plan(tuple(rows))
 
     def skipped_steps(self) -> dict[str, int]:
@@ -231,12 +229,11 @@ class Muon(Optimizer):
         It involves no other rank. A replica's state is whole, and a DTensor's is a DTensor.
         """
         # torch.distributed.checkpoint silently loads only the keys that it finds here.
+        blanks: dict[Tensor, State] = {}
         with torch.no_grad():
-            blanks = {
-                member.parameter: saving.blank(member)
-                for member in tensors.members_of(self.param_groups)
-                if member.parameter.requires_grad and not self.state.get(member.parameter)
-            }
+            for member in tensors.members_of(self.param_groups):
+                if member.parameter.requires_grad and not self.state.get(member.parameter):
+                    tensors.ready(member, blanks.setdefault(member.parameter, {}))
         kept, self.state = self.state, defaultdict(dict, {**self.state, **blanks})
         try:
             return super().state_dict()

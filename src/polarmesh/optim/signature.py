@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from polarmesh.optim.groups import Group, Settings
-from polarmesh.optim.rules.base import State
+from polarmesh.optim.groups import Group
+from polarmesh.optim.rules.base import Settings, State
 
 
 class Signature(NamedTuple):

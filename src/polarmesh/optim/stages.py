@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from polarmesh.optim.groups import Settings
-from polarmesh.optim.rules.base import Context, State
+from polarmesh.optim.rules.base import Context, Settings, State
 from polarmesh.optim.state.tensors import LossScaling
 
 

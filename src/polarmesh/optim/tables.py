@@ -10,8 +10,7 @@ from torch import Tensor
 
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.update.calls import BLOCK
-from polarmesh.optim.groups import Settings
-from polarmesh.optim.rules.base import Rule
+from polarmesh.optim.rules.base import Rule, Settings
 from polarmesh.optim.state.tensors import LossScaling, Work
 
 Addresses = tuple[int, ...]
@@ -49,7 +48,13 @@ def is_aligned(row: Addresses) -> bool:
 
 
 def fixed_entry(
-    offset: int, stride: int, gradient_dtype: torch.dtype, dtype: torch.dtype, row: int
+    gradient_dtype: torch.dtype,
+    dtype: torch.dtype,
+    row: int,
+    elements: int,
+    offset: int,
+    stride: int,
+    factor: float = 1.0,
 ) -> NDArray[np.int64]:
     """An entry that starts `offset` elements into its tensors, in bytes where addresses will be."""
     entry = np.zeros(table.ENTRY_WIDTH.value, dtype=np.int64)
@@ -61,6 +66,8 @@ def fixed_entry(
         (table.SOURCE_STRIDE, stride),
         (table.TARGET_STRIDE, stride),
         (table.SETTINGS, row),
+        (table.ELEMENTS, elements),
+        (table.SHAPE_FACTOR, np.float64(factor).view(np.int64)),
     ):
         entry[column.value] = value
     return entry
@@ -133,7 +140,7 @@ def _numbers(own: Settings, rule: Rule | None) -> tuple[float, ...]:
     """In the order of the table's columns, for a step without loss scaling."""
     lr = 0.0 if isinstance(own.lr, Tensor) else own.lr
     row = lr, own.weight_decay, own.eps, 1.0, 0.0, *(rule.kernel_numbers(own) if rule else ())
-    return row + (0.0,) * (table.SETTINGS_WIDTH.value - len(row))
+    return row + (0.0,) * (int(table.SETTINGS_WIDTH) - len(row))
 
 
 def blocks_of(sizes: Sequence[int], device: torch.device) -> Tensor:

@@ -7,12 +7,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import plans
 import pytest
 import torch
 from matrices import error
 
 import polarmesh as pm
-from polarmesh.bench.muon import cluster, shapes
+from polarmesh.bench.muon import shapes
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.distributed.geometry import geometry_of
 from polarmesh.optim.dtensors import Sharding
@@ -165,9 +166,9 @@ def test_an_18_row_matrix_on_8_ranks():
 
 def test_a_matrix_too_costly_or_too_large_for_one_owner_takes_the_gram_path():
     fsdp = Sharding((8,), ((0, 0),))
-    layers = cluster.tasks_for([(64, 4096, 4096)], fsdp)
+    layers = plans.tasks_for([(64, 4096, 4096)], fsdp)
     assert None not in plan_mesh(layers).owners
-    owners = plan_mesh(layers + cluster.tasks_for([(1, 2**18, 4096)], fsdp), 2**40).owners
+    owners = plan_mesh(layers + plans.tasks_for([(1, 2**18, 4096)], fsdp), 2**40).owners
     assert [owner is None for owner in owners] == [False] * 64 + [True]
     assert set(plan_mesh(layers, 32 * 2**20).owners) == {None}
 
@@ -186,7 +187,7 @@ LAYOUTS = {
 def test_llama_1b_on_4_ranks_needs_few_collectives_and_the_formulas_bytes(layout):
     sharding, share = LAYOUTS[layout]
     batches = shapes.MODELS["llama-1b"]
-    plan = plan_mesh(cluster.tasks_for(batches, sharding))
+    plan = plan_mesh(plans.tasks_for(batches, sharding))
     for rank in itertools.product(*map(range, sharding.mesh)):
         sizes = []
         for route in Exchange(plan, rank).routes:
@@ -200,9 +201,9 @@ def test_llama_1b_on_4_ranks_needs_few_collectives_and_the_formulas_bytes(layout
         assert sum(sizes) == pytest.approx(share * sum(map(math.prod, batches)), rel=0.1)
 
 
-@pytest.mark.parametrize("model", cluster.MODELS)
+@pytest.mark.parametrize("model", plans.MODELS)
 @pytest.mark.parametrize("ranks", [8, 64])
 def test_large_models_are_balanced(model, ranks):
-    row = cluster.model_step(model, ranks)
+    row = plans.model_step(model, ranks)
     assert row.busiest_flops < 1.1 * row.mean_flops
     assert row.buffer_bytes <= 2**31

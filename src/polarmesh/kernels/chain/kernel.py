@@ -8,8 +8,8 @@ from polarmesh.kernels.chain import rings
 from polarmesh.kernels.chain.dispatcher import Problem, dispatch
 from polarmesh.kernels.chain.loaders import load_left, load_right
 from polarmesh.kernels.chain.multiplier import multiply
-from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.results import Target
+from polarmesh.kernels.chain.square import Scratch
 from polarmesh.kernels.chain.storer import store
 
 REGISTERS = 128

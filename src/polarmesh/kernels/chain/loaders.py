@@ -6,11 +6,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from polarmesh.kernels.chain import commands, places, rings
+from polarmesh.kernels.chain import commands, rings
 from polarmesh.kernels.chain.commands import BOX, SIDE
-from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.rings import Ring, word
-from polarmesh.kernels.chain.square import Square, square_in, steps_between
+from polarmesh.kernels.chain.square import (
+    Scratch,
+    Square,
+    plane_of,
+    square_in,
+    square_of,
+    steps_between,
+)
 
 # The next tile is asked for this many steps before it is needed: about as long as dispatch takes.
 _NOTICE = gl.constexpr(5)
@@ -46,7 +52,7 @@ def _load_step(
     source, plane, own, k = scratch.x, operand.plane, operand.line * SIDE, step * BOX
     if operand.is_triangle:
         row, col = gl.maximum(operand.line, step >> 1), gl.minimum(operand.line, step >> 1)
-        source, plane = scratch.squares, places.square_of(scratch, plane, row, col)
+        source, plane = scratch.squares, square_of(scratch, plane, row, col)
         own, k = gl.to_tensor(0), (step & 1) * BOX
     along = step < operand.turn
     _fill(ring, at, source, (plane, gl.where(along, own, k), gl.where(along, k, own)), along)
@@ -54,7 +60,7 @@ def _load_step(
 
 @gluon.jit
 def _plane(scratch: Scratch, queue: Ring, turn: gl.tensor, field: gl.tensor) -> gl.tensor:
-    return places.plane_of(scratch, word(queue, turn, field), word(queue, turn, commands.MATRIX))
+    return plane_of(scratch, word(queue, turn, field), word(queue, turn, commands.MATRIX))
 
 
 @gluon.jit
@@ -99,7 +105,7 @@ def _load_square(
         for part in range(gl.where(twinned, 4, gl.where(addend < square.addends, 2, 0))):
             which, half = gl.where(twinned, part & 1, addend), gl.where(twinned, part >> 1, part)
             plane = _plane(scratch, queue, turn, commands.ADDEND + which)
-            place = places.square_of(scratch, plane, square.row, square.col)
+            place = square_of(scratch, plane, square.row, square.col)
             _fill(ring, at, scratch.squares, (place, half * BOX, 0), False)
             at += 1
     for _ in range(gl.where(twinned, 0, 2)):

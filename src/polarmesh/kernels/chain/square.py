@@ -1,7 +1,6 @@
-"""One multiplier's share of a tile, and the slots that it takes in the multiplier's own ring.
+"""A square, one multiplier's share of a tile: where it lies in memory, and its slots in the ring.
 
-They are the steps of the left operand, with two for each addend in between, and then two for each
-result.
+They are the left operand's steps, with two for each addend in between, then two for each result.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +10,26 @@ from triton.experimental.gluon import language as gl
 
 from polarmesh.kernels.chain import commands
 from polarmesh.kernels.chain.rings import Ring, word
+
+
+class Scratch(NamedTuple):
+    x: Any
+    """A descriptor of (slots * count, rows, cols)."""
+    squares: Any
+    """A descriptor of (slots * count * triangle, 128, 128)."""
+    count: Any
+    triangle: Any
+    """The squares of one symmetric matrix."""
+
+
+@gluon.jit
+def plane_of(scratch: Scratch, slot: gl.tensor, matrix: gl.tensor) -> gl.tensor:
+    return slot * scratch.count + matrix
+
+
+@gluon.jit
+def square_of(scratch: Scratch, plane: gl.tensor, row: gl.tensor, col: gl.tensor) -> gl.tensor:
+    return plane * scratch.triangle + row * (row + 1) // 2 + col
 
 
 class Square(NamedTuple):

@@ -4,11 +4,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from polarmesh.kernels.chain import commands, places, rings
+from polarmesh.kernels.chain import commands, rings
 from polarmesh.kernels.chain.commands import BOX, SIDE
-from polarmesh.kernels.chain.places import Scratch
 from polarmesh.kernels.chain.rings import Ring, word
-from polarmesh.kernels.chain.square import Square, slots_before_results, square_in
+from polarmesh.kernels.chain.square import (
+    Scratch,
+    Square,
+    plane_of,
+    slots_before_results,
+    square_in,
+    square_of,
+)
 
 
 @gluon.jit
@@ -22,7 +28,7 @@ def _store_half(
 ) -> None:
     target, row, col = scratch.x, square.row * SIDE + half * BOX, square.col * SIDE
     if not is_x:
-        plane = places.square_of(scratch, plane, square.row, square.col)
+        plane = square_of(scratch, plane, square.row, square.col)
         target, row, col = scratch.squares, half * BOX, gl.to_tensor(0)
     tma.async_copy_shared_to_global(target, [plane, row, col], boxes.index(0))
     tma.async_copy_shared_to_global(target, [plane, row, col + BOX], boxes.index(1))
@@ -58,7 +64,7 @@ def store(
             if word(queue, turn, commands.OUT) != commands.NONE:  # or the multiplier delivers it
                 for part in range(2 + 2 * twins):
                     half, slot = part >> twins, word(queue, turn, commands.OUT + (part & twins))
-                    plane = places.plane_of(scratch, slot, matrix)
+                    plane = plane_of(scratch, slot, matrix)
                     rings.wait(staged, halves + half)
                     _store_half(
                         scratch, plane, is_x, square, half, rings.boxes_to_copy(ring, at + part)

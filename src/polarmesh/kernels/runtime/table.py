@@ -27,7 +27,7 @@ SHAPE_FACTOR = tl.constexpr(12)  # the bits of a float64 that multiplies the lea
 # For a piece, which is a block of a matrix that other ranks share:
 COLS = tl.constexpr(13)
 MATRIX = tl.constexpr(14)  # the row of the decisions
-SENT = tl.constexpr(15)  # its place in the outgoing buffer; -1 if another replica supplies it
+SENT = tl.constexpr(15)  # its place in the outgoing buffer; -8 if another replica supplies it
 RECEIVED = tl.constexpr(16)  # its place in the buffer of results
 ENTRY_WIDTH = tl.constexpr(18)  # even, or Triton would compile again for rows off 16 bytes
 
@@ -130,8 +130,8 @@ def describe_batch(
     source: tl.tensor,
     target: tl.tensor,
     source_step: tl.int64,
-    target_step: tl.int64,
     source_stride: tl.int64,
+    target_step: tl.int64,
     target_stride: tl.int64,
 ) -> None:
     """Write the entries of an evenly strided batch, with no copy from the host."""

@@ -21,25 +21,13 @@ _GUESS_FROM_BYTES = 2**25
 _SAMPLE_EVERY = 61
 _REDO_PROGRAMS = 1024
 _WIDTHS = table.DECISION_WIDTH.value, table.GUESS_WIDTH.value
-_DESCRIBERS: dict[object, Any] = {}
 
 
 def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
     """Start `rows` with entries for two (batch, rows, cols) tensors with contiguous columns."""
-    (source_step, source_stride, _), (target_step, target_stride, _) = (
-        source.stride(),
-        target.stride(),
-    )
-    values = rows, source, target, source_step, target_step, source_stride, target_stride
-    # Its binary depends on the dtypes alone, and Triton's search for it doubles the launch's time.
-    kind = source.device, source.dtype, target.dtype
-    if compiled := _DESCRIBERS.get(kind):
-        compiled[source.shape[0], 1, 1](*values)
-        return
+    values = rows, source, target, *source.stride()[:2], *target.stride()[:2]
     arguments = dict(zip(table.describe_batch.arg_names, values, strict=True))
-    _DESCRIBERS[kind] = KernelCall(
-        table.describe_batch, source.shape[0], arguments, {"num_warps": 1}
-    )()
+    KernelCall(table.describe_batch, source.shape[0], arguments, {"num_warps": 1})()
 
 
 class Norms(NamedTuple):
@@ -73,7 +61,7 @@ def _tile_count(shape: Sequence[int], tile: Sequence[int]) -> int:
 
 def guesses_norms(entries: Entries) -> bool:
     """Whether normalising leaves a correction for the products of its result."""
-    nbytes = (
+    nbytes: int = (
         len(entries.rows) * math.prod(entries.shape) * entries.source.dtype.primitive_bitwidth // 8
     )
     return nbytes >= _GUESS_FROM_BYTES
@@ -103,9 +91,11 @@ def normalise_calls(
         arguments = writing | {"decisions": norms.decisions} | special
         return KernelCall(normalise.prepare, count * programs, arguments)
 
-    def add_up(kernel: object, parts: int, target: float) -> KernelCall:
-        summing = {"parts": parts, "norm": target, "block": 4096}
-        return KernelCall(kernel, count, tables | norms._asdict() | summing, {"num_warps": 8})
+    def add_up(parts: int, target: float, reviews: bool) -> KernelCall:
+        summing = {"parts": parts, "norm": target, "block": 4096, "reviews": reviews}
+        return KernelCall(
+            normalise.conclude, count, tables | norms._asdict() | summing, {"num_warps": 8}
+        )
 
     if norm is None:
         return [prepare(padded_tiles, decisions=None)]
@@ -114,7 +104,7 @@ def normalise_calls(
     read = samples if entries.settings is None else tiles
     launches = [
         KernelCall(normalise.measure, count * read, reading | {"sums": norms.sums, "every": every}),
-        add_up(normalise.conclude, read, norm * math.sqrt(samples / tiles)),
+        add_up(read, norm * math.sqrt(samples / tiles), reviews=False),
     ]
     if every == 1:
         return [*launches, prepare(padded_tiles)]
@@ -122,7 +112,7 @@ def normalise_calls(
     return [
         *launches,
         prepare(padded_tiles, sums=norms.sums),
-        add_up(normalise.review, padded_tiles, norm),
+        add_up(padded_tiles, norm, reviews=True),
         prepare(splits, splits=splits, guesses=norms.guesses),
     ]
 

@@ -77,7 +77,7 @@ def update(
     state = ()
     for k in tl.static_range(states):
         stored = table.pointer(entry, table.STATE + k, tl.float32, source.aligned) + offsets
-        state += (tl.load(stored, mask),)
+        state += (tl.load(stored, mask),)  # type: ignore[assignment]
     change, state = rule(own + table.RULE, decision, gradient, state)
     for k in tl.static_range(states):
         stored = table.pointer(entry, table.STATE + k, tl.float32, source.aligned) + offsets

@@ -115,33 +115,6 @@ def measure(
     tl.store(sums + program, squares)
 
 
-@triton.jit
-def _root(
-    entry: tl.tensor,
-    settings: tl.tensor,
-    sums: tl.tensor,
-    parts: tl.tensor,
-    norm: tl.tensor,
-    block: tl.constexpr,
-) -> tl.tuple:
-    """The root of what takes a matrix to `norm`, and whether it is finite. The order is fixed."""
-    total = tl.zeros((block,), tl.float64)
-    signed = tl.zeros((block,), tl.float64)
-    for start in range(0, parts, block):
-        part = start + tl.arange(0, block)
-        squares = tl.load(sums + part, part < parts, other=0.0)
-        total += tl.abs(squares)
-        signed = tl.maximum(signed, squares)
-    size = tl.sqrt(tl.sum(total))
-    finite = size < float("inf")
-    if settings is not None:
-        floor = tl.load(table.settings_of(entry, settings) + table.NORM_FLOOR)
-        if tl.max(signed) == 0:  # no gradient feeds the momentum any more: let the update fade
-            size = tl.maximum(size, floor)
-    # The normaliser itself can overflow fp32; its root cannot.
-    return tl.sqrt(norm / tl.where(size < tl.full((), _NOTHING, tl.float64), 1.0, size)), finite
-
-
 @triton.jit(do_not_specialize=["parts"])
 def conclude(
     entries: tl.tensor,
@@ -152,47 +125,42 @@ def conclude(
     parts: tl.tensor,
     norm: tl.tensor,
     block: tl.constexpr,
+    reviews: tl.constexpr,
 ) -> None:
-    """Write each matrix's decision, and note its factor as a guess."""
-    index = tl.program_id(0).to(tl.int64)
-    entry, decision = entries + index * table.ENTRY_WIDTH, decisions + index * table.DECISION_WIDTH
-    root, finite = _root(entry, settings, sums + index * parts, parts, norm, block)
-    live = True
-    if settings is not None:
-        live = step.decide(entry, table.settings_of(entry, settings), decision, finite)
-    else:
-        tl.store(decision + table.LIVE, live)
-    tl.store(decision + table.FACTOR, root)
-    tl.store(guesses + index * table.GUESS_WIDTH + table.GUESSED, tl.where(live, root, -1.0))
+    """Add up each matrix's tiles, in a fixed order, and write its decision.
 
-
-@triton.jit(do_not_specialize=["parts"])
-def review(
-    entries: tl.tensor,
-    settings: tl.tensor,
-    sums: tl.tensor,
-    decisions: tl.tensor,
-    guesses: tl.tensor,
-    parts: tl.tensor,
-    norm: tl.tensor,
-    block: tl.constexpr,
-) -> None:
-    """Compare each guess with the whole matrix's norm."""
+    The factor that takes it to `norm` is kept as a guess, which a later call `reviews`.
+    """
     index = tl.program_id(0).to(tl.int64)
     entry, decision = entries + index * table.ENTRY_WIDTH, decisions + index * table.DECISION_WIDTH
     guess = guesses + index * table.GUESS_WIDTH
-    root, finite = _root(entry, settings, sums + index * parts, parts, norm, block)
-    guessed = tl.load(guess + table.GUESSED)
+    total, signed = tl.zeros((block,), tl.float64), tl.zeros((block,), tl.float64)
+    for start in range(0, parts, block):
+        part = start + tl.arange(0, block)
+        squares = tl.load(sums + index * parts + part, part < parts, other=0.0)
+        total += tl.abs(squares)
+        signed = tl.maximum(signed, squares)
+    size = tl.sqrt(tl.sum(total))
+    guessed = tl.load(guess + table.GUESSED) if reviews else tl.zeros((), tl.float32)
     live = (guessed < 0) == 0
-    if settings is not None:  # noqa: SIM102 (this one is decided when compiling)
-        if live:  # the gradient is finite, but the momentum may not have been
-            live = step.is_taken(entry, table.settings_of(entry, settings), finite)
-            tl.store(decision + table.LIVE, live)
-    ratio = (root / guessed) * (root / guessed)
-    close = (ratio < _LEEWAY) & (ratio * _LEEWAY > 1.0)
-    tl.store(guess + table.MISSED, live & (close == 0))
-    tl.store(guess + table.CORRECTION, tl.where(live & close, ratio, 1.0))
+    if settings is None:
+        tl.store(decision + table.LIVE, live)
+    else:
+        own = table.settings_of(entry, settings)
+        if live:  # in a review the gradient is finite, but the momentum may not have been
+            live = step.decide(entry, own, decision, size < float("inf"))
+        if tl.max(signed) == 0:  # no gradient feeds the momentum any more: let the update fade
+            size = tl.maximum(size, tl.load(own + table.NORM_FLOOR))
+    # The normaliser itself can overflow fp32; its root cannot.
+    root = tl.sqrt(norm / tl.where(size < tl.full((), _NOTHING, tl.float64), 1.0, size))
     tl.store(decision + table.FACTOR, root)
+    if reviews:
+        ratio = (root / guessed) * (root / guessed)
+        close = (ratio < _LEEWAY) & (ratio * _LEEWAY > 1.0)
+        tl.store(guess + table.MISSED, live & (close == 0))
+        tl.store(guess + table.CORRECTION, tl.where(live & close, ratio, 1.0))
+    else:
+        tl.store(guess + table.GUESSED, tl.where(live, root, -1.0))
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -23,18 +23,12 @@ def unscaling(own: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_taken(entry: tl.tensor, own: tl.tensor, finite: tl.tensor) -> tl.tensor:
-    """Whether the entry takes this step. Counts the step as skipped if its gradient is to blame."""
+def decide(entry: tl.tensor, own: tl.tensor, decision: tl.tensor, finite: tl.tensor) -> tl.tensor:
+    """Write whether the entry takes this step, its decay and its step size. Returns the first."""
     wanted = (tl.load(entry + table.SOURCE) != 0) & (tl.load(own + table.OVERFLOWED) == 0)
     if wanted & (finite == 0):
         tl.atomic_add(table.pointer(entry, table.SKIPPED, tl.float32, False), 1.0)
-    return wanted & finite
-
-
-@triton.jit
-def decide(entry: tl.tensor, own: tl.tensor, decision: tl.tensor, finite: tl.tensor) -> tl.tensor:
-    """Write whether the entry takes this step, its decay and its step size. Returns the first."""
-    live, lr = is_taken(entry, own, finite), tl.load(own + table.LR)
+    live, lr = wanted & finite, tl.load(own + table.LR)
     shape_factor = tl.load(entry + table.SHAPE_FACTOR).to(tl.float64, bitcast=True)
     tl.store(decision + table.LIVE, live)
     tl.store(decision + table.DECAY, 1.0 - lr * tl.load(own + table.WEIGHT_DECAY))

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
-from polarmesh.comm.control import control_device
+from polarmesh.comm.control import control_device, gather_json
 from polarmesh.errors import CommunicationError
 from polarmesh.optim.distributed.sharing import Sharing
-from polarmesh.optim.groups import Settings
+from polarmesh.optim.rules.base import Settings
 
 
 class Presence(NamedTuple):
@@ -40,8 +40,8 @@ def check_ranks(
     """Each flag, set if it is on any rank that shares the parameter. Raises if the plans differ."""
     groups = dict.fromkeys(one.group for one in sharing.shared)
     options = [line for group in groups for line in _describe(settings[group])]
-    marks = [sharing.fingerprint, fingerprint(options), fingerprint(bytes(map(_bits, mine)))]
-    same_plan, same_options, same_flags = _are_same(sharing.comms, marks)
+    marks = [sharing.fingerprint, fingerprint(options), fingerprint(b"".join(map(bytes, mine)))]
+    same_plan, same_options, same_flags = (a == b for a, b in _extremes(sharing.comms, marks))
     if not same_plan:
         raise CommunicationError(
             f"the ranks' Muon plans differ: {_difference(sharing.comms, sharing.lines)}. Build the "
@@ -59,10 +59,6 @@ def check_ranks(
         on_axis = torch.tensor([comm in one.mesh.comms for one in sharing.shared])
         flags = _highest([comm], flags).where(on_axis[:, None], flags)
     return [Presence(*row) for row in flags.bool().tolist()]
-
-
-def _bits(presence: Presence) -> int:
-    return sum(flag << place for place, flag in enumerate(presence))
 
 
 def _describe(settings: Settings) -> list[str]:
@@ -86,27 +82,17 @@ def _extremes(comms: Sequence[Communicator], values: Sequence[int]) -> list[tupl
     return [(high, -low) for high, low in zip(highs, lows, strict=True)]
 
 
-def _are_same(comms: Sequence[Communicator], values: Sequence[int]) -> list[bool]:
-    return [high == low for high, low in _extremes(comms, values)]
-
-
 def _difference(comms: Sequence[Communicator], lines: Sequence[str]) -> str:
     """Two versions of the first line that differs, the same on every rank."""
     ((longest, _),) = _extremes(comms, [len(lines)])
     lines = [*lines, *["nothing more"] * (longest - len(lines))]
     extremes = _extremes(comms, [fingerprint(line) for line in lines])
     index = next(index for index, (high, low) in enumerate(extremes) if high != low)
-    text, me = lines[index].encode(), _job_rank(comms)
-    ((room, _),) = _extremes(comms, [len(text)])
-    # Those who hold a version write it down, and the others leave blanks for the maximum to fill.
-    norms = torch.zeros(2, 1 + room, dtype=torch.int64)
-    for note, mark in zip(norms, extremes[index], strict=True):
-        if mark == fingerprint(lines[index]):
-            note[: 1 + len(text)] = torch.tensor([me, *text])
-    versions = sorted(_highest(comms, norms).tolist())
-    return ", where ".join(
-        f"rank {rank} has {bytes(rest).rstrip(bytes(1)).decode()}" for rank, *rest in versions
-    )
+    holders = {lines[index]: _job_rank(comms)}
+    for comm in comms:
+        holders = {line: rank for own in gather_json(comm, holders) for line, rank in own.items()}
+    versions = sorted((rank, line) for line, rank in holders.items())
+    return ", where ".join(f"rank {rank} has {line}" for rank, line in versions[:2])
 
 
 def _job_rank(comms: Sequence[Communicator]) -> int:

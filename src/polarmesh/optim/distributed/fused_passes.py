@@ -12,23 +12,11 @@ from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.update import shards
 from polarmesh.kernels.update.calls import BLOCK
+from polarmesh.optim import tables
 from polarmesh.optim.distributed.torch_passes import Piece
-from polarmesh.optim.groups import Settings
+from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state.tensors import LossScaling, Work
-from polarmesh.optim.tables import (
-    ABSENT,
-    EntryTable,
-    SettingsTable,
-    addresses_of,
-    blocks_of,
-    fixed_entry,
-    is_aligned,
-    kernels_of,
-    settings_row,
-)
 from polarmesh.ortho.backends.triton_path import on_device
-
-_NOT_SENT = -8
 
 
 class _Kind(NamedTuple):
@@ -52,30 +40,28 @@ class FusedPasses:
     def __init__(self, rounds: Sequence[Sequence[Piece]], rows: int, device: torch.device) -> None:
         self._rounds, self._rows, self._device = rounds, rows, device
         self._kinds: dict[int, tuple[_Kind, int]] = {}
-        self._settings = SettingsTable(0, device)
-        self._entries: EntryTable | None = None
+        self._settings = tables.SettingsTable(0, device)
+        self._entries: tables.EntryTable | None = None
         self._groups: list[list[_Group]] = []
 
     def load(
         self, works: Sequence[Work | None], settings: Sequence[Settings], scaling: LossScaling
     ) -> None:
         """Point the tables at this step's tensors."""
-        addresses = [addresses_of(work) if work else ABSENT for work in works]
-        kinds = self._kinds | {
-            member: (
-                _Kind(
-                    work.gradient.dtype, work.weights.dtype, is_aligned(own), kernels_of(work.rule)
-                ),
-                settings_row(work),
-            )
-            for member, (work, own) in enumerate(zip(works, addresses, strict=True))
-            if work
-        }
+        addresses = [tables.addresses_of(work) if work else tables.ABSENT for work in works]
+        kinds = dict(self._kinds)
+        for member, (work, own) in enumerate(zip(works, addresses, strict=True)):
+            if work:
+                traits = work.gradient.dtype, work.weights.dtype, tables.is_aligned(own)
+                kinds[member] = (
+                    _Kind(*traits, tables.kernels_of(work.rule)),
+                    tables.settings_row(work),
+                )
         if kinds != self._kinds or self._entries is None:
             self._kinds = kinds
             self._entries = self._build()
         if len(self._settings.tensor) != 2 * len(settings):
-            self._settings = SettingsTable(len(settings), self._device)
+            self._settings = tables.SettingsTable(len(settings), self._device)
         self._entries.send(addresses)
         self._settings.send(settings, scaling)
 
@@ -93,9 +79,9 @@ class FusedPasses:
                     values, "sum", lengths=group.lengths, unsafe=True, initial=0.0
                 )
 
-    def pack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
+    def pack(self, decisions: Tensor, first: int, number: int, buffer: Tensor) -> None:
         arguments = {"settings": self._settings.tensor, "decisions": decisions, "buffer": buffer}
-        for group in self._groups[number]:
+        for group in self._groups[first + number]:
             self._call(
                 shards.pack,
                 group,
@@ -103,9 +89,9 @@ class FusedPasses:
                 arguments | {"rule": group.kind.rule.direction},
             )
 
-    def unpack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
+    def unpack(self, decisions: Tensor, first: int, number: int, buffer: Tensor) -> None:
         arguments = {"decisions": decisions, "buffer": buffer}
-        for group in self._groups[number]:
+        for group in self._groups[first + number]:
             self._call(shards.unpack, group, group.kind.dtype, arguments)
 
     def _call(self, kernel: Any, group: _Group, dtype: torch.dtype, own: dict[str, Any]) -> None:
@@ -114,7 +100,7 @@ class FusedPasses:
         with on_device(self._device):
             KernelCall(kernel, len(group.blocks), arguments | kind | own)()
 
-    def _build(self) -> EntryTable:
+    def _build(self) -> tables.EntryTable:
         unseen = _Kind(torch.float32, torch.float32, True, muon), 0
         sorted_pieces: dict[tuple[int, _Kind], list[Piece]] = defaultdict(list)
         entries: dict[tuple[int, _Kind], list[Any]] = defaultdict(list)
@@ -127,25 +113,29 @@ class FusedPasses:
                 # Whole rows are one run, which only its start and length can misalign.
                 cols, stride = (rows * cols,) * 2 if cols == stride else (cols, stride)
                 kind = kind._replace(aligned=kind.aligned and (offset | stride | cols) % 8 == 0)
-                entry = fixed_entry(offset, stride, kind.gradient_dtype, kind.dtype, group)
-                entry[table.ELEMENTS.value] = rows * piece.shape[1]
+                entry = tables.fixed_entry(*kind[:2], group, rows * piece.shape[1], offset, stride)
                 entry[table.COLS.value], entry[table.MATRIX.value] = cols, piece.row
-                entry[table.SENT.value] = _NOT_SENT if piece.sent is None else piece.sent
+                entry[table.SENT.value] = -8 if piece.sent is None else piece.sent
                 entry[table.RECEIVED.value] = piece.received
                 sorted_pieces[number, kind].append(piece)
                 entries[number, kind].append(entry)
 
         members = [piece.member for pieces in sorted_pieces.values() for piece in pieces]
-        built = EntryTable([e for own in entries.values() for e in own], members, self._device)
-        tables = built.tensor.split_with_sizes([len(own) for own in entries.values()])
+        built = tables.EntryTable(
+            [e for own in entries.values() for e in own], members, self._device
+        )
+        parts = built.tensor.split_with_sizes([len(own) for own in entries.values()])
         self._groups = [[] for _ in self._rounds]
         for ((number, kind), pieces), rows_of_table in zip(
-            sorted_pieces.items(), tables, strict=True
+            sorted_pieces.items(), parts, strict=True
         ):
             sizes = [piece.shape[0] * piece.shape[1] for piece in pieces]
             lengths = [0] * self._rows
             for piece, size in zip(pieces, sizes, strict=True):
                 lengths[piece.row] += -(-size // BLOCK)
-            on_gpu = blocks_of(sizes, self._device), torch.tensor(lengths, device=self._device)
+            on_gpu = (
+                tables.blocks_of(sizes, self._device),
+                torch.tensor(lengths, device=self._device),
+            )
             self._groups[number].append(_Group(kind, rows_of_table, *on_gpu))
         return built

@@ -13,7 +13,7 @@ from torch import Tensor
 from polarmesh.comm import Communicator
 from polarmesh.optim.cut import shape_factor
 from polarmesh.optim.distributed.sharing import Shared
-from polarmesh.optim.groups import Settings
+from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state.tensors import LossScaling
 from polarmesh.ortho.schedules.program import STORED_NORM
 
@@ -108,8 +108,6 @@ class Reduction:
 
 
 def _factors(one: Shared, settings: Settings) -> list[float]:
-    if one.cut is None:
-        return [1.0]
-    order = -1 if one.cut.transposed else 1
+    order = -1 if one.cut and one.cut.transposed else 1
     shapes = (task.distribution.shape[::order] for task in one.tasks)
-    return [shape_factor(settings.adjust_lr_fn, *shape) for shape in shapes]
+    return [shape_factor(settings.adjust_lr_fn, *shape) for shape in shapes] or [1.0]

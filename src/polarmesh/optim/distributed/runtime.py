@@ -1,6 +1,5 @@
 """Takes steps for one set of shared parameters, by its plan."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -9,10 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from polarmesh._compat import foreach_norm
 from polarmesh.optim.distributed.reduction import Reduction
 from polarmesh.optim.distributed.sharing import Mesh, Sharing
-from polarmesh.optim.distributed.torch_passes import Piece, TorchPasses, largest_entries
-from polarmesh.optim.groups import Settings
+from polarmesh.optim.distributed.torch_passes import Piece, TorchPasses
+from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state.tensors import LossScaling, Work
 from polarmesh.ortho.sharded.compute import compute_batches
 from polarmesh.ortho.sharded.exchange import Exchange
@@ -99,33 +99,25 @@ class Runtime:
         self._silence(decisions, works)
         decisions = decisions if self._fused is None else decisions.float()
         for mesh, exchange, first in self._exchanges:
-            exchange(
-                mesh.comms,
-                self._device,
-                partial(_visit, partial(passes.pack, decisions), first),
-                compute_batches,
-                partial(_visit, partial(passes.unpack, decisions), first),
-            )
+            pack, unpack = (partial(f, decisions, first) for f in (passes.pack, passes.unpack))
+            exchange(mesh.comms, self._device, pack, compute_batches, unpack)
         return scaling
 
     def _measure_elementwise(self, works: Sequence[Work | None], sums: Tensor) -> None:
         present = {m: work for m, work in enumerate(works) if work and not work.cut}
         if present:
             rows = torch.tensor([self.reduction.first_rows[member] for member in present])
-            sums[rows.to(self._device, non_blocking=True), 0] = largest_entries([*present.values()])
+            largest = foreach_norm([work.gradient for work in present.values()], math.inf)
+            sums[rows.to(self._device, non_blocking=True), 0] = torch.stack(largest).double()
 
     def _silence(self, decisions: Tensor, works: Sequence[Work | None]) -> None:
         """Keep the kernels away from the matrices that have no tensors here this step."""
-        rows = range(self.reduction.rows)
-        idle = [rows[self._rows_of(member)] for member, work in enumerate(works) if not work]
-        if idle:
-            listed = torch.tensor(list(itertools.chain(*idle)))
-            decisions[:, 0].index_fill_(0, listed.to(self._device, non_blocking=True), 0.0)
+        rows, absent = range(self.reduction.rows), (m for m, work in enumerate(works) if not work)
+        if idle := [row for member in absent for row in rows[self._rows_of(member)]]:
+            decisions[:, 0].index_fill_(
+                0, torch.tensor(idle).to(self._device, non_blocking=True), 0
+            )
 
     def _rows_of(self, member: int) -> slice:
         first = self.reduction.first_rows[member]
         return slice(first, first + self._shared[member].rows)
-
-
-def _visit(visit: partial[None], first: int, number: int, buffer: Tensor) -> None:
-    visit(first + number, buffer)

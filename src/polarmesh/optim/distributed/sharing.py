@@ -15,9 +15,8 @@ from polarmesh.comm.agreement import fingerprint
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.distributed.geometry import Geometry, geometry_of
 from polarmesh.optim.dtensors import Sharding, box_of, is_dtensor, local, sharding_of
-from polarmesh.optim.groups import Settings
-from polarmesh.optim.rules.base import Rule
-from polarmesh.optim.state.tensors import Member
+from polarmesh.optim.rules.base import Rule, Settings
+from polarmesh.optim.state.tensors import Member, Options
 from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.method import method_for
@@ -26,14 +25,6 @@ from polarmesh.ortho.sharded.plan import BudgetTooSmall, MeshPlan, plan_mesh
 
 # So long that a borrowed group's own timeout is the one that counts.
 _NO_TIMEOUT = 1e6
-
-
-class Options(NamedTuple):
-    """The optimizer's, as opposed to a group's."""
-
-    backend: str
-    comm: Communicator | None
-    buffer_mib: float | None
 
 
 @dataclass(frozen=True, eq=False)

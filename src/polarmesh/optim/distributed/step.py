@@ -10,18 +10,11 @@ from polarmesh._compat import foreach_add_
 from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim.distributed.consistency import Presence, check_ranks
 from polarmesh.optim.distributed.runtime import Runtime
-from polarmesh.optim.distributed.sharing import (
-    Options,
-    Shared,
-    Sharing,
-    is_channels_last,
-    signature,
-)
+from polarmesh.optim.distributed.sharing import Shared, Sharing, is_channels_last, signature
 from polarmesh.optim.dtensors import is_dtensor, local
-from polarmesh.optim.groups import Settings
-from polarmesh.optim.rules.base import State
+from polarmesh.optim.rules.base import Settings, State
 from polarmesh.optim.state import tensors
-from polarmesh.optim.state.tensors import PATIENCE, LossScaling, Member, Work
+from polarmesh.optim.state.tensors import PATIENCE, LossScaling, Member, Options, Request, Work
 from polarmesh.ortho.api import KERNEL_DTYPES
 
 _PRIVATE = Presence(False, False, False, False, False)
@@ -37,14 +30,10 @@ class SharedStep:
         self._steps = 0
 
     def __call__(
-        self,
-        members: Sequence[Member],
-        states: Mapping[Tensor, State],
-        settings: Sequence[Settings],
-        scaling: LossScaling,
-        options: Options,
+        self, members: Sequence[Member], request: Request
     ) -> tuple[list[Work], LossScaling]:
         """Step the shared matrices. Returns what is left for this rank to step on its own."""
+        _, states, settings, scaling, options = request
         sharing = self._sharing_for(members, settings, options)
         pairs = list(zip(members, sharing.shared, strict=True))
         self._steps += 1

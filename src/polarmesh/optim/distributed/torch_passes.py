@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from polarmesh._compat import foreach_norm
 from polarmesh.optim import stages
-from polarmesh.optim.groups import Settings
-from polarmesh.optim.rules.base import Context, State
+from polarmesh.optim.rules.base import Context, Settings, State
 from polarmesh.optim.state.tensors import LossScaling, Work, wide_dtype
 
 
@@ -61,9 +58,9 @@ class TorchPasses:
                     sums[piece.row, 0] += direction.double().square().sum()
                     sums[piece.row, 1] += gradient.any()
 
-    def pack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
+    def pack(self, decisions: Tensor, first: int, number: int, buffer: Tensor) -> None:
         buffer.zero_()
-        for piece in self._rounds[number]:
+        for piece in self._rounds[first + number]:
             if work := self._works[piece.member]:
                 live, _, _, root = decisions[piece.row].to(wide_dtype(work.weights))
                 with stages.updating(_state(piece, work), live != 0) as state:
@@ -72,8 +69,8 @@ class TorchPasses:
                     scaled = (direction * root).mul_(root).where(live != 0, 0.0)
                     piece.inside(buffer, piece.sent).copy_(scaled)
 
-    def unpack(self, decisions: Tensor, number: int, buffer: Tensor) -> None:
-        for piece in self._rounds[number]:
+    def unpack(self, decisions: Tensor, first: int, number: int, buffer: Tensor) -> None:
+        for piece in self._rounds[first + number]:
             if work := self._works[piece.member]:
                 wide, residual = wide_dtype(work.weights), work.residual
                 live, decay, _, _ = decisions[piece.row].to(wide)
@@ -94,9 +91,3 @@ class TorchPasses:
 
 def _state(piece: Piece, work: Work) -> State:
     return {key: piece.of(work.state[key]) for key in work.rule.state}
-
-
-def largest_entries(works: Sequence[Work]) -> Tensor:
-    """Of each gradient, in float64; not finite if any entry is not."""
-    norms = foreach_norm([work.gradient for work in works], float("inf"))
-    return torch.stack(norms).double()

@@ -6,6 +6,7 @@ tensors cost one small asynchronous copy and no new capture.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,7 @@ from polarmesh.kernels.runtime.table import Access, Entries
 from polarmesh.kernels.update.calls import elementwise_calls
 from polarmesh.optim import tables
 from polarmesh.optim.cut import Cut, shape_factor
-from polarmesh.optim.groups import Settings
-from polarmesh.optim.rules.base import Rule
+from polarmesh.optim.rules.base import Rule, Settings
 from polarmesh.optim.state.tensors import PATIENCE, LossScaling, Work
 from polarmesh.ortho import Schedule
 from polarmesh.ortho.backends import triton_path
@@ -57,9 +57,7 @@ class _Piece(NamedTuple):
     """One entry of the table: a matrix, or a whole tensor under an elementwise rule."""
 
     member: int
-    offset: int = 0
-    stride: int = 0
-    shape_factor: float = 1.0
+    entry: NDArray[np.int64]
 
 
 class _Kind(NamedTuple):
@@ -162,7 +160,7 @@ class _StepGraph:
             for kind, piece in _pieces(index, member):
                 kinds[kind].append(piece)
         pieces = [piece for of_kind in kinds.values() for piece in of_kind]
-        fixed = [_fixed_entry(piece, members[piece.member]) for piece in pieces]
+        fixed = [piece.entry for piece in pieces]
         self.entries = tables.EntryTable(fixed, [piece.member for piece in pieces], device)
         self.settings = tables.SettingsTable(groups, device)
         self.workspace = workspace
@@ -209,10 +207,11 @@ class _StepGraph:
 
 def _pieces(index: int, member: _Member) -> Iterator[tuple[_Kind, _Piece]]:
     dtypes, rule = (member.gradient_dtype, member.dtype), tables.kernels_of(member.rule)
+    entry = partial(tables.fixed_entry, *dtypes, member.settings_row, member.shape.numel())
     if member.cut is None:
         yield (
             _Kind(None, rule, (), *dtypes, member.aligned and member.shape.numel() % 8 == 0),
-            _Piece(index),
+            _Piece(index, entry(0, 0)),
         )
         return
     for part in member.cut.matrices(
@@ -226,12 +225,7 @@ def _pieces(index: int, member: _Member) -> Iterator[tuple[_Kind, _Piece]]:
         for matrix in range(len(stored)):
             offset = int(stored.storage_offset()) + matrix * stored.stride(0)
             aligned = member.aligned and (offset | stride | shape[1]) % 8 == 0
-            yield _Kind(plan, rule, shape, *dtypes, aligned), _Piece(index, offset, stride, factor)
-
-
-def _fixed_entry(piece: _Piece, member: _Member) -> NDArray[np.int64]:
-    dtypes = member.gradient_dtype, member.dtype
-    entry = tables.fixed_entry(piece.offset, piece.stride, *dtypes, member.settings_row)
-    entry[table.ELEMENTS.value] = member.shape.numel()
-    entry[table.SHAPE_FACTOR.value] = np.float64(piece.shape_factor).view(np.int64)
-    return entry
+            yield (
+                _Kind(plan, rule, shape, *dtypes, aligned),
+                _Piece(index, entry(offset, stride, factor)),
+            )

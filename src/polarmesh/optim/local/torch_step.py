@@ -16,8 +16,7 @@ from torch import Tensor
 from polarmesh._compat import has_own_memory
 from polarmesh.optim import stages
 from polarmesh.optim.cut import shape_factor
-from polarmesh.optim.groups import Settings
-from polarmesh.optim.rules.base import Context, Rule, State
+from polarmesh.optim.rules.base import Context, Rule, Settings, State
 from polarmesh.optim.state.tensors import LossScaling, Work, wide_dtype
 from polarmesh.ortho.api import orthogonalize_with_floor
 from polarmesh.ortho.backends.arena import Arena

@@ -1,15 +1,11 @@
 """AdamW."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Rule, State, StateSpec
-
-if TYPE_CHECKING:
-    from polarmesh.optim.groups import Settings
+from polarmesh.optim.rules.base import Context, Rule, Settings, State, StateSpec
 
 
 class AdamW(Rule):
@@ -35,7 +31,7 @@ class AdamW(Rule):
         count = state["step"].to(update.dtype)
         return update.mul_(context.lr / _bias(context.options.adamw_betas[0], count))
 
-    def kernel_numbers(self, options: "Settings") -> tuple[float, ...]:
+    def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
         return *options.adamw_betas, options.adamw_eps
 
 

@@ -2,14 +2,29 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from polarmesh.optim.groups import Settings
+from polarmesh.ortho.api import orthogonalize
+from polarmesh.ortho.schedule import Schedule
 
 State = dict[str, Tensor]
+
+
+class Settings(NamedTuple):
+    """One group's values for one step. Schedulers change them between steps."""
+
+    lr: float | Tensor
+    weight_decay: float
+    momentum: float
+    nesterov: bool
+    eps: float
+    adamw_betas: tuple[float, float]
+    adamw_eps: float
+    schedule: Schedule
+    adjust_lr_fn: str | None
+    rules: tuple["Rule | None", "Rule"]
 
 
 @dataclass(frozen=True)
@@ -23,11 +38,11 @@ class StateSpec:
 class Context:
     """What a stage is told about this step."""
 
-    options: "Settings"
+    options: Settings
     lr: float | Tensor
     factor: float = 1.0
     """The `adjust_lr_fn` of the whole matrix's shape."""
-    orthogonalize: Callable[[Tensor], Tensor] | None = None
+    orthogonalize: Callable[[Tensor], Tensor] = orthogonalize
     """For `transform`: Newton-Schulz, with the group's schedule."""
 
 
@@ -56,13 +71,12 @@ class Rule:
 
     def transform(self, direction: Tensor, state: State, context: Context) -> Tensor:
         """On a (count, outputs, inputs) batch of whole matrices: the update."""
-        assert context.orthogonalize is not None
         return context.orthogonalize(direction)
 
     def apply(self, update: Tensor, state: State, context: Context) -> Tensor:
         """Elementwise, on any part of the update: what to subtract from the weights."""
         return update.mul_(context.lr * context.factor)
 
-    def kernel_numbers(self, options: "Settings") -> tuple[float, ...]:
+    def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
         """What the Triton form needs of the group's options."""
         return ()

@@ -1,14 +1,9 @@
 """Muon."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Rule, State, StateSpec
-
-if TYPE_CHECKING:
-    from polarmesh.optim.groups import Settings
+from polarmesh.optim.rules.base import Context, Rule, Settings, State, StateSpec
 
 
 class Muon(Rule):
@@ -34,5 +29,5 @@ class Muon(Rule):
         share = context.options.momentum ** (2 if context.options.nesterov else 1)
         return torch.lerp(gradient, state["momentum_buffer"], share, out=out)
 
-    def kernel_numbers(self, options: "Settings") -> tuple[float, ...]:
+    def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
         return options.momentum, options.momentum if options.nesterov else 1.0

@@ -8,16 +8,9 @@ from torch import Tensor
 
 from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local, wrapped
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state.tensors import Member, keys_of, ready, wide_dtype
+from polarmesh.optim.state.tensors import Member, keys_of, wide_dtype
 
 _OPTIONAL = ("residual", "skipped")
-
-
-def blank(member: Member) -> State:
-    """Zeros, which step as no state does."""
-    state: State = {}
-    ready(member, state)
-    return state
 
 
 def gathered(value: Any) -> Any:

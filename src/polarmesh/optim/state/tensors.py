@@ -1,16 +1,17 @@
 """What the optimizer keeps for each parameter, and the tensors that one step works on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim.cut import Cut, recorded_cuts
 from polarmesh.optim.dtensors import is_dtensor, local, wrapped
 from polarmesh.optim.groups import Group, rules_of
-from polarmesh.optim.rules.base import Rule, State
+from polarmesh.optim.rules.base import Rule, Settings, State
 
 FORMAT_VERSION = 1
 PATIENCE = 100
@@ -57,6 +58,24 @@ class LossScaling(NamedTuple):
 
     scale: Tensor | None
     overflowed: Tensor | None
+
+
+class Options(NamedTuple):
+    """The optimizer's, as opposed to a group's."""
+
+    backend: str
+    comm: Communicator | None
+    buffer_mib: float | None
+
+
+class Request(NamedTuple):
+    """All that one step is given."""
+
+    groups: Sequence[Group]
+    states: Mapping[Tensor, State]
+    settings: Sequence[Settings]
+    scaling: LossScaling
+    options: Options
 
 
 def members_of(groups: Sequence[Group]) -> list[Member]:

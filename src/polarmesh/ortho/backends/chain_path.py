@@ -1,13 +1,14 @@
 """Hands a batch's whole program to the chain, where that kernel can run it."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Mapping, Sequence
 
-from polarmesh.kernels.chain import sizes
+from polarmesh.kernels.chain import commands, sizes
 from polarmesh.kernels.gemm.tiling import Gpu, gpu_of
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.table import Entries
 from polarmesh.ortho.backends.workspace import Layout, Regions
-from polarmesh.ortho.schedules.program import Program
+from polarmesh.ortho.schedules.program import Product, Program
 
 
 def takes(program: Program, shape: Sequence[int], count: int, gpu: Gpu) -> bool:
@@ -23,25 +24,42 @@ def takes(program: Program, shape: Sequence[int], count: int, gpu: Gpu) -> bool:
 
 def launches(layout: Layout, entries: Entries, regions: Regions, guessed: bool) -> list[KernelCall]:
     # Imported late: on a Triton that the chain does not know, the import itself may fail.
-    from polarmesh.kernels.chain.calls import Product, Result, chain_calls
+    from polarmesh.kernels.chain.calls import chain_calls
 
-    slots = layout.slots
-    products = [
-        Product(
-            product.kind,
-            slots[product.left],
-            slots[product.right],
-            tuple(slots[number] for number in product.addends),
-            tuple(
-                Result(slots.get(output.target), output.scale, output.weights, output.identity)
-                for output in product.outputs
-            ),
-            (product.left, product.right).count(0),
-        )
-        for product in layout.plan.program
-    ]
+    kinds = [product.kind for product in layout.plan.program]
+    program = tuple(
+        _command(product, layout.slots, kinds[:index].count("apply"))
+        for index, product in enumerate(layout.plan.program)
+    )
     grid = sizes.grid_for(gpu_of(regions.x.device), len(entries.rows), layout.side)
     memory = regions.x, regions.squares, regions.chain_tables
     return chain_calls(
-        products, entries, memory, regions.norms, grid, tall=layout.tall, guessed=guessed
+        program, entries, memory, regions.norms, grid, tall=layout.tall, guessed=guessed
     )
+
+
+def _command(product: Product, slots: Mapping[int, int], applies_before: int) -> tuple[int, ...]:
+    """A result without a slot goes to the epilogue."""
+    words, none = [0] * commands.STEPS.value, int(commands.NONE)
+
+    def put(field: int, *values: int) -> None:
+        words[int(field) : int(field) + len(values)] = values
+
+    out, *twins = product.outputs
+    put(commands.KIND, int(getattr(commands, product.kind.upper())))
+    put(commands.LEFT, slots[product.left], slots[product.right], slots.get(out.target, none))
+    put(commands.TWIN, slots[twins[0].target] if twins else none)
+    put(commands.ADDENDS, 0 if twins else len(product.addends))
+    put(commands.ADDEND, *(slots[number] for number in product.addends))
+    put(commands.APPLIES_BEFORE, applies_before)
+    put(commands.INPUTS, (product.left, product.right).count(0))
+    put(commands.IDENTITY, _bits(out.identity))
+    fields = (commands.SCALE, commands.WEIGHT), (commands.TWIN_SCALE, commands.TWIN_WEIGHT)
+    for output, (scale, weights) in zip(product.outputs, fields, strict=False):
+        put(scale, _bits(output.scale * (1 if output.target in slots else commands.LIFT.value)))
+        put(weights, *(_bits(weight / output.scale) for weight in output.weights))
+    return tuple(words)
+
+
+def _bits(value: float) -> int:
+    return int(struct.unpack("i", struct.pack("f", value))[0])

@@ -45,15 +45,13 @@ class Layout:
         self._x = tuple(-(-side // multiple) * multiple for side in shape)
         self.side = side = self._x[tall]
         self._square = (sizes.squares_of(side), sizes.SIDE, sizes.SIDE) if chained else (side, side)
-        self._norms = aligned_elements(norms_bytes(shape, self._x))
-        self._chain_tables = aligned_elements(sizes.TABLE_BYTES) if chained else 0
         # The last product writes to the user's tensors, and needs no slot.
         self._x_slots, self._square_slots = slots_of(plan.program, len(plan.program) - 1)
         self.slots = self._x_slots | self._square_slots
         """For each matrix of the program, which slot of its kind it has."""
         self._sizes = [
-            self._norms,
-            self._chain_tables,
+            aligned_elements(norms_bytes(shape, self._x)),
+            aligned_elements(sizes.TABLE_BYTES) if chained else 0,
             (1 + max(self._x_slots.values())) * math.prod(self._x),
             (1 + max(self._square_slots.values())) * math.prod(self._square),
         ]
@@ -117,8 +115,12 @@ def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Branch]:
         return batch.size * kinds[batch.kind][0].plan.cost
 
     has_chain = any(layout.chained for layout, _ in kinds)
-    with_chain = [b for b in cut(False) if has_chain and 2 * elements(b) > _BESIDE_CHAIN_BYTES]
-    dealt = [batch for batch in cut(False) if batch not in with_chain]
+    with_chain: list[Batch] = []
+    dealt: list[Batch] = []
+    for batch in cut(False):
+        (with_chain if has_chain and 2 * elements(batch) > _BESIDE_CHAIN_BYTES else dealt).append(
+            batch
+        )
     largest = max((2 * kinds[batch.kind][0].elements for batch in dealt), default=1)
     loads = [0.0] * min(_BRANCHES, len(dealt), max(1, _MOST_BYTES // largest))
     shares: list[list[Batch]] = [[] for _ in loads]

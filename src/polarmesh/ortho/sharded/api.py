@@ -15,11 +15,10 @@ from polarmesh.errors import CommunicationError
 from polarmesh.ortho.api import check_matrices, orthogonalize
 from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
 from polarmesh.ortho.schedules.program import STORED_NORM
-from polarmesh.ortho.sharded.compute import compute_batches
+from polarmesh.ortho.sharded.compute import compute_batches, normalised_shards
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution
 from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import Method, method_for
-from polarmesh.ortho.sharded.norms import normalised_shards
 from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.plan import plan_mesh
 

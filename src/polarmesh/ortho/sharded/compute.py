@@ -1,4 +1,4 @@
-"""Orthogonalises a rank's normalised matrices: whole ones, or its strips of shared ones.
+"""Normalises and orthogonalises a rank's matrices: whole ones, or its strips of shared ones.
 
 The Gram matrix of X = [X1 X2 ...] is the sum of its strips' Gram matrices. Every other product of
 a pass is on n x n matrices or on one strip, so a pass needs a single all-reduce.
@@ -18,6 +18,24 @@ from polarmesh.ortho.sharded.route import OwnedBatch, Route
 
 # Strips are taken in batches whose Gram matrices have about this many elements.
 _GRAM_ELEMENTS = 2**25
+
+
+def normalised_shards(batch: Tensor, comm: Communicator, norm: float = 1.0) -> Tensor:
+    """This rank's part of a batch, in fp32 or wider, with each whole matrix scaled to `norm`.
+
+    Zeros stay zeros, and an inf or a NaN on any rank gives NaNs on all.
+    """
+    if batch.numel():
+        scaled, largest, size = torch_path.scaled_by_largest(batch)
+    else:
+        scaled = batch.to(torch.promote_types(batch.dtype, torch.float32), copy=True)
+        largest = size = scaled.new_zeros(len(batch), 1, 1)
+    # Each norm stays a product of two numbers, since it may be too large for one.
+    largests, sizes = comm.all_gather(torch.stack([largest, size])[None]).unbind(1)
+    top = largests.amax(0)
+    top = top.masked_fill(top == 0, 1.0)
+    total = torch.linalg.vector_norm(largests / top * sizes, dim=0).clamp(min=1.0)
+    return scaled.mul_(largest / top * (norm / total))
 
 
 def compute_batches(

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator, Probe
 from polarmesh.ortho.schedule import ScheduleLike
+from polarmesh.ortho.sharded.compute import normalised_shards
 from polarmesh.ortho.sharded.cusolvermp.context import NAME, context_of
 from polarmesh.ortho.sharded.cusolvermp.layout import Layout
 from polarmesh.ortho.sharded.cusolvermp.steps import triples_for
-from polarmesh.ortho.sharded.norms import normalised_shards
 
 _EXPONENT_BITS = 0x7F800000
 _TINY = torch.finfo(torch.float32).tiny
