@@ -28,8 +28,8 @@ RETURNED = {
 PRINTED = {
     "polarmesh train": "train.run:Summary",
     "polarmesh report": "monitor.summary:Summary",
-    "polarmesh bench ortho": "bench.muon.run:Report",
-    "polarmesh bench step": "bench.muon.run:Report",
+    "polarmesh bench ortho": "bench.muon.report:Report",
+    "polarmesh bench step": "bench.muon.report:Report",
     "polarmesh bench comm": "bench.comm:Report",
     "polarmesh bench ddp": "bench.ddp:Report",
     "polarmesh bench sampler": "bench.sampler:Report",

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import multirank
@@ -6,6 +7,7 @@ import torch
 
 from polarmesh.bench.muon import run, shapes
 from polarmesh.bench.muon.contenders import contenders
+from polarmesh.bench.muon.optimizers import Choice
 
 # torch.optim.Muon computes in bf16, in which a CPU without it takes a minute over the real set.
 WITH_A_SMALLER_SET = """
@@ -61,7 +63,7 @@ def test_bad_input_is_one_message(arguments, message):
 
 def test_a_broken_peer_is_reported_and_the_rest_are_timed(monkeypatch):
     ours, peer = contenders(torch.device("cpu"), "auto")
-    broken = type(peer)("broken", peer.schedule, peer.flops, lambda: 1 / 0, peer.optimizer)
+    broken = dataclasses.replace(peer, name="broken", function=lambda: 1 / 0)
     monkeypatch.setattr(run, "contenders", lambda *_: [ours, broken, peer])
     rows = run.bench_ortho(["8x8"], "cpu", "auto", 1).rows
     assert [(row.name, row.failure) for row in rows if row.milliseconds is None] == [
@@ -76,5 +78,17 @@ def test_a_case_too_large_for_memory_is_a_row():
 
 
 def test_the_model_sets_have_their_models_sizes():
-    sizes = {name: sum(n * r * c for n, r, c in shapes.MODELS[name]) for name in shapes.GPU_MODELS}
-    assert sizes == {"gpt2": 84_934_656, "llama-1b": 973_078_528}
+    sizes = {"gpt2": 84_934_656, "llama-1b": 973_078_528, "llama-8b": 6_979_321_856}
+    assert {name: sum(n * r * c for n, r, c in shapes.MODELS[name]) for name in sizes} == sizes
+    assert len(shapes.parameter_shapes("small-experts")) == 2048
+
+
+def test_contenders_that_share_weights_each_get_their_own_first_update(monkeypatch):
+    monkeypatch.setitem(shapes.MODELS, "experts", ((4, 16, 48),))
+    monkeypatch.setitem(shapes.STACKS, "experts", 2)
+    choice = Choice(["schedule=accurate,nesterov=false"], skip=["dion*"])
+    ours, peer, variant, adamw = run.bench_step(["experts"], "cpu", "auto", 1, choice=choice).rows
+    assert variant.name == "polarmesh:schedule=accurate,nesterov=false"
+    assert variant.polar_error < 0.01 < ours.polar_error < peer.polar_error < 0.3
+    assert (adamw.name, adamw.polar_error) == ("adamw", None)
+    assert 0 < adamw.host_milliseconds <= adamw.milliseconds

@@ -1,14 +1,17 @@
 """polarmesh and its peers behind one interface, each with its own defaults and fastest path."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from polarmesh.bench._compat import torch_newton_schulz
+from polarmesh.bench.muon.job import LR, WEIGHT_DECAY, Job
 from polarmesh.optim import Muon
 from polarmesh.ortho import orthogonalize
 from polarmesh.ortho.api import triton_plan
@@ -18,19 +21,30 @@ from polarmesh.ortho.schedule import PUBLISHED, ScheduleLike, as_schedule
 from polarmesh.ortho.schedules.cost import flops
 from polarmesh.ortho.schedules.polynomial import shrink
 
-LR, WEIGHT_DECAY = 1e-3, 0.1
+Factory = Callable[[Job], Optimizer]
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    schedule: Callable[[int, int], ScheduleLike]
+    optimizer: Factory
+    schedule: Callable[[int, int], ScheduleLike] | None = None
     """Its polynomials for a short x long matrix, to repeat in float64."""
-    flops: Callable[[int, int], float]
+    flops: Callable[[int, int], float] | None = None
     """For a short x long matrix, with a mirrored product at half price."""
-    function: Callable[[], Callable[[Tensor], Tensor | list[Tensor]]]
-    optimizer: Callable[[list[Tensor]], Optimizer]
+    function: Callable[[], Callable[[Tensor], Tensor | list[Tensor]]] | None = None
     takes_stacks: bool = True
+    rule: str = "muon"
+
+
+def polarmesh_muon(job: Job, **keywords: Any) -> Muon:
+    options: dict[str, Any] = {"lr": LR, "weight_decay": WEIGHT_DECAY, "comm": job.communicator()}
+    options["adjust_lr_fn"] = "match_rms_adamw"
+    return Muon(job.params, **options | keywords)
+
+
+def fits_gns_kernels(params: Sequence[Tensor]) -> bool:
+    return all(side % 8 == 0 for param in params for side in param.shape[-2:])
 
 
 def contenders(device: torch.device, backend: str) -> list[Contender]:
@@ -53,12 +67,10 @@ def _polarmesh(device: torch.device, backend: str) -> Contender:
 
     return Contender(
         "polarmesh",
+        partial(polarmesh_muon, backend=backend),
         lambda n, m: [step for steps in planned(n, m)[0].passes for step in steps],
         count_flops,
         lambda: lambda x: orthogonalize(x, backend=backend),
-        lambda params: Muon(
-            params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw", backend=backend
-        ),
     )
 
 
@@ -66,10 +78,10 @@ def _torch() -> Contender:
     a, b, c = PUBLISHED["jordan"][0]
     return Contender(
         "torch.optim.Muon",
+        lambda job: torch.optim.Muon(job.params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
         lambda n, m: "jordan",
         lambda n, m: 20 * m * n**2 + 10 * n**3,
         lambda: lambda x: [torch_newton_schulz(matrix, (a, b, c), 5, 1e-7) for matrix in x],
-        lambda params: torch.optim.Muon(params, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
         takes_stacks=False,
     )
 
@@ -84,12 +96,11 @@ def _gram_newton_schulz() -> Contender:
         iterate: Callable[[Tensor], Tensor] = GramNewtonSchulz(ns_use_kernels=has_kernels)
         return iterate
 
-    def optimizer(params: list[Tensor]) -> Optimizer:
+    def optimizer(job: Job) -> Optimizer:
         import gram_newton_schulz
 
         torch.compiler.reset()
-        # Its kernels refuse other sizes.
-        fits = all(side % 8 == 0 for param in params for side in param.shape[-2:])
+        params, fits = job.params, fits_gns_kernels(job.params)
         built: Optimizer = gram_newton_schulz.Muon(
             params, LR, WEIGHT_DECAY, ns_use_kernels=fits, gram_newton_schulz_restart_iterations=[2]
         )
@@ -100,4 +111,4 @@ def _gram_newton_schulz() -> Contender:
         return 6 * m * n**2 + 14 * n**3 if n >= 256 else 8 * m * n**2 + 28 * n**3
 
     schedule = [shrink(step, 1.05) for step in PUBLISHED["polar_express"]]
-    return Contender("gram-newton-schulz", lambda n, m: schedule, count_flops, function, optimizer)
+    return Contender("gram-newton-schulz", optimizer, lambda n, m: schedule, count_flops, function)

@@ -13,7 +13,7 @@ from torch import Tensor
 Call = Callable[[], object]
 
 _WARM_UPS = 3
-_SAMPLE_SECONDS = 0.05
+SAMPLE_SECONDS = 0.05
 
 
 def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
@@ -33,26 +33,10 @@ def interleaved(count: int, rounds: int) -> list[int]:
 
 def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int) -> list[float]:
     """Each call's median over interleaved rounds, so that all run at the same clock speeds."""
-    repeats = [max(1, round(_SAMPLE_SECONDS / seconds(call, device))) for call in calls]
+    repeats = [max(1, round(SAMPLE_SECONDS / seconds(call, device))) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
     for index in interleaved(len(calls), rounds):
         samples[index].append(seconds(calls[index], device, repeats[index]))
-    return [statistics.median(own) for own in samples]
-
-
-def median_seconds_from_idle(
-    calls: Sequence[Call], setups: Sequence[Call], device: torch.device, rounds: int
-) -> list[float]:
-    """The same for calls that each follow an untimed setup, so the host's share is not hidden."""
-
-    def once(index: int) -> float:
-        setups[index]()
-        return seconds(calls[index], device)
-
-    repeats = [max(1, round(_SAMPLE_SECONDS / once(index))) for index in range(len(calls))]
-    samples: list[list[float]] = [[] for _ in calls]
-    for index in interleaved(len(calls), rounds):
-        samples[index] += [once(index) for _ in range(repeats[index])]
     return [statistics.median(own) for own in samples]
 
 
