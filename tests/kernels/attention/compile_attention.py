@@ -1,0 +1,60 @@
+"""Compiles QK-clip's kernels for sm_80 and sm_90: `python compile_attention.py [all]`."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from ahead_of_time import compile_call
+
+from polarmesh.kernels.attention import calls, row_scaling
+from polarmesh.kernels.attention.masks import Mask
+
+LENGTH = 512
+
+
+def cases(capability, everything):
+    ranges = torch.zeros(1, LENGTH, dtype=torch.int64)
+    dense = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool)
+    kinds = [(64, torch.bfloat16, Mask(0)) if capability == 90 else (192, torch.float16, Mask(0))]
+    if everything:
+        kinds += [(size, torch.bfloat16, Mask(0)) for size in (8, 64, 72, 96, 128, 192, 256)]
+        kinds += [(size, torch.float32, Mask(0)) for size in (32, 64, 128)]
+        masks = Mask(0, 9, ranges, ranges), Mask(dense=dense), Mask(dense=dense.bfloat16())
+        kinds += [(64, torch.bfloat16, mask) for mask in masks]
+    for size, dtype, mask in kinds:
+        q, k = (torch.zeros(1, LENGTH, n, size, dtype=dtype).transpose(1, 2) for n in (8, 2))
+        tiles = calls.tiles_for(size * dtype.itemsize, capability == 90)
+        for call in calls.max_logit_calls(torch.zeros(8), q, k, 0.1, mask, tiles):
+            yield f"{size} {dtype}", call
+    if everything:  # Triton makes constants of arguments that are 1
+        q = torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16)
+        mask, tiles = Mask(dense=dense[..., :1, :1]), calls.Tiles(64, 64, 64, 4, 2)
+        for call in calls.max_logit_calls(torch.zeros(1), q, q, 1.0, mask, tiles):
+            yield "ones", call
+    weights = torch.zeros(64, 64, dtype=torch.bfloat16)
+    yield "residual", row_scaling.call(weights, torch.ones(64), weights.float())
+    if everything:
+        yield "bias", row_scaling.call(torch.zeros(64, 1), torch.ones(64), None)
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "spilled": int(stack), "shared": kernel.metadata.shared}
+
+
+if __name__ == "__main__":
+    for capability in 80, 90:
+        for case, call in cases(capability, everything="all" in sys.argv):
+            kernel = compile_call(call, capability)
+            uses = [op for op in ("wgmma", "mma.sync", "cp.async") if op in kernel.asm["ptx"]]
+            row = {"capability": capability, "case": case, "name": kernel.name, "uses": uses}
+            print(json.dumps(row | resources(kernel)))
