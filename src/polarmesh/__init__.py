@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from polarmesh.optim import Muon
     from polarmesh.ortho import Schedule, orthogonalize
     from polarmesh.ortho.sharded.api import orthogonalize_sharded
+    from polarmesh.qk_clip import QKClip
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "GradientAverager",
     "Muon",
     "PolarmeshError",
+    "QKClip",
     "Sampler",
     "Schedule",
     "average_gradients",
@@ -46,6 +48,7 @@ _HOMES = {
     "average_gradients": "ddp",
     "Sampler": "monitor.sampling.sampler",
     "Muon": "optim",
+    "QKClip": "qk_clip",
     "Schedule": "ortho",
     "orthogonalize": "ortho",
     "orthogonalize_sharded": "ortho.sharded.api",

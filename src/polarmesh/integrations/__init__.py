@@ -1,0 +1,1 @@
+"""What knows of other libraries. None of them is imported, or changed, until it is used."""

@@ -1,0 +1,108 @@
+"""Turns the heads' largest logits into a factor for each row, and scales this rank's rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from polarmesh._compat import has_own_memory
+from polarmesh.kernels.attention import torch_twin
+from polarmesh.kernels.runtime.probe import probe
+from polarmesh.optim.dtensors import box_of, local
+from polarmesh.qk_clip.layouts import Layout
+
+
+class Target(NamedTuple):
+    name: str
+    parameter: Tensor
+    dim: int
+    layer: int
+    projection: int
+
+
+def targets_of(layers: Sequence[tuple[str, nn.Module, Layout]]) -> list[Target]:
+    """The weights and biases as they are now: sharding a model replaces them."""
+    return [
+        Target(f"{name}.{path}", module.get_parameter(path), dim, layer, index)
+        for layer, (name, module, layout) in enumerate(layers)
+        for index, projection in enumerate(layout.projections)
+        for path, dim in ((projection.weight, projection.dim), (projection.bias, 0))
+        if path is not None
+    ]
+
+
+class Scaling:
+    """Indices that give every layer's factors in a few operations."""
+
+    def __init__(
+        self, layouts: Sequence[Layout], targets: list[Target], device: torch.device
+    ) -> None:
+        self.targets, self.device = targets, device
+        with torch.device("cpu"):
+            counts = torch.tensor([layout.kv_heads for layout in layouts])
+            sizes = torch.tensor([layout.heads // layout.kv_heads for layout in layouts])
+            group_of_head = torch.repeat_interleave(sizes.repeat_interleave(counts))
+        firsts = (counts.cumsum(0) - counts).tolist()
+        entries = []
+        for target in targets:
+            projection = layouts[target.layer].projections[target.projection]
+            shape = target.parameter.shape
+            if len(shape) <= target.dim or shape[target.dim] != len(projection.groups):
+                raise ValueError(
+                    f"{target.name} is now {tuple(shape)}, and had {len(projection.groups)} "
+                    "outputs; make the QKClip after the model has its final shape"
+                )
+            rows = box_of(target.name, target.parameter)[target.dim]
+            entry = (projection.groups + firsts[target.layer]) * 3 + projection.halves
+            entries.append(entry[rows.start : rows.stop])
+        self._rows = [len(entry) for entry in entries]
+        self._entry_of_row, self._group_of_head, self._layer_of_group = (
+            index.to(device, non_blocking=True)
+            for index in (torch.cat(entries), group_of_head, torch.repeat_interleave(counts))
+        )
+
+    def fits(self, targets: list[Target], device: torch.device) -> bool:
+        pairs = zip(self.targets, targets, strict=True)
+        return device == self.device and all(a.parameter is b.parameter for a, b in pairs)
+
+    def apply(
+        self,
+        maxima: Tensor,
+        threshold: float,
+        spared: Tensor,
+        states: Sequence[Mapping[Tensor, Any]],
+    ) -> None:
+        """`maxima` has every layer's heads. `spared` says which layers to leave alone."""
+        largest = maxima.new_full(self._layer_of_group.shape, threshold)
+        largest.scatter_reduce_(0, self._group_of_head, maxima, "amax")
+        # An overflow says nothing of how large the logit is, and its factor would be 0.
+        clips = (largest > threshold) & largest.isfinite() & ~spared[self._layer_of_group]
+        gamma = (threshold / largest).where(clips, 1.0)
+        table = torch.stack([torch.ones_like(gamma), gamma.sqrt(), gamma], 1).flatten()
+        by_target = table[self._entry_of_row].split_with_sizes(self._rows)
+        for target, factors in zip(self.targets, by_target, strict=True):
+            held = (it[target.parameter] for it in states if target.parameter in it)
+            if local(target.parameter).numel():
+                scale_rows(target.parameter, target.dim, factors, next(held, {}))
+
+
+def scale_rows(parameter: Tensor, dim: int, factors: Tensor, state: Mapping[str, Any]) -> None:
+    """Scale the true weight in place. It alone here knows how Muon's `state` keeps the residual."""
+    weights = _rows(parameter, dim)
+    residual = _rows(state["residual"], dim) if "residual" in state else None
+    factors = factors.to(weights.device)
+    alike = residual is None or residual.stride() == weights.stride()
+    if alike and weights.itemsize <= 4 and has_own_memory(weights) and probe(weights.device).usable:
+        from polarmesh.kernels.attention import row_scaling
+
+        with torch.cuda.device(weights.get_device()):
+            row_scaling.call(weights, factors, residual)()
+        torch.autograd.graph.increment_version(parameter)
+    else:
+        torch_twin.scale_rows(weights, factors, residual)
+
+
+def _rows(tensor: Tensor, dim: int) -> Tensor:
+    part = local(tensor)
+    return part[:, None] if part.ndim == 1 else part.T if dim else part
