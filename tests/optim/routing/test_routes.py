@@ -142,6 +142,11 @@ FUSED = {
         {},
         lambda w: [half for expert in w for half in expert.chunk(2)],
     ),
+    "experts side by side, inputs first": (
+        lambda: holding(experts=holding(w2=bare(72, 16), num_experts=3, ffn_hidden_size=24)),
+        {},
+        lambda w: [expert.T for expert in w.chunk(3)],
+    ),
     "experts, inputs first": (
         lambda: holding(gate_up_proj=bare(2, 16, 48), down_proj=bare(2, 24, 16)),
         {},

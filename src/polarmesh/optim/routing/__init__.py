@@ -1,1 +1,24 @@
-"""Decides from a model's modules which rule each parameter gets, and how it is cut."""
+"""Decides from a model's modules which rule each parameter gets, and how it is cut.
+
+`tree` takes off wrappers and adapters. `blocks`, `inputs` and `heads` read the structure, `roles`
+names each parameter's job, and `fusion` and `attention` find its matrices. `routes` joins those,
+`overrides` applies the user's choices, and `api` makes the groups. `saved` keeps to the routing of
+a saved state.
+"""
+
+from polarmesh.optim.routing.api import Decision, Decisions, Routing, route_model
+from polarmesh.optim.routing.overrides import Overrides
+from polarmesh.optim.routing.routes import shape_of
+from polarmesh.optim.routing.saved import pickled_decisions, regrouped, saved_routing
+
+__all__ = [
+    "Decision",
+    "Decisions",
+    "Overrides",
+    "Routing",
+    "pickled_decisions",
+    "regrouped",
+    "route_model",
+    "saved_routing",
+    "shape_of",
+]

@@ -1,128 +1,136 @@
-"""Recognises fused projections and attention heads, by the names that models give them."""
+"""Finds the matrices inside a weight: its stack, its orientation and its fused parts."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
-
 from polarmesh.optim.cut import Cut
+from polarmesh.optim.routing.attention import Split, split_attention
+from polarmesh.optim.routing.blocks import DOWN, GATE_UP, QKV, Block, Blocks
+from polarmesh.optim.routing.roles import Role
+from polarmesh.optim.routing.tree import CONVOLUTIONS, Node, Place
 
-_QKV = re.compile(r"(\w+_|w_?)?qkv(_\w+)?|c_attn|in_proj_weight|w_pack|query_key_value")
-_KV = re.compile(r"(to_|w_?)?kv(_proj)?")
-_GATE_UP = re.compile(r"gate_?up(_proj)?|up_gate(_proj)?|w12|w13")
-_ONE_OF_QKV = re.compile(r"(to_|w_?)?[qkv](_proj(_weight)?|_lin)?|query|key|value")
-_MAYBE_FUSED = re.compile(r"qkv|in_proj$")
-
-_HEAD_SIZE = ("head_dim", "head_size", "attention_head_size", "d_head", "key_value_proj_dim")
-_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
-_KV_HEADS = (
-    "num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "n_local_heads",
-    "n_query_groups", "num_query_groups",
+_GROUPS = ("n_groups", "num_groups", "groups", "num_blocks", "n_blocks")
+_EXPERT_WIDTH = (
+    "ffn_hidden_size", "moe_intermediate_size", "intermediate_size", "expert_dim", "d_ff",
+    "ffn_dim", "hidden_dim", "hidden_size",
 )  # fmt: skip
 
 
-class Split(NamedTuple):
-    reason: str
+class Matrices(NamedTuple):
     options: dict[str, Any]
+    """Those of a `Cut`."""
+    notes: list[str]
+    guess: bool = False
+    by_head: bool = False
 
 
-def find_split(
-    label: str,
-    owner: nn.Module | None,
+def find_matrices(
+    shape: Sequence[int], place: Place, role: Role, blocks: Blocks, per_head: bool
+) -> Matrices:
+    stored = storage(shape, place, role)
+    if place.adapter:
+        return stored
+    node, name = place.node, place.attribute
+    block = blocks.around(node, name)
+    split = _split(shape, place, role, stored.options, block, blocks, per_head)
+    if split is None:
+        return stored
+    options, notes = stored.options | split.options, [*stored.notes, split.reason]
+    return Matrices(options, notes, stored.guess or split.guess, split.by_head)
+
+
+def storage(shape: Sequence[int], place: Place, role: Role) -> Matrices:
+    """How the weight is stored, whatever is fused in it."""
+    node = place.adapter or place.node
+    is_convolution = isinstance(node.module, CONVOLUTIONS)
+    if is_convolution or len(shape) > 3:
+        if not is_convolution and "expert" in place.name:
+            return Matrices({"stacked": True}, ["stack of matrices"])
+        return Matrices({"stacked": False}, ["convolution, flattened"], not is_convolution)
+    if len(shape) == 3:
+        names = f"{place.name} {type(node.module).__name__}".lower()
+        experts = role.name == "expert" or re.search(r"expert|moe", names)
+        if not experts and shape[0] > max(shape[1:]):
+            return Matrices({"stacked": False}, ["(width, heads, head size), flattened"], True)
+        turned = {"transposed": True} if _stacks_inputs_first(node) else {}
+        return Matrices({"stacked": True} | turned, ["stack of matrices"], not experts)
+    if node.is_transposed_linear:
+        return Matrices({"transposed": True}, ["Conv1D, stored transposed"])
+    return Matrices({}, [])
+
+
+def _stacks_inputs_first(node: Node) -> bool:
+    if isinstance(declared := node.attribute("is_transposed"), bool):
+        return declared
+    stacks = {name: tuple(p.shape[1:]) for name, p in node.weights.items() if p.ndim == 3}
+    sides = node.number(("in_features", "input_size")), node.number(("out_features", "output_size"))
+    if list(stacks.values()) == [sides]:
+        return sides[0] != sides[1]
+    up = [shape for name, shape in stacks.items() if not DOWN.fullmatch(name)]
+    down = [shape for name, shape in stacks.items() if DOWN.fullmatch(name)]
+    return bool(up and down) and up[0] == (down[0][1], 2 * down[0][0])
+
+
+def _split(
     shape: Sequence[int],
-    options: Mapping[str, Any],
+    place: Place,
+    role: Role,
+    options: dict[str, Any],
+    block: Block,
+    blocks: Blocks,
     per_head: bool,
 ) -> Split | None:
-    """How to split the weight that `owner` calls `label`, given its cut's `options` so far."""
-    label = label.lower()
-    cut = Cut.from_options(options, label, shape)
-    outputs, inputs = cut.fans(shape)
+    node, name = place.node, place.attribute
+    is_bare = name != "weight"
+    label = (name if is_bare else node.label).lower()
+    owner = blocks[node if is_bare else node.parent or node]
+    outputs, inputs = Cut.from_options(options, label, shape).fans(shape)
+    if role.name == "router":
+        return None
+    if role.name == "expert" and len(shape) == 2 and not node.is_layer:
+        above = blocks[node.parent or node]
+        count = blocks[node].expert_count or above.expert_count
+        if count and (split := _experts_side_by_side(shape, label, node, count)):
+            return split
+    groups = node.number(_GROUPS) if node.is_layer and len(shape) == 2 else None
+    if groups and groups > 1 and outputs % groups == 0:
+        return Split("one matrix for each group", {"split": groups})
+
     # A bare parameter does not say which way it is stored, but a fused one has more outputs.
-    bare = isinstance(getattr(owner, label, None), Tensor) and len(shape) == 2
     turned = {}
-    if bare and (_QKV.fullmatch(label) or _GATE_UP.fullmatch(label)) and inputs > outputs:
+    is_fused = QKV.fullmatch(label) or GATE_UP.fullmatch(label)
+    if is_bare and len(shape) == 2 and is_fused and inputs > outputs:
         outputs, inputs, turned = inputs, outputs, {"transposed": True}
-
-    if (_GATE_UP.fullmatch(label) and outputs % 2 == 0) or _feeds_a_gate(owner, outputs, inputs):
-        if not getattr(owner, "is_concatenated", True):
+    gate = block.gates.get((node, name))
+    if gate and gate.transposed:
+        outputs, turned = shape[-1], {"transposed": True}
+    if (gate or GATE_UP.fullmatch(label)) and outputs % 2 == 0:
+        if owner.node.attribute("is_concatenated") is False:
             return Split("gate and up are interleaved, so kept whole", {})
-        return Split("fused gate and up", turned | {"split": 2})
+        return Split("fused gate and up", turned | {"split": 2}, bool(gate and gate.guess))
 
-    if not any(pattern.fullmatch(label) for pattern in (_QKV, _KV, _ONE_OF_QKV)):
-        return Split("may be fused, but kept whole", {}) if _MAYBE_FUSED.search(label) else None
-    head_size = _head_size(owner, inputs)
-    if per_head and head_size and outputs % head_size == 0:
-        return Split("split by attention head", turned | {"split": outputs // head_size})
-    note = "; no head size found, so not split by head" if per_head else ""
-    if _is_interleaved(label, owner):
-        return Split(f"query, key and value are interleaved, so kept whole{note}", {})
-    if _ONE_OF_QKV.fullmatch(label):
-        return Split(note[2:], {}) if note else None
-    if _KV.fullmatch(label) or getattr(owner, "is_cross_attention", False):
-        return Split(f"fused key and value{note}", {"split": 2}) if outputs % 2 == 0 else None
-    if sizes := _qkv_sizes(owner, outputs, inputs):
-        return Split(f"fused query, key and value{note}", turned | {"split": sizes})
-    return Split("fused, but the parts' sizes are unknown, so kept whole", {})
+    split = split_attention(label, owner, outputs, inputs, per_head)
+    if split is None and not is_bare and node.unit is not node:
+        # The families that wrap a fused projection in a module of its own often interleave it.
+        split = split_attention(node.unit.label.lower(), block, outputs, inputs, per_head)
+        if split and split.options and not split.by_head:
+            return Split("may be fused, but kept whole", {}, guess=True)
+    return split._replace(options=turned | split.options) if split and split.options else split
 
 
-def expert_orientation(module: nn.Module) -> bool:
-    """Whether the module's stacks of experts are stored as (inputs, outputs)."""
-    if isinstance(declared := getattr(module, "is_transposed", None), bool):
-        return declared
-    stacks = {name: p for name, p in module.named_parameters(recurse=False) if p.ndim == 3}
-    fused = [p for name, p in stacks.items() if _GATE_UP.fullmatch(name)]
-    down = [p for name, p in stacks.items() if name in ("down_proj", "down", "w2")]
-    if fused and down:
-        return fused[0].shape[1:] == (down[0].shape[2], 2 * down[0].shape[1])
-    return False
-
-
-def _feeds_a_gate(owner: nn.Module | None, outputs: int, inputs: int) -> bool:
-    """Whether this is the first of an MLP's two layers, and twice as wide as the second takes."""
-    layers = [
-        child
-        for child in (() if owner is None else owner.children())
-        if isinstance(child, nn.Linear)
-    ]
-    sides = [(layer.in_features, layer.out_features) for layer in layers]
-    return outputs > 2 * inputs and sides == [(inputs, outputs), (outputs / 2, inputs)]
-
-
-def _is_interleaved(label: str, owner: nn.Module | None) -> bool:
-    """Whether a fused attention weight is stored head by head or shard by shard, not as q, k, v."""
-    multi_query = getattr(owner, "multi_query", None)
-    if label == "query_key_value":  # GPT-NeoX, BLOOM, and Falcon but for its multi-query models
-        return not multi_query or getattr(owner, "new_decoder_architecture", False)
-    return (
-        (label == "c_attn" and multi_query is False)  # GPTBigCode
-        or label == "linear_qkv"  # Megatron
-        or (
-            bool(_QKV.fullmatch(label)) and type(owner).__name__.startswith(("CodeGen", "InternLM"))
-        )
-    )
-
-
-def _qkv_sizes(owner: nn.Module | None, outputs: int, inputs: int) -> tuple[int, int, int] | None:
-    heads, kv_heads = _number(owner, _HEADS), _number(owner, _KV_HEADS)
-    if getattr(owner, "multi_query", False):
-        kv_heads = 1
-    if heads and kv_heads and outputs % (heads + 2 * kv_heads) == 0:
-        size = outputs // (heads + 2 * kv_heads)
-        return heads * size, kv_heads * size, kv_heads * size
-    if outputs % 3 == 0 and outputs >= 3 * inputs:
-        return (outputs // 3,) * 3
-    return None
-
-
-def _head_size(owner: nn.Module | None, width: int) -> int | None:
-    heads = _number(owner, _HEADS)
-    return _number(owner, _HEAD_SIZE) or (width // heads if heads and width % heads == 0 else None)
-
-
-def _number(owner: nn.Module | None, names: Sequence[str]) -> int | None:
-    for source in (owner, getattr(owner, "config", None)):
-        for name in names:
-            if type(value := getattr(source, name, None)) is int and value > 0:
-                return value
-    return None
+def _experts_side_by_side(shape: Sequence[int], label: str, node: Node, count: int) -> Split | None:
+    """Experts in one 2-D weight: one side is their number times the width of each."""
+    width = node.number(_EXPERT_WIDTH)
+    is_gated = bool(GATE_UP.fullmatch(label))
+    parts = count * (1 + is_gated)
+    side = shape.index(max(shape)) if width is None else None
+    if width and parts * width in shape:
+        side = shape.index(parts * width)
+    if side is None or shape[side] % parts or "shared" in node.words:
+        return None
+    # The experts' own widths are the outputs of the first layer, and the inputs of the second.
+    is_down = bool(DOWN.fullmatch(label))
+    options = {"split": parts, "split_axis": "in" if is_down else "out"}
+    options["transposed"] = is_down == (side == 0)
+    return Split("one matrix for each expert", options, guess=width is None)

@@ -1,0 +1,131 @@
+"""From a model and the user's choices to parameter groups."""
+
+import warnings
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
+from polarmesh.optim.routing.overrides import Overrides, apply_overrides, apply_roles, rule_options
+from polarmesh.optim.routing.routes import Route, route
+from polarmesh.optim.routing.tree import without_wrappers
+
+
+class Decision(NamedTuple):
+    """What routing made of one parameter, for `plan()` and for loading state."""
+
+    role: str | None
+    reason: str
+    cut: Cut | None
+    guess: bool = False
+    chosen: bool = False
+    """Whether the user named its rule."""
+
+
+class Decisions(dict[str, Decision]):
+    """By name and not by parameter, as sharding may replace the parameters later."""
+
+    def of(self, name: str, cut: Cut | None) -> Decision | None:
+        """What to say of a parameter that now has this cut, which a loaded state may have set."""
+        found = self.get(without_wrappers(name))
+        if found is None or found.cut == cut:
+            return found
+        return found._replace(reason="as in the loaded state", cut=cut, guess=False)
+
+
+class Routing(NamedTuple):
+    groups: list[dict[str, Any]]
+    decisions: Decisions
+
+
+def route_model(
+    model: nn.Module,
+    known: Collection[str],
+    *,
+    roles: Overrides | None = None,
+    overrides: Overrides | None = None,
+    per_head: bool = False,
+    adamw_lr: float | None = None,
+    adamw_weight_decay: float | None = None,
+    rule: object = "muon",
+) -> Routing:
+    """All of `Muon.for_model` but the constructor's call.
+
+    `known` names the options that a group can have, and `rule` is the optimizer's own.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"for_model takes a torch.nn.Module, not a {type(model).__name__}; pass the model, "
+            "or give parameters to Muon(...)"
+        )
+    for name, given in ("roles", roles), ("overrides", overrides):
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"{name} is {given!r}; pass a dict such as {{'router': 'adamw'}}")
+    known = (*known, *CUT_OPTIONS)
+    routes = route(model, per_head)
+    notes = apply_roles(routes, roles or {}, known)
+    notes += apply_overrides(routes, overrides or {}, known)
+    notes += _not_split_by_head(routes) if per_head else []
+    own = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
+    for_adamw = {key: value for key, value in own.items() if value is not None}
+    if all(found.use_muon for found in routes):
+        notes += [f"adamw_{key} has no effect: no parameter goes to AdamW" for key in for_adamw]
+    groups, decisions = _groups(routes, for_adamw, rule), Decisions()
+    for found in routes:
+        decision = Decision(found.role, found.reason, found.cut(), found.guess, found.chosen)
+        decisions[without_wrappers(found.names[0])] = decision
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return Routing(groups, decisions)
+
+
+def _not_split_by_head(routes: Sequence[Route]) -> list[str]:
+    # Splitting a frozen weight changes nothing, as under an adapter.
+    trained = [r for r in routes if r.attention and r.parameter.requires_grad]
+    split = {r.attention for r in trained if r.by_head}
+    missed = {r.attention: r for r in reversed(trained) if r.attention not in split}
+    if not missed and any(r.by_head for r in routes):
+        return []
+    fix = "overrides={NAME: {'split': HEADS}} splits a projection by head"
+    if not missed:
+        return [f"per_head has no effect: no attention was found in this model; {fix}"]
+    first = min(missed.values(), key=lambda found: found.names[0]).names[0]
+    return [
+        f"per_head has no effect on {len(missed)} attention module(s), such as that of {first}: "
+        f"no head size was found, or no trainable query, key or value projection; {fix}"
+    ]
+
+
+def _groups(
+    routes: Sequence[Route], for_adamw: Mapping[str, Any], rule: object
+) -> list[dict[str, Any]]:
+    """One group for each set of options, Muon's first."""
+    on_matrices = (rule_options(rule) or {}).get("use_muon", True)
+    implied = {True: rule, False: "adamw" if on_matrices else rule}
+    groups: dict[object, tuple[dict[str, Any], list[Route]]] = {}
+    for found in sorted(routes, key=lambda r: not r.use_muon):
+        options = {key: value for key, value in found.options.items() if key not in CUT_OPTIONS}
+        options = {"use_muon": True, **options} if found.use_muon else {**for_adamw, **options}
+        # Naming the rule that it would get anyway makes no group of its own.
+        if options.get("rule") == implied[found.use_muon]:
+            del options["rule"]
+        groups.setdefault(_as_key(options), (options, []))[1].append(found)
+    return [
+        {
+            "params": [(r.names[0], r.parameter) for r in members],
+            "cuts": record_cuts([r.cut() for r in members], [r.parameter.shape for r in members]),
+            **options,
+        }
+        for options, members in groups.values()
+    ]
+
+
+def _as_key(value: Any) -> object:
+    if isinstance(value, Mapping):
+        return frozenset((key, _as_key(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_key, value))
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return float(value)
+    return value if isinstance(value, Hashable) else id(value)

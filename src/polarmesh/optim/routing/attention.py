@@ -1,0 +1,157 @@
+"""Splits attention's projections into query, key and value, or by head."""
+
+import re
+from typing import Any, NamedTuple
+
+from polarmesh.optim.routing.blocks import KV, ONE_OF_QKV, QKV, Block
+from polarmesh.optim.routing.tree import Node
+
+_QUERY = re.compile(r"(to_|w_?|linear_)?q(_proj|_lin|_linear)?|(to_)?query(_proj)?")
+# Latent attention first narrows to a latent that all heads share; these widen it to the heads.
+_FROM_LATENT = re.compile(r"(w_?|linear_)?((q|k|v|kv)_(b|up)|u(q|k|v|kv))(_proj)?")
+_FIRST_OF_OUTPUT = re.compile(r"w?_?o_a(_proj)?")
+_MAYBE_FUSED = re.compile(r"qkv|in_proj$")
+
+_HEAD_SIZE = (
+    "qk_head_dim", "head_dim", "head_size", "attention_head_size", "d_head", "dim_head",
+    "key_value_proj_dim",
+)  # fmt: skip
+_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
+_KV_HEADS = (
+    "num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "n_local_heads",
+    "n_query_groups", "num_query_groups",
+)  # fmt: skip
+
+
+class Split(NamedTuple):
+    reason: str
+    options: dict[str, Any]
+    guess: bool = False
+    by_head: bool = False
+
+
+def split_attention(
+    label: str, block: Block, outputs: int, inputs: int, per_head: bool
+) -> Split | None:
+    """How to split the weight that the block calls `label`, if that is one of attention's."""
+    owner = block.node
+    if _FIRST_OF_OUTPUT.fullmatch(label):
+        return _grouped_output(owner, outputs, inputs)
+    if not any(pattern.fullmatch(label) for pattern in (QKV, KV, ONE_OF_QKV, _FROM_LATENT)):
+        is_unsure = _MAYBE_FUSED.search(label)
+        return Split("may be fused, but kept whole", {}, guess=True) if is_unsure else None
+    if per_head and (heads := _heads(label, block, outputs, inputs)):
+        return Split("split by attention head", {"split": heads}, by_head=True)
+    note = "; no head size found, so not split by head" if per_head else ""
+    if _is_interleaved(label, owner, outputs):
+        return Split(f"query, key and value are interleaved, so kept whole{note}", {})
+    if ONE_OF_QKV.fullmatch(label) or _FROM_LATENT.fullmatch(label):
+        return Split(note[2:], {}) if note else None
+    if KV.fullmatch(label) and _keys_are_values(block, outputs, inputs):
+        return Split("keys and values share it", {})
+    is_cross = owner.attribute("is_cross_attention") and outputs != 3 * inputs
+    if (KV.fullmatch(label) or is_cross) and outputs % 2 == 0:
+        return Split(f"fused key and value{note}", {"split": 2})
+    if not QKV.fullmatch(label):
+        return None
+    if sizes := _with_mlp(label, block, outputs):
+        return Split(f"fused query, key, value and MLP{note}", {"split": sizes})
+    if sizes := _qkv_sizes(owner, outputs):
+        return Split(f"fused query, key and value{note}", {"split": sizes})
+    if outputs % 3 == 0 and (outputs >= 3 * inputs or _returns_from(block, outputs // 3)):
+        unsure = not owner.number(_HEADS)
+        return Split(f"fused query, key and value{note}", {"split": 3}, guess=unsure)
+    return Split("fused, but the parts' sizes are unknown, so kept whole", {}, guess=True)
+
+
+def _heads(label: str, block: Block, outputs: int, inputs: int) -> int | tuple[int, ...] | None:
+    """The number of heads among the outputs, or their sizes if these differ."""
+    owner = block.node
+    heads = owner.number(_HEADS)
+    if _FROM_LATENT.fullmatch(label):
+        return heads if heads and outputs % heads == 0 else None
+    key, value = owner.number(["head_k_dim"]), owner.number(["head_v_dim"])
+    if key and value and (parts := _qkv_sizes(owner, outputs)) and QKV.fullmatch(label):
+        return (key,) * (2 * parts[0] // key) + (value,) * (parts[2] // value)
+    size = owner.number(_HEAD_SIZE)
+    if label.startswith(("v", "wv")) and (value := owner.number(["v_head_dim"])):
+        size = value
+    if not size and heads:
+        # Keys may be read from another width, as in cross-attention, so ask the query's layer.
+        queries = [
+            s.outputs for (n, _), s in block.members.items() if _QUERY.fullmatch(n.unit.label)
+        ]
+        width = queries[0] if queries else inputs
+        size = width // heads if width % heads == 0 else None
+    return outputs // size if size and outputs % size == 0 else None
+
+
+def _keys_are_values(block: Block, outputs: int, inputs: int) -> bool:
+    """Whether one head is both: there is room for no more, or one norm follows for both."""
+    size = block.node.number(_HEAD_SIZE)
+    norms = [child for child in block.node.children if child.is_norm and "kv" in child.words]
+    widths = {weight.numel() for norm in norms for weight in norm.weights.values()}
+    return outputs == size or bool(widths & {size, outputs} - {inputs})
+
+
+def _grouped_output(owner: Node, outputs: int, inputs: int) -> Split | None:
+    """A plain layer of which each group of heads uses its own rows."""
+    groups = owner.number(("n_groups", "o_groups"))
+    width = (owner.number(_HEADS) or 0) * (owner.number(_HEAD_SIZE) or 0)
+    if groups and groups > 1 and groups * inputs == width and outputs % groups == 0:
+        return Split("one matrix for each group", {"split": groups})
+    return None
+
+
+def _is_interleaved(label: str, owner: Node, outputs: int) -> bool:
+    """Whether a fused attention weight is stored head by head or shard by shard, not as q, k, v.
+
+    Shapes cannot tell, so this goes by what is known of each family.
+    """
+    multi_query = owner.attribute("multi_query")
+    if label == "query_key_value":  # GPT-NeoX, BLOOM, and Falcon but for its multi-query models
+        return not multi_query or bool(owner.attribute("new_decoder_architecture"))
+    key, value = owner.number(["key_dim"]), owner.number(["val_dim"])
+    return bool(QKV.fullmatch(label)) and (
+        (label == "c_attn" and multi_query is False)  # GPTBigCode
+        or label == "linear_qkv"  # Megatron
+        or bool(re.search("CodeGen|InternLM", type(owner.module).__name__))
+        or bool(
+            key and value and outputs == (owner.number(_HEADS) or 0) * (2 * key + value)
+        )  # LeViT
+    )
+
+
+def _qkv_sizes(owner: Node, outputs: int) -> tuple[int, ...] | None:
+    # Linear attention has as many queries as keys, and values of another size.
+    keys, values = owner.number(["key_dim"]), owner.number(["value_dim"])
+    if keys and values and 2 * keys + values == outputs:
+        return keys, keys, values
+    heads, kv_heads = owner.number(_HEADS), owner.number(_KV_HEADS)
+    if owner.attribute("multi_query"):
+        kv_heads = 1
+    if not heads or not kv_heads:
+        return None
+    key, value = owner.number(_HEAD_SIZE), owner.number(["v_head_dim"])
+    if key and value and (heads + kv_heads) * key + kv_heads * value == outputs:
+        return heads * key, kv_heads * key, kv_heads * value
+    size, rest = divmod(outputs, heads + 2 * kv_heads)
+    return None if rest else (heads * size, kv_heads * size, kv_heads * size)
+
+
+def _with_mlp(label: str, block: Block, outputs: int) -> tuple[int, ...] | None:
+    """A parallel block's one first layer. The second takes the heads and the MLP's activations."""
+    width = (block.node.number(_HEADS) or 0) * (block.node.number(_HEAD_SIZE) or 0)
+    if not width or "mlp" not in label:
+        return None
+    for sides in block.members.values():
+        hidden = sides.inputs - width
+        if hidden > 0 and outputs - 3 * width in (hidden, 2 * hidden):
+            return (width,) * 3 + (hidden,) * ((outputs - 3 * width) // hidden)
+    return None
+
+
+def _returns_from(block: Block, width: int) -> bool:
+    """Whether the block's only other layer takes this width, which is then the values'."""
+    sides = list(block.members.values())
+    return len(sides) == 2 and sides[1].inputs == width

@@ -1,0 +1,202 @@
+"""Finds the layers that give a model's output."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from torch import nn
+
+from polarmesh.optim.routing.blocks import Blocks
+from polarmesh.optim.routing.inputs import CHANNELS, FEW_CHANNELS, INPUT_WORDS
+from polarmesh.optim.routing.tree import Node, Tree, words_of
+
+_HEAD = re.compile(r"(\w+_)?(heads?|classifier)|score|unembed\w*|embed_out|(to_)?logits|qa_outputs")
+_NO_HEAD = re.compile(r"([qkv]|sa|multi|attn|attention|\w*pos)_heads?")
+# These also name hidden layers, so they mean a head only on the last layer.
+_LAST_HEAD = re.compile(r"out|output|output_layer|decoder|readout|fc")
+_OUT = frozenset({"out", "outc", "output", "pred", "final", "last", "unpatchify"})
+
+_DECLARING = ("get_output_embeddings", "get_classifier")  # of transformers and of timm
+_OUT_CHANNELS = (*CHANNELS, "out_channels", "latent_channels", "z_dim", "z_channels")
+_CLASSES = ("num_labels", "num_classes", "vocab_size")
+
+
+def output_heads(tree: Tree, blocks: Blocks, inputs: Collection[Node]) -> dict[Node, bool]:
+    """Each with whether that is a guess."""
+    return _Search(tree, blocks, inputs).heads()
+
+
+class _Search:
+    def __init__(self, tree: Tree, blocks: Blocks, inputs: Collection[Node]) -> None:
+        self._tree, self._blocks, self._inputs = tree, blocks, inputs
+        self._nodes, self._layers = list(tree.root.walk()), tree.root.layers
+        self._classes = tree.sizes(_CLASSES)
+
+    def heads(self) -> dict[Node, bool]:
+        """From the weakest evidence to the strongest: place, width, name, and the model's word."""
+        known = self._classes | {table.num_embeddings for table in self._tree.tables}
+        heads = {last: last.sides.outputs not in known for last in self._last_layer()}
+        heads |= self._layers_that_give_data()
+        heads |= dict.fromkeys(self._named_heads(), False)
+        # EfficientNet's `conv_head`, for one, only prepares the features for the classifier.
+        for first, second in itertools.pairwise(self._layers):
+            is_square = first.sides.inputs == first.sides.outputs
+            feeds = first.sides.outputs == second.sides.inputs and second in heads
+            if feeds and (not is_square or "pre" in words_of(first.unit.label)):
+                heads.pop(first, None)
+        return heads | dict.fromkeys(self._declared_heads(), False)
+
+    def _declared_heads(self) -> Iterator[Node]:
+        for node, method in itertools.product(self._nodes, _DECLARING):
+            if callable(declare := node.attribute(method)):
+                with contextlib.suppress(NotImplementedError):
+                    declared = declare()
+                    for head in declared if isinstance(declared, tuple) else [declared]:
+                        if isinstance(head, nn.Module) and head in self._tree.nodes:
+                            yield from self._outputs_of(self._tree.nodes[head])
+
+    def _named_heads(self) -> Iterator[Node]:
+        named = [
+            node
+            for node in self._nodes
+            if _HEAD.fullmatch(node.label) and not (_NO_HEAD.fullmatch(node.label) or node.in_block)
+        ]
+        # A head that holds a named one, as `decode_head.classifier`, has its output there.
+        outer = {
+            above
+            for node in named
+            if node.parent and node.layers
+            for above in node.parent.lineage()
+        }
+        for node in named:
+            if node not in outer:
+                yield from self._outputs_of(node)
+
+    def _outputs_of(self, head: Node) -> list[Node]:
+        """A head may be one layer, a list of heads, or a small network."""
+        if head.is_layer or (not head.children and "weight" in head.weights):
+            return [head]
+        if isinstance(head.module, nn.ModuleList | nn.ModuleDict):
+            return [child for child in head.children if child.is_layer]
+        layers = [
+            layer
+            for layer in head.layers
+            if not (isinstance(layer.module, nn.Linear) and len(set(layer.sides)) == 1)
+        ]
+        return [layer for layer in layers[-1:] if not self._in_transformer_block(layer)]
+
+    def _in_transformer_block(self, layer: Node) -> bool:
+        """Whether it is part of attention, or of an MLP beside attention, as in a pooling head."""
+        block = self._blocks.around(layer, "weight")
+        if block.node.parent is None:
+            return block.is_named_attention
+        above = self._blocks[block.node.parent]
+        is_beside = block.holds_attention or above.holds_attention or above.is_named_attention
+        return block.is_attention or (is_beside and (layer, "weight") in block.mlp)
+
+    def _ends_an_mlp(self, layer: Node) -> bool:
+        """Whether it returns to the width at which the blocks work."""
+        in_mlp = (layer, "weight") in self._blocks.around(layer, "weight").mlp
+        return in_mlp and layer.sides.outputs in self._tree.block_widths
+
+    def _layers_that_give_data(self) -> dict[Node, bool]:
+        """The heads of models that return images, patches or latents, as diffusion models do."""
+        pixels = self._pixel_widths()
+        data = pixels | {layer.sides.inputs * n for layer in self._inputs for n in (1, 2)}
+        streams = {table.embedding_dim for table in self._tree.tables} - pixels  # but for codebooks
+        streams |= self._tree.sizes(["hidden_size"]) | {n.sides.outputs for n in self._inputs}
+        found = {}
+        for layer, own, follows in self._outside_blocks():
+            inputs, outputs = layer.sides
+            words = frozenset[str]().union(*(words_of(node.label) for node in own))
+            is_last, narrows = layer is self._layers[-1], outputs < inputs
+            if words & INPUT_WORDS or (narrows and outputs in streams):
+                continue
+            if not words & _OUT:
+                fits = inputs != outputs and outputs in (data if narrows else pixels) - streams
+                if is_last and follows and fits:
+                    found[layer] = True
+            elif not narrows:
+                # A norm's layer gives scales and shifts, whose width may be a patch's by chance.
+                fits = outputs in pixels and (is_last or inputs not in pixels)
+                if follows and fits and "norm" not in words:
+                    found[layer] = False
+            elif outputs in data | self._classes and self._tree.block_widths:
+                found[layer] = False
+            elif follows and layer is (own[-1].parent or layer).layers[-1]:
+                found[layer] = True
+        return found
+
+    def _outside_blocks(self) -> Iterator[tuple[Node, list[Node], bool]]:
+        """Each layer that may be a head, its own modules, and whether blocks come before those.
+
+        Its own modules hold no blocks, as `final_layer` and `linear` in `final_layer.linear`.
+        """
+        with_blocks = {n for layer in self._layers if layer.in_block for n in layer.lineage()}
+        after_blocks = set[Node | None]()
+        for layer in self._layers:
+            if layer.in_block:
+                after_blocks.update(layer.lineage())
+            elif not (
+                layer in self._inputs
+                or self._in_transformer_block(layer)
+                or self._ends_an_mlp(layer)
+            ):
+                own = [n for n in layer.lineage() if n.parent and n not in with_blocks] or [layer]
+                yield layer, own, own[-1].parent in after_blocks
+
+    def _pixel_widths(self) -> set[int]:
+        """How many numbers a pixel or a patch has; twice that with a variance for each."""
+        widths = set()
+        for layer in self._inputs:
+            if taps := layer.attribute("kernel_size"):
+                is_patch = layer.attribute("stride") == taps
+                widths.add(layer.sides.inputs * (math.prod(taps) if is_patch else 1))
+        for node, name in itertools.product(
+            self._tree.configured, ("patch_size", "encoder_stride")
+        ):
+            patch = node.configured(name) or 1
+            patch = patch if isinstance(patch, Sequence) else (patch, patch)
+            frames = node.number(("patch_size_t", "tubelet_size")) or 1
+            area = math.prod(side for side in patch if isinstance(side, int))
+            for channels in filter(None, (node.number([name]) for name in _OUT_CHANNELS)):
+                widths |= {channels * area, channels * area * frames}
+        return widths | {2 * width for width in widths}
+
+    def _last_layer(self) -> list[Node]:
+        if not self._layers or (last := self._layers[-1]).parent is None:
+            return []
+        is_linear = isinstance(last.module, nn.Linear)
+        is_head = self._ends_linear(last) if is_linear else self._ends_convolved(last)
+        return [last] if is_head else []
+
+    def _ends_linear(self, last: Node) -> bool:
+        (inputs, outputs), first, tables = last.sides, self._layers[0], self._tree.tables
+        widths = {table.embedding_dim for table in tables} or {first.attribute("in_features")}
+        # A layer that returns to the model's width writes to the residual stream: it is hidden.
+        if outputs in widths:
+            is_top = last.parent is self._tree.root
+            return bool(tables) and is_top and outputs == tables[0].num_embeddings
+        if any(outputs == table.num_embeddings for table in tables):
+            return True
+        if last.in_block or not any(node.weights for node in self._nodes if node is not last):
+            return False
+        before = self._layers[-2].attribute("out_features") if len(self._layers) > 1 else None
+        narrows = outputs < inputs == before and not last.label.endswith("_proj")
+        if self._in_transformer_block(last) or self._ends_an_mlp(last):
+            return False
+        narrows |= outputs != inputs and outputs in self._classes
+        return narrows or last.label.isdecimal() or bool(_LAST_HEAD.fullmatch(last.label))
+
+    def _ends_convolved(self, last: Node) -> bool:
+        """A backbone's last convolution is in a block, keeps its width, or has a norm after it."""
+        if last.is_transposed_linear or len(self._layers) < 2 or last.unit.in_block:
+            return False
+        inputs, outputs = last.sides
+        ends = last is next(node for node in reversed(self._nodes) if node.weights or node is last)
+        is_named = bool(words_of(last.unit.label) & _OUT)
+        is_named &= outputs not in (inputs, self._layers[0].sides.inputs)
+        is_named &= outputs < inputs or "proj" not in last.unit.words
+        return ends and (is_named or (outputs < inputs and outputs <= FEW_CHANNELS))

@@ -1,0 +1,119 @@
+"""Gives each parameter its role: what it does in the model."""
+
+import re
+from typing import NamedTuple
+
+from torch import Tensor
+
+from polarmesh.optim.routing.blocks import Blocks
+from polarmesh.optim.routing.heads import output_heads
+from polarmesh.optim.routing.inputs import input_layers
+from polarmesh.optim.routing.tree import (
+    CONVOLUTIONS,
+    TABLES,
+    Node,
+    Place,
+    Tree,
+    is_matrix,
+    words_of,
+)
+
+MATRIX_ROLES = (
+    "attention", "mlp", "expert", "router", "recurrent", "convolution", "depthwise", "input",
+    "hidden",
+)  # fmt: skip
+"""These go to Muon, and the others to AdamW."""
+ROLES = (*MATRIX_ROLES, "embedding", "head", "norm", "bias", "vector")
+
+_TABLE = re.compile(
+    r"emb|token|(^|_)pos|^w?[pt]e$|quer(y|ies)$|latents|^W_E$|(^|_)(table|prompt|codebook)s?$"
+)
+_BARE_HEAD = re.compile(r"lm_head|^W_U$")
+_REASONS = {
+    "head": "output head",
+    "input": "input layer",
+    "router": "scores the experts",
+    "depthwise": "depthwise convolution",
+}
+
+
+class Role(NamedTuple):
+    name: str
+    reason: str
+    guess: bool = False
+
+
+class Roles:
+    def __init__(self, tree: Tree, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._inputs = input_layers(tree, blocks)
+        self._heads = output_heads(tree, blocks, self._inputs)
+
+    def of(self, parameter: Tensor, place: Place) -> Role:
+        """An adapter has the role of the weight that it adapts, unless it is a mere vector."""
+        node, name = place.node, place.attribute
+        if place.adapter and not node.is_layer and name not in node.weights and node.layers:
+            node = node.layers[-1]
+        if isinstance(node.module, TABLES):
+            return _role("embedding")
+        if "bias" in name.lower():
+            return _role("bias")
+        if node.is_norm:
+            return _role("norm")
+        if node in self._heads or _BARE_HEAD.search(name):
+            return _role("head", self._heads.get(node, False))
+        is_table = not node.is_layer and _TABLE.search(name)
+        if not is_matrix(parameter) or (name in ("A_log", "D") and "A_log" in node.weights):
+            if is_table and not place.adapter:
+                return Role("embedding", "vector")
+            return Role("norm" if "norm" in node.words else "vector", "vector")
+        # A leading 1 is there to be broadcast over the batch, so the rest is added or appended.
+        is_broadcast = parameter.ndim > 2 and len(parameter) == 1 and name != "weight"
+        if is_table or (is_broadcast and not node.is_layer and not self._blocks[node].in_experts):
+            return Role("embedding", "table of learned vectors")
+        is_named = (
+            type(node.module).__name__.endswith("Embedding") or {"pos", "embed"} <= node.words
+        )
+        if is_named and not node.is_layer:
+            return _role("embedding")
+        return self._of_matrix(node, name)
+
+    def _of_matrix(self, node: Node, name: str) -> Role:
+        block = self._blocks.around(node, name)
+        if node.is_depthwise:
+            return _role("depthwise")
+        if node in self._inputs:
+            return _role("input", self._inputs[node])
+        if (node, name) in block.routers or "router" in words_of(name):
+            return _role("router")
+        is_convolution = isinstance(node.module, CONVOLUTIONS)
+        if is_convolution and set(node.attribute("kernel_size")) != {1}:
+            return _role("convolution")
+        # The nearest module that says what it is decides; but an expert is an MLP too.
+        found = "mlp" if (node, name) in block.mlp else None
+        for above in node.lineage():
+            near = self._blocks[above]
+            if "router" in above.words and above.parent and not near.holds_experts:
+                return _role(found or "router")
+            if near.in_experts and (above is node or words_of(above.label) & {"expert", "experts"}):
+                return _role("expert")
+            # The root may hold projections of its own beside unrelated modules.
+            if found is None and near.is_attention and (above.parent or near is block):
+                return _role("attention")
+            if found is None and near.is_recurrent:
+                return _role("recurrent")
+            if near.is_named_mlp and not (above is node and block.is_named_attention):
+                found = "mlp"
+            if near.holds_experts and not node.is_layer and above in (node, block.node):
+                return _role("expert")
+            if near.holds_attention:
+                break
+        if found or is_convolution:
+            return _role(found or "convolution")
+        # Nothing says that a bare parameter is multiplied by.
+        return _role("hidden", guess=not node.is_layer)
+
+
+def _role(name: str, guess: bool = False) -> Role:
+    plain = "hidden matrix" if name in MATRIX_ROLES else name
+    return Role(name, _REASONS.get(name, plain), guess)
