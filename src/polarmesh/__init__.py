@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from polarmesh.ddp import GradientAverager, average_gradients
     from polarmesh.monitor.sampling.sampler import Sampler
     from polarmesh.optim import Muon
+    from polarmesh.optim.routing import saved_routing
     from polarmesh.ortho import Schedule, orthogonalize
     from polarmesh.ortho.sharded.api import orthogonalize_sharded
     from polarmesh.qk_clip import QKClip
@@ -39,6 +40,7 @@ __all__ = [
     "init",
     "orthogonalize",
     "orthogonalize_sharded",
+    "saved_routing",
 ]
 
 _HOMES = {
@@ -49,6 +51,7 @@ _HOMES = {
     "Sampler": "monitor.sampling.sampler",
     "Muon": "optim",
     "QKClip": "qk_clip",
+    "saved_routing": "optim.routing",
     "Schedule": "ortho",
     "orthogonalize": "ortho",
     "orthogonalize_sharded": "ortho.sharded.api",

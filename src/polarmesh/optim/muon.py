@@ -12,13 +12,12 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from polarmesh._compat import is_fsdp1_flattened
 from polarmesh.comm import Communicator
-from polarmesh.optim import groups
+from polarmesh.optim import groups, routing
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.dispatch import Dispatcher
 from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
 from polarmesh.optim.plan import Plan, PlanRow
-from polarmesh.optim.routing import routes as routing
 from polarmesh.optim.rules.base import Settings, State
 from polarmesh.optim.state import saving, tensors
 from polarmesh.optim.state.tensors import Options
@@ -83,7 +82,7 @@ class Muon(Optimizer):
         self.backend = backend
         self.comm = comm
         self.buffer_mib = buffer_mib
-        self._reasons: dict[Tensor, str] = {}
+        self._decisions = routing.Decisions()
         self._dispatcher = Dispatcher()
         defaults = {
             "lr": lr,
@@ -109,6 +108,7 @@ class Muon(Optimizer):
         model: nn.Module,
         lr: float | Tensor = 1e-3,
         *,
+        roles: routing.Overrides | None = None,
         overrides: routing.Overrides | None = None,
         per_head: bool = False,
         adamw_lr: float | None = None,
@@ -121,25 +121,25 @@ class Muon(Optimizer):
         Fused projections and stacks of experts are cut into their matrices; see `plan()`.
 
         Args:
+            roles: maps a role, such as "router", to what it gets, as in `overrides`.
             overrides: maps the name of a parameter or module, with * and ? as wildcards, to "muon",
                 "adamw", or a dict of group options. A later entry wins.
             per_head: split query, key and value projections by attention head.
             adamw_lr, adamw_weight_decay: for the AdamW parameters, if not `lr` and `weight_decay`.
             options: the constructor's.
         """
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"for_model takes a torch.nn.Module, not a {type(model).__name__}; pass the model, "
-                "or give parameters to Muon(...)"
-            )
-        routes = routing.route(model, per_head)
-        routing.apply_overrides(routes, overrides or {}, (*groups.OPTIONS, *CUT_OPTIONS))
-        for_adamw = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
-        param_groups = routing.as_groups(
-            routes, {k: v for k, v in for_adamw.items() if v is not None}
+        param_groups, decisions = routing.route_model(
+            model,
+            groups.OPTIONS,
+            roles=roles,
+            overrides=overrides,
+            per_head=per_head,
+            adamw_lr=adamw_lr,
+            adamw_weight_decay=adamw_weight_decay,
+            rule=options.get("rule", "muon"),
         )
         optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
-        optimizer._reasons = {found.parameter: found.reason for found in routes}
+        optimizer._decisions = decisions
         return optimizer
 
     def add_param_group(self, param_group: Group) -> None:
@@ -204,11 +204,12 @@ class Muon(Optimizer):
         for member in members:
             parameter, cut = member.parameter, member.cut
             shape, owners = tuple(parameter.shape), tuple(shared.get(parameter, ()))
-            reason = self._reasons.get(parameter) or _plain_reason(shape, cut)
-            reason += "" if parameter.requires_grad else "; frozen"
+            plain = routing.Decision(None, _plain_reason(shape, cut), cut)
+            decision = self._decisions.of(member.name, cut) or plain
+            reason = decision.reason + ("" if parameter.requires_grad else "; frozen")
             matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(owners), None)
-            rule = member.rule.name
-            rows.append(PlanRow(member.name, shape, rule, matrices, reason, owner, owners))
+            row = member.name, shape, member.rule.name, matrices, reason, owner, owners
+            rows.append(PlanRow(*row, decision.role, decision.guess))
         return Plan(tuple(rows))
 
     def skipped_steps(self) -> dict[str, int]:
@@ -257,13 +258,17 @@ class Muon(Optimizer):
         restored: dict[Tensor, State] = {}
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            saved_groups = groups.restore(saved, self.param_groups, tensors.FORMAT_VERSION)
+            ours = routing.regrouped(
+                self.param_groups, saved.get("param_groups", ()), self._decisions
+            )
+            saved_groups = groups.restore(saved, ours, tensors.FORMAT_VERSION)
             for index, theirs in enumerate(saved_groups):
                 cutting = {"cuts": theirs["cuts"], "use_muon": theirs["use_muon"]}
-                members = tensors.members_in(index, self.param_groups[index] | cutting)
+                members = tensors.members_in(index, ours[index] | cutting)
                 for member, key in zip(members, theirs["params"], strict=True):
                     if (own := saved["state"].get(key)) and (own := saving.restore(own, member)):
                         restored[member.parameter] = own
+            self.param_groups = ours
             return {"state": {}, "param_groups": saved_groups}
 
         def put_state(_: Optimizer) -> None:
@@ -278,11 +283,15 @@ class Muon(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"backend": self.backend, "buffer_mib": self.buffer_mib, "_reasons": self._reasons}
-        return super().__getstate__() | own
+        own = {"backend": self.backend, "buffer_mib": self.buffer_mib}
+        return super().__getstate__() | own | {"_decisions": self._decisions}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__(saved)
+        if "_reasons" in saved:
+            self._decisions = routing.pickled_decisions(
+                self.param_groups, vars(self).pop("_reasons")
+            )
         self.__dict__.setdefault("comm", None)
         self.__dict__.setdefault("buffer_mib", None)
         self.__dict__.setdefault("_dispatcher", Dispatcher())

@@ -23,6 +23,10 @@ class PlanRow:
     """The rank that orthogonalises its first matrix; None if no one rank does."""
     owners: tuple[int | None, ...] = ()
     """For a parameter that ranks share, each matrix's owner; None on the Gram path."""
+    role: str | None = None
+    """What it does in the model, such as "attention"; None if `for_model` did not route it."""
+    guess: bool = False
+    """Whether the evidence for its role or its matrices was weak."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,12 +52,12 @@ class Plan(Sequence[PlanRow]):
         return self.rows[index]
 
     def __repr__(self) -> str:
-        lines = [("name", "shape", "algorithm", "matrices", "owner", "reason")]
+        lines = [("name", "shape", "algorithm", "role", "matrices", "owner", "reason")]
         for row in self.rows:
             counts = Counter(row.matrices).items()
             matrices = ", ".join(f"{count} of {_sides(shape)}" for shape, count in counts)
-            owner = _owners(row.owners)
-            lines.append((row.name, _sides(row.shape), row.algorithm, matrices, owner, row.reason))
+            what = row.name, _sides(row.shape), row.algorithm, row.role or "", matrices
+            lines.append((*what, _owners(row.owners), row.reason + " (a guess)" * row.guess))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

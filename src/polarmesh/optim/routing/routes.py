@@ -92,19 +92,3 @@ def shape_of(name: str, parameter: Tensor) -> tuple[int, ...]:
     if nn.parameter.is_lazy(parameter):
         raise ValueError(f"{name} is lazy and has no shape yet; run the model once first")
     return tuple(parameter.shape)
-
-
-# What `Muon.for_model` calls until it uses `route_model`.
-Overrides = Any
-
-
-def apply_overrides(routes: list[Route], overrides: Any, known: Any) -> None:
-    from polarmesh.optim.routing import overrides as module
-
-    module.apply_overrides(routes, overrides, known)
-
-
-def as_groups(routes: list[Route], for_adamw: dict[str, Any]) -> list[dict[str, Any]]:
-    from polarmesh.optim.routing.api import _groups
-
-    return _groups(routes, for_adamw, "muon")
