@@ -8,18 +8,25 @@ from polarmesh.monitor.sources.device import Reading, Sensor
 
 # The kernel counts time in hundredths of a second, so a shorter window shows only rounding.
 SHORTEST_WINDOW = 0.02
+# How old a counter's value may be when it is read.
+_LAG_SECONDS = 0.2
 
 
-def unwrapped(read: Callable[[], float], modulus: float) -> Callable[[], float]:
-    """A total that goes on rising when `read` wraps to 0. It must be read once in every turn."""
-    previous = carried = 0.0
+def unwrapped(read: Callable[[], float], modulus: float, fastest: float) -> Callable[[], float]:
+    """A total that goes on rising when `read` wraps to 0. It must be read once in every turn.
+
+    A counter that rises by `fastest` a second at the most, and falls before it can have reached
+    `modulus`, was reset. Then the total falls with it, and reports know what to make of that.
+    """
+    previous = carried = read_at = 0.0
 
     def total() -> float:
-        nonlocal previous, carried
-        value = read()
+        nonlocal previous, carried, read_at
+        began, value = time.monotonic(), read()
         if value < previous:
-            carried += modulus
-        previous = value
+            reachable = fastest * (time.monotonic() - read_at + _LAG_SECONDS)
+            carried = carried + modulus if modulus - previous <= reachable else 0.0
+        previous, read_at = value, began
         return carried + value
 
     return total

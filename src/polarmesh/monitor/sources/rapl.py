@@ -15,6 +15,8 @@ from polarmesh.monitor.sources.device import Sensor
 from polarmesh.monitor.sources.machine import Machine, entries, read_number, read_text
 
 _PARTS = {"core": "core_power", "dram": "dram_power"}
+# More than any package draws.
+_MOST_MICROWATTS = 1e9
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,9 @@ def _mirrors(first: Zone, second: Zone) -> bool:
 
 
 def _joules(machine: Machine, parts: Sequence[Zone]) -> Callable[[], float]:
-    totals = [unwrapped(machine.watch_number(zone.counter), zone.modulus) for zone in parts]
+    totals = [
+        unwrapped(machine.watch_number(z.counter), z.modulus, _MOST_MICROWATTS) for z in parts
+    ]
     return lambda: sum(total() for total in totals) / 1e6
 
 
