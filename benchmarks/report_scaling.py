@@ -28,8 +28,11 @@ GPUS_A_HOST = 8
 IDLE_GPU, HOT_GPU = 5, 2
 
 
-def record_host(directory, host, hosts, gpus, seconds, interval):
-    """Training with a checkpoint now and then. On the last host one GPU idles and one overheats."""
+def record_host(directory, host, hosts, gpus, seconds, interval, steps=False):
+    """Training with a checkpoint now and then. On the last host one GPU idles and one overheats.
+
+    With `steps`, every other interval is a region too.
+    """
     noise = random.Random(host).random
     info = RankInfo(
         host, hosts, f"node{host}", "whole_node", interval, 1.8e9, "made-up", "Made-up job"
@@ -67,6 +70,9 @@ def record_host(directory, host, hosts, gpus, seconds, interval):
                 "tensor_activity": 0 if idle else 50 + 10 * noise(),
             }
             recorder.add_sample(gpu, now, values)
+        if steps and tick % 2 == 0:
+            path = ["checkpoint" if saving else "training", "step"]
+            recorder.end_region(recorder.begin_region(path, now), now + 0.9 * interval)
         if host == 0 and tick % 10 == 0:
             recorder.add_value(
                 "loss", now, 2 + 3 * math.exp(-8 * now / seconds) + noise() / 8, tick

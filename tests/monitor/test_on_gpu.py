@@ -14,6 +14,7 @@ import polarmesh as pm
 from polarmesh.monitor import loading
 from polarmesh.monitor.metrics import CATEGORIES
 from polarmesh.monitor.notices import Notices
+from polarmesh.monitor.sampling import accelerators
 from polarmesh.monitor.sources import nvidia
 from polarmesh.monitor.sources.machine import Machine
 from polarmesh.monitor.summary import summarize
@@ -200,3 +201,12 @@ def test_two_monitors_on_one_card_record_it_once(uuid, tmp_path):
 
     ranks = loading.load(tmp_path).ranks
     assert [[each.info.uuid for each in rank.devices] for rank in ranks] == [["cpu", uuid], []], job
+
+
+def test_the_live_energy_is_the_reports_and_torchs_gpu_is_known(load, uuid):
+    sampler, *_ = load
+    (device,) = (each for each in sampler.summary().devices if each.uuid == uuid)
+    live = sampler.latest()[f"{device.host}/{device.label}/power_total_energy_consumed"]
+    print(f"latest(): {live:.1f} J; the report: {device.energy_joules:.1f} J; {device.throttling}")
+    assert live == pytest.approx(device.energy_joules, rel=0.01)
+    assert accelerators.current_gpu() == sampler.recording().ranks[0].gpu == uuid

@@ -1,5 +1,7 @@
 """The figures of made-up recordings, against their true values."""
 
+import random
+
 import pytest
 from monitor.recordings import (
     BUSY,
@@ -17,6 +19,7 @@ from monitor.recordings import (
 )
 from pytest import approx  # noqa: PT013
 
+from polarmesh.monitor.recording.model import DeviceInfo
 from polarmesh.monitor.report import tables
 
 # In each case the power readings are 10% low, to tell which of the two was used.
@@ -193,11 +196,46 @@ def test_idle_and_throttled_devices_are_named():
     feed(recorder, add_gpu(recorder, 2), lambda t: {"throttled": t > 5, BUSY: 99})
     summary = summary_of(recorder)
     assert (summary.idle_devices, summary.throttled_devices) == (["gpu0"], ["gpu2", "gpu1"])
-    assert str(summary).splitlines()[-3:] == [
+    assert str(summary).splitlines()[-4:] == [
+        "Throttled: gpu2 (unknown cause from 5.10 s on, for 5.00 s, 50%)",
         "Idle: gpu0 (2% busy)",
-        "Throttled: gpu2 (5.00 s, 50%), gpu1 (2.00 s, 20%)",
+        "Power-capped: gpu1 (power cap from 8.10 s on, for 2.00 s, 20%)",
         "Note: The job's energy leaves out cpu, gpu1, gpu2, where none was measured.",
     ]
+    assert [row[0] for row in tables.device_table(summary).rows] == [
+        "gpu2",
+        "gpu0",
+        "cpu",
+        "gpu1",
+        "job",
+    ]
+
+
+@pytest.mark.parametrize(("vendor", "capped", "hot"), [("nvidia", 0x5, 0x44), ("intel", 0x1, 0x9)])
+def test_each_cause_of_throttling_has_its_own_start_and_time(vendor, capped, hot):
+    def values(time):
+        bits = hot if time > 7 else capped if time > 2 else 0
+        return {"throttle_reason": bits} | ({"throttled": bool(bits)} if vendor == "intel" else {})
+
+    recorder = begin()
+    feed(recorder, recorder.add_device(DeviceInfo(f"gpu_{vendor}_device_0", "a", "0")), values)
+    (device,) = summary_of(recorder).devices
+    assert [(each.cause, each.from_seconds, each.seconds) for each in device.throttling] == [
+        ("overheating", 7.1, approx(3)),
+        ("power cap", 2.1, approx(5)),
+    ]
+
+
+def test_no_regions_peak_is_below_its_mean():
+    noise, recorder = random.Random(0), begin()
+    for index in range(2):  # counters that move in steps, and power that reads low
+        feed(recorder, add_gpu(recorder, index), lambda t: {POWER: 90, ENERGY: 30 * (t // 0.3)})
+    for number in range(200):
+        start = noise.uniform(0, 9)
+        add_region(recorder, str(number), start, start + noise.uniform(0.1, 1))
+    regions = summary_of(recorder).regions
+    assert all(region.peak_power_watts >= region.mean_power_watts for region in regions)
+    assert max(region.mean_power_watts for region in regions) > 200
 
 
 def test_thousands_of_region_names_leave_the_terminal_the_longest():

@@ -43,6 +43,13 @@ def monitor(
         ),
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing but warnings.")] = False,
+    prometheus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT",
+            help="Serve each host's newest readings there; without HOST, on loopback.",
+        ),
+    ] = None,
 ) -> None:
     """Sample the hardware while a program runs, alone or as each rank of a launcher.
 
@@ -57,7 +64,13 @@ def monitor(
         program = Command(command)
         coordinator = LockCoordinator(out, program.signalled)
         sampler = Sampler(
-            coordinator, mode, interval, out, categories=category or None, title=shlex.join(command)
+            coordinator,
+            mode,
+            interval,
+            out,
+            categories=category or None,
+            title=shlex.join(command),
+            prometheus=prometheus,
         )
         sampler.start()
         with program.catching_signals():

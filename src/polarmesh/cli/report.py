@@ -33,19 +33,57 @@ def report(
         str, typer.Option(metavar="N|latest|all", help="Which run, where there are several.")
     ] = "latest",
     as_json: JsonFlag = False,
+    csv: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Write a row for each sample."),
+    ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Write a trace for Perfetto."),
+    ] = None,
 ) -> None:
-    """Show what a recorded job cost, and which device held it back."""
-    from polarmesh.monitor import loading, summary
-    from polarmesh.monitor.hws import dump
-    from polarmesh.monitor.report import page, tables
+    """Show what a recorded job cost, and which device or rank held it back."""
+    from polarmesh.monitor.notices import printable
+    from polarmesh.monitor.report import page
 
     choice = _choice(run)
-    _check_distinct({"the input": source, "--html": html, "--yaml": yaml})
+    files = {"--html": html, "--yaml": yaml, "--csv": csv, "--trace": trace}
+    _check_distinct({"the input": source, **files})
     if html is not None:
         page.check_installed()
+    # Files first: a reader that leaves early, such as `head`, must not cost them.
+    notes = _export(source, choice, csv, trace) if csv or trace else []
+    # The figures need a device's samples in memory, which the exports alone must not.
+    if html or yaml or as_json or not (csv or trace):
+        _summarize(source, choice, html, yaml, as_json)
+        notes = []
+    for line in [*notes, *(f"wrote {file}" for file in files.values() if file is not None)]:
+        print(f"polarmesh: {printable(line)}", file=sys.stderr)
+
+
+def _export(source: Path, choice: "Choice", csv: Path | None, trace: Path | None) -> list[str]:
+    from polarmesh.monitor import loading
+    from polarmesh.monitor.analysis.notes import on_recording
+    from polarmesh.monitor.export.csv_file import write_csv
+    from polarmesh.monitor.export.trace import write_trace
+
+    stream = loading.stream(source, choice)
+    if csv is not None:
+        write_csv(stream, csv)
+    if trace is not None:
+        write_trace(stream, trace)
+    return [f"note: {note}" for note in on_recording(stream.outline)]
+
+
+def _summarize(
+    source: Path, choice: "Choice", html: Path | None, yaml: Path | None, as_json: bool
+) -> None:
+    from polarmesh.monitor import loading, summary
+    from polarmesh.monitor.hws import dump
+    from polarmesh.monitor.report import page
+
     recording = loading.load(source, choice)
     figures = summary.summarize(recording)
-    # Files first: a reader that leaves early, such as `head`, must not cost them.
     if html is not None:
         page.write_page(recording, html, figures)
     if yaml is not None:
@@ -56,9 +94,6 @@ def report(
     else:
         encoding = sys.stdout.encoding
         print(str(figures).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    for file in (html, yaml):
-        if file is not None:
-            print(f"polarmesh: wrote {tables.printable(str(file))}", file=sys.stderr)
 
 
 def _choice(run: str) -> "Choice":

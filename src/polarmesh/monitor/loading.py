@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from polarmesh.monitor.export.stream import Stream
 from polarmesh.monitor.hws.load import read_yaml
 from polarmesh.monitor.recording import frames, runs
 from polarmesh.monitor.recording.model import Recording, RecordingError
@@ -20,7 +21,17 @@ def load(path: str | os.PathLike[str], run: runs.Choice = "latest") -> Recording
     Raises:
         RecordingError: It is missing, damaged, something else, or from a newer polarmesh.
     """
-    path = Path(path)
+    return _noting_absent_ranks(runs.join(*_select(Path(path), run)))
+
+
+def stream(path: str | os.PathLike[str], run: runs.Choice = "latest") -> Stream:
+    """The same as `load`, to be read piece by piece."""
+    opened = Stream(*_select(Path(path), run))
+    opened.outline = _noting_absent_ranks(opened.outline)
+    return opened
+
+
+def _select(path: Path, run: runs.Choice) -> tuple[list[runs.Part], list[str]]:
     parts: Sequence[runs.Part]
     if path.is_dir():
         parts, notes = _rank_files(path)
@@ -31,7 +42,7 @@ def load(path: str | os.PathLike[str], run: runs.Choice = "latest") -> Recording
         parts, notes = [RankFile(path)], []
     else:
         parts, notes = read_yaml(path)
-    return _noting_absent_ranks(runs.choose(runs.group(parts), run, str(path), notes))
+    return runs.choose(runs.group(parts), run, str(path), notes)
 
 
 def from_recorder(recorder: Recorder, others: Iterable[Path | bytes] = ()) -> Recording:

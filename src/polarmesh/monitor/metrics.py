@@ -17,6 +17,28 @@ THROTTLED = "throttled"
 COUNTER = "counter"
 INTEGRATED = "integrated"
 
+# A counter that stands still for this long is frozen. NVML's, the slowest, moves every 0.1 s or so.
+FROZEN_SECONDS = 0.5
+
+# Why clocks are held down, from the most harmless to the worst.
+POWER_CAP, UNKNOWN_CAUSE = "power cap", "unknown cause"
+THROTTLE_CAUSES = (POWER_CAP, UNKNOWN_CAUSE, "hardware slowdown", "power brake", "overheating")
+# The bits of THROTTLE_BITS for each. Others, such as "idle", hold nothing back.
+_THROTTLE_MASKS = {
+    "nvidia": {POWER_CAP: 0x4, "hardware slowdown": 0x8, "power brake": 0x80, "overheating": 0x60},
+    "intel": {POWER_CAP: 0x287, "power brake": 0x10, "overheating": 0x108},
+}
+
+
+def throttle_masks(identification: str) -> dict[str, int]:
+    """A device's bits for each cause that it tells, in the order of `THROTTLE_CAUSES`."""
+    return _THROTTLE_MASKS.get(identification.removeprefix("gpu_").partition("_")[0], {})
+
+
+def longest_gap(spacing: float) -> float:
+    """The longest time that two readings cover, where they are usually `spacing` apart."""
+    return max(2.0, 5 * spacing)
+
 
 @dataclass(frozen=True)
 class Metric:

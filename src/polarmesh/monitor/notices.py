@@ -1,9 +1,13 @@
 """What went missing or wrong during sampling: told once, and never by raising."""
 
 import contextlib
+import re
 import sys
 import warnings
 from collections.abc import Callable
+
+# Characters that move the cursor, reorder the text around them or cannot be encoded.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Notices:
@@ -56,6 +60,11 @@ def tell(text: str) -> None:
 def describe(error: BaseException) -> str:
     """An exception in one line."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters shown as escapes, so that a name stays one line of text."""
+    return _UNSAFE.sub(lambda char: ascii(char[0])[1:-1], text)
 
 
 def listing(names: list[str], most: int = 8) -> str:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from polarmesh.monitor import metrics
+from polarmesh.monitor.analysis import notes
 from polarmesh.monitor.analysis.devices import JobDevice, job_devices
 from polarmesh.monitor.analysis.figures import (
     MIXED,
@@ -16,9 +16,10 @@ from polarmesh.monitor.analysis.figures import (
     JobFigures,
     RegionSummary,
 )
-from polarmesh.monitor.analysis.spans import Spans, region_passes
+from polarmesh.monitor.analysis.passes import Passes, passes_by_rank
+from polarmesh.monitor.analysis.slow_ranks import slow_ranks
+from polarmesh.monitor.analysis.spans import Spans
 from polarmesh.monitor.analysis.totals import WHOLE_RUN, DeviceTotals, JobPower, Windows
-from polarmesh.monitor.notices import listing
 from polarmesh.monitor.recording.model import Floats, Rank, Recording
 from polarmesh.monitor.recording.runs import date
 from polarmesh.monitor.report.tables import as_text
@@ -44,8 +45,8 @@ class Summary(JobFigures):
 def summarize(recording: Recording) -> Summary:
     """Work out the figures, holding one device's samples at a time."""
     ranks, devices = recording.ranks, job_devices(recording)
-    calls = _calls(recording)
-    rows = {path: row for row, path in enumerate(calls, WHOLE_RUN + 1)}
+    passes = passes_by_rank(ranks)
+    rows = {path: row for row, path in enumerate(passes, WHOLE_RUN + 1)}
     active = Spans.sampled_in(recording)
     job_power = JobPower(active, min(rank.info.interval for rank in ranks))
     all_totals = _add_up(ranks, devices, rows, job_power)
@@ -61,13 +62,14 @@ def summarize(recording: Recording) -> Summary:
             **_figures(combined, row),
             name="/".join(path),
             path=list(path),
-            calls=calls[path],
+            **_durations(passes[path]),
             energy_by_device={k: float(j[row]) for k, j in joules.items() if not np.isnan(j[row])},
         )
         for path, row in rows.items()
     ]
     running = Spans.union((rank.start, rank.end) for rank in recording.samplers)
     throttled = sorted(summaries, key=lambda device: -(device.throttled_seconds or 0))
+    reset = [d.label for d, totals in zip(devices, all_totals, strict=True) if totals.was_reset]
     return Summary(
         title=ranks[0].info.title,
         started=date(recording.started),
@@ -80,17 +82,26 @@ def summarize(recording: Recording) -> Summary:
         regions=regions,
         idle_devices=[device.label for device in summaries if device.idle],
         throttled_devices=[device.label for device in throttled if device.throttled_seconds],
-        notes=_notes(recording, summaries),
+        notes=[
+            *notes.on_recording(recording),
+            *notes.on_energy(ranks, summaries, reset),
+            *notes.on_series(ranks),
+            *notes.on_hosts(ranks),
+        ],
+        slow_ranks=slow_ranks(ranks, devices, passes),
     )
 
 
-def _calls(recording: Recording) -> dict[tuple[str, ...], int]:
-    """By path, the passes of the rank that made most."""
-    counts = Counter((r.path, rank.info.rank) for rank in recording.ranks for r in rank.regions)
-    most = dict.fromkeys(region_passes(recording.ranks), 0)
-    for (path, _), count in counts.items():
-        most[path] = max(most[path], count)
-    return most
+def _durations(by_rank: dict[int, Passes]) -> dict[str, Any]:
+    seconds = np.concatenate([passes.seconds for passes in by_rank.values()])
+    # NumPy's percentile is slow to call, and each pass may have a name of its own.
+    median, p99 = (seconds[0],) * 2 if len(seconds) == 1 else np.percentile(seconds, [50, 99])
+    return {
+        "calls": max(len(passes.seconds) for passes in by_rank.values()),
+        "median_seconds": float(median),
+        "p99_seconds": float(p99),
+        "max_seconds": float(seconds.max()),
+    }
 
 
 def _add_up(
@@ -106,6 +117,7 @@ def _add_up(
         for signals, spans in device.segments():
             power = signals.power()
             totals.add(signals, power, windows.within(spans))
+            totals.add_faults(signals, spans)
             if power is not None:
                 job.add(power, spans)
         all_totals.append(totals)
@@ -192,35 +204,7 @@ def _device_summary(
         energy_coverage=min(1.0, measured / figures["seconds"]) if measured else 0.0,
         # One busy core of many is a CPU at work, so only GPUs can be idle.
         idle=not info.is_cpu and busy is not None and busy < IDLE_PERCENT,
+        throttling=[
+            totals.throttling[c] for c in metrics.THROTTLE_CAUSES[::-1] if c in totals.throttling
+        ],
     )
-
-
-def _notes(recording: Recording, devices: list[DeviceSummary]) -> list[str]:
-    ranks, notes = recording.ranks, list(recording.notes)
-    if cut := sorted({rank.info.rank for rank in ranks if not rank.complete}):
-        which = f"rank {cut[0]}" if len(cut) == 1 else f"ranks {listing(list(map(str, cut)))}"
-        notes.append(
-            f"The recording of {which} is cut short: it was killed, ran out of disk or is still "
-            "running. The figures go up to its last sample."
-        )
-    unmeasured = [device.label for device in devices if device.energy_joules is None]
-    if unmeasured and len(unmeasured) < len(devices):
-        notes.append(f"The job's energy leaves out {listing(unmeasured)}, where none was measured.")
-    # The samples at a stretch's ends never fall exactly on them.
-    slack = 2 * max(rank.info.interval for rank in ranks)
-    partial = [
-        f"{device.label} ({device.energy_coverage:.0%})"
-        for device in devices
-        if 0 < device.energy_coverage < 0.99
-        and device.seconds * (1 - device.energy_coverage) > slack
-    ]
-    if partial:
-        notes.append(f"Energy was measured for only part of the time on {listing(partial)}.")
-    hosts: dict[str, dict[str, None]] = {}
-    for rank in ranks:
-        for note in rank.notes:
-            hosts.setdefault(note, {})[rank.info.host] = None
-    everywhere = len({rank.info.host for rank in ranks})
-    for note, where in hosts.items():
-        notes.append(note if len(where) == everywhere else f"On {listing(list(where))}: {note}")
-    return notes

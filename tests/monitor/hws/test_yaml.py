@@ -150,6 +150,32 @@ def test_a_damaged_series_is_refused(file, read, old, new):
         read(file.read_text("utf-8").replace(old, new))
 
 
+@pytest.mark.parametrize("dump", [dump_yaml, dump_yaml_global])
+def test_our_file_cut_after_any_line_is_told_to_be_cut_short(file, read, dump):
+    deviceless = begin(rank=2, size=3)
+    add_region(deviceless, "step", 1, 2)
+    dump(job(*(record_everything(rank=rank, size=3) for rank in range(2)), deviceless), file)
+    lines = file.read_text("utf-8").splitlines(keepends=True)
+    for kept in range(3, len(lines)):
+        try:
+            summary = read("".join(lines[:kept]))
+        except RecordingError as error:
+            message = str(error)
+        else:
+            assert not summary.complete, lines[kept - 1]
+            message = summary.notes[0]
+        assert "cut short" in message
+    assert read("".join(lines)).complete
+    assert read(yaml.safe_dump_all(documents(file))).complete
+
+
+def test_a_file_of_the_release_before_is_cut_short_without_its_regions(read):
+    text = (Path(__file__).parents[2] / "api/released/c2c2e43/job.yaml").read_text("utf-8")
+    assert read(text).complete
+    for key in ("host", "notes", "regions", "ends", "series", "steps"):
+        assert not read(text[: text.rindex("\n", 0, text.index(f" {key}:")) + 1]).complete, key
+
+
 def test_names_stay_text(file):
     names = [*AWKWARD_NAMES, CONTROL_NAME, ""]
     dump_yaml(job(record_names([*names, "\udcff"])), file)

@@ -20,6 +20,7 @@ import polarmesh as pm
 from polarmesh.monitor import loading
 from polarmesh.monitor.notices import Notices
 from polarmesh.monitor.sampling import worker
+from polarmesh.monitor.sampling.latest import LatestSample
 from polarmesh.monitor.sources.device import LiveDevice, gauge
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -74,7 +75,7 @@ def test_slow_reads_do_not_make_the_clock_drift(monkeypatch):
     thread = worker.Worker("slow", lambda machine: [Slow()], Notices())
     thread.open(["cpu"], "host", frozenset({"temperature"}))
     assert thread.caught_up(30)
-    thread.begin(recorder, 0.1)
+    thread.begin(recorder, 0.1, [LatestSample(thread.pollers[0].info, "cpu", 0.1)])
     until(lambda: len(times) >= 505)
     thread.end()
 

@@ -1,13 +1,12 @@
 """The job's devices, each once, however many ranks sampled it."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from polarmesh.monitor.analysis.signals import Signals
 from polarmesh.monitor.analysis.spans import Spans
-from polarmesh.monitor.recording.model import Device, DeviceInfo, Rank, Recording
+from polarmesh.monitor.recording.model import Device, DeviceInfo, Rank, Recording, device_labels
 
 
 @dataclass(frozen=True)
@@ -18,10 +17,15 @@ class JobDevice:
     info: DeviceInfo
     views: list[tuple[Rank, Device]]
 
-    def segments(self) -> Iterator[tuple[Signals, Spans]]:
-        """Signals, and the time for which they count. No two count for the same time.
+    @property
+    def name(self) -> str:
+        """Its label without its host."""
+        return self.label.removeprefix(f"{self.info.host} ")
 
-        The first rank's count throughout; the others' only while it was paused, or gone.
+    def coverage(self) -> Iterator[tuple[Rank, Device, Spans]]:
+        """Views, and the time for which they count. No two count for the same time.
+
+        The first rank's counts throughout; the others' only while it was paused, or gone.
         """
         covered = Spans.union([])
         for number, (rank, device) in enumerate(self.views):
@@ -29,8 +33,12 @@ class JobDevice:
             if number:
                 spans = spans.without(covered, shortest=2 * rank.info.interval)
             if len(spans.starts):
-                yield Signals(rank, device), spans
+                yield rank, device, spans
                 covered = Spans.union(covered.pairs() + spans.pairs())
+
+    def segments(self) -> Iterator[tuple[Signals, Spans]]:
+        """`coverage`, with each view's samples read."""
+        return ((Signals(rank, device), spans) for rank, device, spans in self.coverage())
 
 
 def job_devices(recording: Recording) -> list[JobDevice]:
@@ -44,33 +52,13 @@ def job_devices(recording: Recording) -> list[JobDevice]:
             )
     groups = sorted(views.values(), key=lambda group: _order(group[0][1].info))
     infos = [group[0][1].info for group in groups]
-    return [JobDevice(*parts) for parts in zip(_labels(infos), infos, groups, strict=True)]
+    return [JobDevice(*parts) for parts in zip(device_labels(infos), infos, groups, strict=True)]
 
 
 def _order(info: DeviceInfo) -> tuple[object, ...]:
-    return _natural(info.host), not info.is_cpu, _natural(_short_name(info))
+    return _natural(info.host), not info.is_cpu, _natural(info.short_name)
 
 
 def _natural(name: str) -> str:
     """Sorts node2 before node10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
-
-
-def _short_name(info: DeviceInfo) -> str:
-    if info.is_cpu:
-        return "cpu"
-    return info.identification if info.index is None else f"gpu{info.index}"
-
-
-def _labels(infos: list[DeviceInfo]) -> list[str]:
-    """The shortest names that tell the devices apart."""
-    several_hosts = len({info.host for info in infos}) > 1
-    prefixes = [f"{info.host} " if several_hosts else "" for info in infos]
-    labels = [prefix + _short_name(info) for prefix, info in zip(prefixes, infos, strict=True)]
-    for detail in ("identification", "uuid"):
-        uses = Counter(labels)
-        labels = [
-            label if uses[label] == 1 else prefix + getattr(info, detail)
-            for label, prefix, info in zip(labels, prefixes, infos, strict=True)
-        ]
-    return labels

@@ -13,9 +13,6 @@ from polarmesh.monitor.analysis.signals import Cumulative, Signal, Signals
 from polarmesh.monitor.analysis.spans import Mask
 from polarmesh.monitor.recording.model import Floats
 
-# NVML's counter, the slowest, moves every 0.1 s or so.
-_FROZEN_SECONDS = 0.5
-
 
 @dataclass(frozen=True)
 class Energy:
@@ -56,6 +53,13 @@ def measure(signals: Signals) -> Energy | None:
     return Energy(times, joules, counted, integrated) if joules.any() else None
 
 
+def was_reset(signals: Signals) -> bool:
+    """Whether the counter ever fell, other than across a pause."""
+    if (counter := signals.signal(metrics.ENERGY)) is None:
+        return False
+    return bool(((np.diff(counter.values) < 0) & (np.diff(counter.stretch) == 0)).any())
+
+
 def _spread(coarse: Floats, flags: Mask, fine: Floats) -> Mask:
     """A flag for each step of `fine`, from the step of `coarse` that holds it."""
     padded = np.concatenate([[False], flags, [False]])
@@ -85,7 +89,7 @@ def _rises(counter: Signal, power: Cumulative | None, integrated: Mask) -> tuple
 
     edges = np.diff(still.astype(np.int8), prepend=0, append=0)
     firsts, afters = np.flatnonzero(edges == 1), np.flatnonzero(edges == -1)
-    long = times[afters] - times[firsts] >= _FROZEN_SECONDS
+    long = times[afters] - times[firsts] >= metrics.FROZEN_SECONDS
     firsts, afters = firsts[long], afters[long]
     if power is None:
         if len(afters) and afters[-1] == len(rises):  # it never moved again

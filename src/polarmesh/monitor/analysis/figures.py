@@ -1,6 +1,6 @@
 """The figures of a device, a region and a job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MIXED = "mixed"
 
@@ -30,8 +30,22 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Throttling:
+    """One cause that held a device's clocks down: when in the job it first did, and how long."""
+
+    cause: str
+    from_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True)
 class DeviceSummary(Figures):
-    """A device. `energy_coverage` is the share of its seconds for which energy was measured."""
+    """A device.
+
+    Attributes:
+        energy_coverage: The share of its seconds for which energy was measured.
+        throttling: The worst cause first.
+    """
 
     label: str
     name: str | None
@@ -41,6 +55,7 @@ class DeviceSummary(Figures):
     ranks: list[int]
     energy_coverage: float
     idle: bool
+    throttling: list[Throttling] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,12 +66,48 @@ class RegionSummary(Figures):
         name: The names in `path`, outermost first, joined by "/".
         calls: The passes through it of the rank that made most.
         energy_by_device: Joules by label.
+        median_seconds: Of one pass, over every rank's passes; so are the 99th percentile and
+            the longest.
     """
 
     name: str
     path: list[str]
     calls: int
     energy_by_device: dict[str, float]
+    median_seconds: float = 0.0
+    p99_seconds: float = 0.0
+    max_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A metric's mean on a slow rank's device, and its median over the other ranks' devices."""
+
+    device: str
+    metric: str
+    value: float
+    others: float
+
+
+@dataclass(frozen=True)
+class SlowRank:
+    """A rank that is steadily slower than the others in a region.
+
+    Attributes:
+        lost_seconds: By how much its passes took longer in all.
+        devices: The label of its device; several if it is not known which one it used.
+        compared_devices: How many devices of other ranks those were compared with.
+    """
+
+    rank: int
+    host: str
+    region: str
+    median_seconds: float
+    others_median_seconds: float
+    lost_seconds: float
+    devices: list[str]
+    compared_devices: int
+    differences: list[Difference]
 
 
 @dataclass(frozen=True)
@@ -67,6 +118,7 @@ class JobFigures:
         complete: False if a rank was still running, or ended without being stopped.
         idle_devices: Labels of the GPUs with a mean utilisation under 5%.
         throttled_devices: Labels, the longest throttled first.
+        slow_ranks: The one that lost most time first.
     """
 
     title: str
@@ -81,3 +133,4 @@ class JobFigures:
     idle_devices: list[str]
     throttled_devices: list[str]
     notes: list[str]
+    slow_ranks: list[SlowRank] = field(default_factory=list)

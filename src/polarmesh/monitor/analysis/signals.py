@@ -1,21 +1,13 @@
 """A device's readings as functions of time, in which a gap is unknown and not zero."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis.spans import Indices, Mask, Spans
 from polarmesh.monitor.recording.model import Device, Floats, Rank
-
-# Neighbouring readings cover the time between them unless it exceeds both of these.
-_GAP_SECONDS = 2.0
-_GAP_INTERVALS = 5
-
-# Power cap, hardware slowdown, software and hardware thermal slowdown, and power brake. NVIDIA's
-# other bits, such as "idle" and "application clocks", hold nothing back.
-_NVIDIA_THROTTLE_BITS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 
 
 class Cumulative:
@@ -62,7 +54,7 @@ class Signal:
     @property
     def reach(self) -> float:
         """The longest time that two readings cover."""
-        return max(_GAP_SECONDS, _GAP_INTERVALS * self.spacing)
+        return metrics.longest_gap(self.spacing)
 
     @functools.cached_property
     def linked(self) -> Mask:
@@ -105,10 +97,7 @@ class Signals:
         self.info = device.info
         self.samples = device.samples()
         self.interval = rank.info.interval
-        self.active = Spans.sampled_by(rank)
-        # Split in mid-pause, so that a sample just past a pause's edge closes the stretch before.
-        middles = (self.active.ends[:-1] + self.active.starts[1:]) / 2
-        self.stretch = np.searchsorted(middles, self.samples.times)
+        self.stretch = Spans.sampled_by(rank).nearest(self.samples.times)
 
     def signal(self, name: str) -> Signal | None:
         """The metric `name`, if it is a number and was ever read."""
@@ -134,16 +123,25 @@ class Signals:
 
     def throttled(self) -> Signal | None:
         """1 while power or heat holds the clocks down, else 0."""
-        if (reasons := self.signal(metrics.THROTTLED)) is not None:
-            held = reasons.values != 0  # some releases of amdsmi give their bits here
-        elif (reasons := self.signal(metrics.THROTTLE_BITS)) is not None:
-            bits = np.clip(reasons.values, 0, 2**62).astype(np.int64)
-            if self.info.identification.startswith("gpu_nvidia"):
-                bits &= _NVIDIA_THROTTLE_BITS
-            held = bits != 0
-        else:
+        causes = self.throttle_causes
+        return causes and replace(causes, values=np.minimum(causes.values, 1.0))
+
+    @functools.cached_property
+    def throttle_causes(self) -> Signal | None:
+        """The place of the worst cause in `metrics.THROTTLE_CAUSES`, from 1; without any, 0."""
+        flags, reasons = self.signal(metrics.THROTTLED), self.signal(metrics.THROTTLE_BITS)
+        if (told := flags or reasons) is None:
             return None
-        return Signal(reasons.times, held.astype(float), reasons.stretch, reasons.spacing)
+        causes = np.zeros(len(told.times))
+        if reasons is not None:
+            near = np.nan_to_num(reasons.nearest(told.times)) if flags else reasons.values
+            bits = np.clip(near, 0, 2**62).astype(np.int64)
+            for cause, mask in metrics.throttle_masks(self.info.identification).items():
+                causes[bits & mask != 0] = metrics.THROTTLE_CAUSES.index(cause) + 1
+        if flags or not self.info.identification.startswith("gpu_nvidia"):
+            unknown = metrics.THROTTLE_CAUSES.index(metrics.UNKNOWN_CAUSE) + 1
+            causes = np.where(told.values != 0, np.where(causes, causes, unknown), 0.0)
+        return replace(told, values=causes)
 
     def _signal(self, values: Floats) -> Signal | None:
         read = ~np.isnan(values)

@@ -80,6 +80,10 @@ class Spans:
         """Which of `times` lie within one, edges included."""
         return np.searchsorted(self.starts, times, "right") > np.searchsorted(self.ends, times)
 
+    def nearest(self, times: Floats) -> Indices:
+        """For each of `times`, its stretch. One just past a pause's edge closes the one before."""
+        return np.searchsorted((self.ends[:-1] + self.starts[1:]) / 2, times)
+
     def without(self, other: "Spans", shortest: float) -> "Spans":
         """What `other` leaves uncovered. Of a stretch that it cuts, pieces over `shortest`."""
         outside = Spans(np.append(-np.inf, other.ends), np.append(other.starts, np.inf))

@@ -1,12 +1,14 @@
 """Adds up a device's readings over the whole run and over every region at once."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis import energy
+from polarmesh.monitor.analysis.figures import Throttling
 from polarmesh.monitor.analysis.signals import Signal, Signals
 from polarmesh.monitor.analysis.spans import Indices, Spans, region_passes
 from polarmesh.monitor.recording.model import Floats, Rank
@@ -63,6 +65,23 @@ class DeviceTotals:
         self.throttled = np.zeros((2, rows))
         self.peak_power = np.full(rows, np.nan)
         self.peak_memory = np.full(rows, np.nan)
+        self.was_reset = False
+        self.throttling: dict[str, Throttling] = {}
+
+    def add_faults(self, signals: Signals, spans: Spans) -> None:
+        """Add what went wrong during `spans`: a reset counter, and each cause of throttling."""
+        self.was_reset |= energy.was_reset(signals)
+        if (causes := signals.throttle_causes) is None:
+            return
+        for place, cause in enumerate(metrics.THROTTLE_CAUSES, 1):
+            if (held := causes.values == place).any():
+                integral = replace(causes, values=held.astype(float)).steps()
+                seconds = float(integral.between(spans.starts, spans.ends)[0].sum())
+                times = causes.times[held][spans.holds(causes.times[held])]
+                if seconds and len(times):
+                    known = self.throttling.get(cause, Throttling(cause, math.inf, 0.0))
+                    first = min(known.from_seconds, float(times[0]))
+                    self.throttling[cause] = Throttling(cause, first, known.seconds + seconds)
 
     def add(self, signals: Signals, power: Signal | None, windows: Windows) -> None:
         """Add what `signals`, and their `power`, say of `windows`."""

@@ -22,6 +22,7 @@ from polarmesh.monitor.recording.model import AUTOMATIC, Column, Device, Floats,
 from polarmesh.monitor.recording.runs import date
 
 VERSION = 1
+OUR_VERSIONS = ("0.1.0", __version__)  # what `version` is in a file from polarmesh
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _KEYWORDS = ("null", "true", "false", "yes", "no", "on", "off")
 _WHOLE_UNITS = ("int", "B", "Bit")
@@ -29,25 +30,33 @@ _WHOLE_UNITS = ("int", "B", "Bit")
 
 def dump_yaml(recording: Recording, file: str | os.PathLike[str]) -> None:
     """Replace `file` with one document for each device of each rank."""
-    _write(file, (_device(recording, r, device) for r in recording.ranks for device in r.devices))
+    ranks = recording.ranks
+    after = reversed(range(sum(len(rank.devices) for rank in ranks)))
+    _write(file, (_device(recording, r, d, next(after)) for r in ranks for d in r.devices))
 
 
 def dump_yaml_global(recording: Recording, file: str | os.PathLike[str]) -> None:
     """Replace `file` with one document for each rank: `rank`, `sampler_0`, `sampler_1`, ..."""
-    _write(file, (_rank(recording, rank) for rank in recording.ranks))
+    after = reversed(range(sum(len(rank.devices) or _has_marks(rank) for rank in recording.ranks)))
+    _write(file, (_rank(recording, rank, after) for rank in recording.ranks))
 
 
-def _rank(recording: Recording, rank: Rank) -> dict[str, object]:
+def _has_marks(rank: Rank) -> bool:
+    return bool(rank.regions or rank.series or any(e.name not in AUTOMATIC for e in rank.events))
+
+
+def _rank(recording: Recording, rank: Rank, after: Iterator[int]) -> dict[str, object]:
     document: dict[str, object] = {"rank": rank.info.rank}
     for number, device in enumerate(rank.devices):  # each is read only when it is written
-        document[f"sampler_{number}"] = partial(_device, recording, rank, device)
-    marked = rank.regions or rank.series or any(e.name not in AUTOMATIC for e in rank.events)
-    if marked and not rank.devices:
-        document["polarmesh"] = _additions(recording, rank, True) | {"events": _events(rank)}
+        document[f"sampler_{number}"] = partial(_device, recording, rank, device, next(after))
+    if _has_marks(rank) and not rank.devices:
+        added = _additions(recording, rank, True, next(after))
+        document["polarmesh"] = added | {"events": _events(rank), "whole": True}
     return document
 
 
-def _device(recording: Recording, rank: Rank, device: Device) -> dict[str, object]:
+def _device(recording: Recording, rank: Rank, device: Device, after: int) -> dict[str, object]:
+    added = _additions(recording, rank, device is rank.devices[0], after)
     signals = Signals(rank, device)
     kept = _regular_samples(signals)
     index = {} if device.info.index is None else {"index": device.info.index}
@@ -61,7 +70,7 @@ def _device(recording: Recording, rank: Rank, device: Device) -> dict[str, objec
         **_categories(device, signals, kept),
         "host": device.info.host,
         "uuid": device.info.uuid,
-        "polarmesh": _additions(recording, rank, device is rank.devices[0]) | index,
+        "polarmesh": added | index | {"whole": True},
     }
 
 
@@ -150,17 +159,19 @@ def _events(rank: Rank) -> dict[str, object]:
     return {"time_points": {"unit": "s", "values": times}, "names": names}
 
 
-def _additions(recording: Recording, rank: Rank, with_marks: bool) -> dict[str, object]:
+def _additions(recording: Recording, rank: Rank, with_marks: bool, after: int) -> dict[str, object]:
     """What hws's layout has no place for. A rank's marks go with its first device only."""
     info = rank.info
     additions: dict[str, object] = {
         "format_version": VERSION,
+        "devices_after": after,
         "run": info.run,
         "title": info.title,
         "rank": info.rank,
         "world_size": info.world_size,
         "host": info.host,
         "mode": info.mode,
+        "gpu": rank.gpu,
         "unix_time": recording.started + rank.start,
         "seconds": round(rank.end - rank.start, 6),
         "complete": rank.complete,

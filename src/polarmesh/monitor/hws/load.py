@@ -11,6 +11,7 @@ import numpy as np
 
 from polarmesh.monitor.hws import parser
 from polarmesh.monitor.hws.dump import VERSION
+from polarmesh.monitor.hws.truncation import Truncation
 from polarmesh.monitor.hws.values import Node, read_metrics
 from polarmesh.monitor.recording.model import (
     STOPPED,
@@ -43,6 +44,12 @@ class YamlRank:
         """The rank, with its times counted from the Unix time `origin`."""
         return _shifted(self.rank, self.started - origin)
 
+    outline = read
+
+    def pieces(self, origin: float) -> Iterator[Rank]:
+        """One piece, since the file is in memory already."""
+        yield self.read(origin)
+
     def absorb(self, other: "YamlRank") -> None:
         """Take in another device of this rank."""
         mine, theirs = self.rank, other.read(self.started)
@@ -65,26 +72,32 @@ class YamlRank:
 def read_yaml(path: Path) -> tuple[list[YamlRank], list[str]]:
     """The ranks in the file, which may be of several runs, and notes on reading them."""
     ranks: list[YamlRank] = []
+    truncation = Truncation()
     for number, document in enumerate(parser.documents(path), 1):
         keys = set(Node(document, "").names())
         if document is None or keys == {"device_correlation_hints"}:
             continue
         if not keys & {"device_identification", "rank"}:
             raise _foreign(path, f"document {number} has no device_identification and no rank")
+        truncation.trim(document)
         try:
-            _add_document(Node(document, ""), ranks, path)
+            if document:
+                _add_document(Node(document, ""), ranks, path)
         except RecordingError:
             raise
         except (ValueError, OverflowError) as error:
             raise RecordingError(
                 f"{path} is damaged in document {number}: {error}; "
-                "use the file as hws or polarmesh wrote it"
+                "it may be cut short. Use the whole file, as hws or polarmesh wrote it"
             ) from error
     if not any(part.rank.devices for part in ranks):
         raise _foreign(path, "it describes no device")
     from_hws = [part for part in ranks if part.info.mode == "hws"]
     names = [device.info.identification for part in from_hws for device in part.rank.devices]
     notes = []
+    if truncation.found:
+        ranks[-1].rank = replace(ranks[-1].rank, complete=False)
+        notes.append(f"{path} is cut short: devices, regions or series may be missing.")
     if len(set(names)) < len(names) and len({part.info.rank for part in from_hws}) > 1:
         notes.append(_HOSTLESS)
     if any(name.startswith("gpu_amd") for name in names):
@@ -217,7 +230,8 @@ def _our_rank(added: Node, events: list[Event], interval: float, devices: list[D
     end, complete = added["seconds"].number(), added["complete"].number() == 1
     if not 0 <= end < 1e10:
         raise ValueError(f"polarmesh.seconds is {end}")
-    rank = Rank(info, 0.0, end, complete, devices, events, regions, series, notes)
+    gpu = added["gpu"].text() if "gpu" in added else None
+    rank = Rank(info, 0.0, end, complete, devices, events, regions, series, notes, gpu or None)
     return YamlRank(rank, checked_date(added["unix_time"].number()))
 
 

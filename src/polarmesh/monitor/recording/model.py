@@ -5,9 +5,11 @@ Once loaded, every time is in seconds from the start of the job's first rank.
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from polarmesh.errors import PolarmeshError
 from polarmesh.monitor.metrics import Metric
@@ -79,6 +81,27 @@ class DeviceInfo:
         """Whether this is the host's processors and main memory."""
         return self.identification.startswith("cpu")
 
+    @property
+    def short_name(self) -> str:
+        """Such as "cpu" or "gpu0"."""
+        if self.is_cpu:
+            return "cpu"
+        return self.identification if self.index is None else f"gpu{self.index}"
+
+
+def device_labels(infos: list[DeviceInfo]) -> list[str]:
+    """The shortest names that tell the devices apart."""
+    several_hosts = len({info.host for info in infos}) > 1
+    prefixes = [f"{info.host} " if several_hosts else "" for info in infos]
+    labels = [prefix + info.short_name for prefix, info in zip(prefixes, infos, strict=True)]
+    for detail in ("identification", "uuid"):
+        uses = Counter(labels)
+        labels = [
+            label if uses[label] == 1 else prefix + getattr(info, detail)
+            for label, prefix, info in zip(labels, prefixes, infos, strict=True)
+        ]
+    return labels
+
 
 @dataclass(frozen=True)
 class Column:
@@ -95,6 +118,16 @@ class Samples:
 
     times: Floats
     columns: Mapping[str, Column]
+
+    def listed(self, name: str, show: Callable[[str], str] = str) -> list[Any]:
+        """A metric's values: None for a gap, whole numbers as such, and texts through `show`."""
+        if (column := self.columns.get(name)) is None:
+            return [None] * len(self.times)
+        values = column.values.tolist()
+        if column.texts is not None:
+            texts = list(map(show, column.texts))
+            return [None if math.isnan(value) else texts[int(value)] for value in values]
+        return [int(v) if v.is_integer() else None if math.isnan(v) else v for v in values]
 
 
 @dataclass(frozen=True)
@@ -139,7 +172,12 @@ class Series:
 
 @dataclass(frozen=True)
 class Rank:
-    """All that one process recorded. It is not `complete` if it ended before it was stopped."""
+    """All that one process recorded.
+
+    Attributes:
+        complete: False if it ended before it was stopped.
+        gpu: The UUID of the GPU that it worked on, if that is known.
+    """
 
     info: RankInfo
     start: float
@@ -150,6 +188,7 @@ class Rank:
     regions: list[Region]
     series: dict[str, Series]
     notes: list[str]
+    gpu: str | None = None
 
 
 @dataclass(frozen=True)

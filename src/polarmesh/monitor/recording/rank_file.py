@@ -6,22 +6,19 @@ import json
 import math
 import mmap
 import zlib
-from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from polarmesh.monitor.metrics import Metric
 from polarmesh.monitor.recording import frames
 from polarmesh.monitor.recording.model import (
     STARTED,
     STOPPED,
     Column,
     Device,
-    DeviceInfo,
     Event,
     Floats,
     Rank,
@@ -32,6 +29,9 @@ from polarmesh.monitor.recording.model import (
     Series,
     checked_date,
 )
+from polarmesh.monitor.recording.scan import Rows, Scan
+
+PIECE_BYTES = 2**20
 
 # What contents that pass their checksum, but that no recorder wrote, can raise.
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
@@ -41,16 +41,6 @@ _Clock = Callable[["Floats | list[float]"], Floats]
 
 class EmptyRecordingError(RecordingError):
     """The file ends before it says who recorded it."""
-
-
-@dataclass
-class _Rows:
-    """Some of a device's rows: their columns, and where in the file they lie."""
-
-    device: int
-    columns: list[tuple[Metric, bool]]
-    starts: "array[int]" = field(default_factory=lambda: array("q"))
-    ends: "array[int]" = field(default_factory=lambda: array("q"))
 
 
 class RankFile:
@@ -77,7 +67,27 @@ class RankFile:
 
     def read(self, origin: float) -> Rank:
         """Check the whole file, and give its times from the Unix time `origin`."""
-        scan = _Scan(self._start, self.info.clock_offset)
+        (scan,) = self._scans(math.inf, math.inf)
+        return self._rank(scan, scan, origin)
+
+    def outline(self, origin: float) -> Rank:
+        """The same without samples, regions, series and users' events."""
+        return self._rank(self._whole, self._whole, origin)
+
+    def pieces(self, origin: float) -> Iterator[Rank]:
+        """The same in small pieces. Of a file that grows, every call gives the same part."""
+        for scan in self._scans(PIECE_BYTES, self._whole.size):
+            yield self._rank(scan, self._whole, origin)
+
+    @functools.cached_property
+    def _whole(self) -> Scan:
+        *_, scan = self._scans(PIECE_BYTES, math.inf)
+        scan.forget()
+        return scan
+
+    def _scans(self, piece_bytes: float, size: float) -> Iterator[Scan]:
+        """One scan of the first `size` bytes, each time that it has taken in another piece."""
+        scan, end = Scan(self._start, self.info.clock_offset), 0
         with self._contents() as data, self._decoding(None):
             for kind, start, end in self._frames(data):
                 if kind == frames.ROWS:
@@ -85,21 +95,34 @@ class RankFile:
                 elif kind == frames.RECORDS:
                     for record in json.loads(data[start:end]):
                         scan.add_record(*record)
-            last_sample = scan.last_sample(data)
-            clock = functools.partial(_job_times, scan.offsets, origin)
-            return self._rank(scan, clock, last_sample)
+                if end >= size:
+                    break
+                if end - scan.size >= piece_bytes:
+                    scan.reach(data, end)
+                    yield scan
+                    scan.forget()
+                    if isinstance(data, mmap.mmap):  # or what was read stays in memory
+                        data.madvise(mmap.MADV_DONTNEED)
+            scan.reach(data, end)
+        yield scan
 
-    def _rank(self, scan: "_Scan", clock: _Clock, last_sample: float) -> Rank:
-        last = max(scan.last_mark, last_sample)
+    def _rank(self, scan: Scan, whole: Scan, origin: float) -> Rank:
+        with self._decoding(None):
+            return self._build(scan, whole, functools.partial(_job_times, whole.offsets, origin))
+
+    def _build(self, scan: Scan, whole: Scan, clock: _Clock) -> Rank:
+        last = whole.last
         checked_date(last + self.info.clock_offset)
         start, end = clock([self._start, last]).tolist()
         marks = [(self._start, STARTED), *scan.events]
-        if scan.stopped:
+        if whole.stopped:
             marks.append((last, STOPPED))
         times = clock([time for time, _ in marks]).tolist()
         events = [Event(time, name) for time, (_, name) in zip(times, marks, strict=True)]
         starts = clock([time for _, time in scan.begun.values()]).tolist()
-        ends = clock([scan.ended.get(number, last) for number in scan.begun]).tolist()
+        ends = clock(
+            [scan.ended.get(n, whole.ended_late.get(n, last)) for n in scan.begun]
+        ).tolist()
         regions = [
             Region(path, begin, max(begin, finish))
             for (path, _), begin, finish in zip(scan.begun.values(), starts, ends, strict=True)
@@ -117,10 +140,19 @@ class RankFile:
             devices.append(Device(info, read, metrics))
         events.sort(key=lambda event: event.time)
         return Rank(
-            self.info, start, end, scan.stopped, devices, events, regions, series, scan.notes
+            self.info,
+            start,
+            end,
+            whole.stopped,
+            devices,
+            events,
+            regions,
+            series,
+            whole.notes,
+            whole.gpu,
         )
 
-    def _samples(self, layouts: list[_Rows], texts: tuple[str, ...], clock: _Clock) -> Samples:
+    def _samples(self, layouts: list[Rows], texts: tuple[str, ...], clock: _Clock) -> Samples:
         blocks = []
         with self._contents() as data, self._decoding(None):
             for layout in layouts:
@@ -227,82 +259,9 @@ class RankFile:
             ) from error
 
 
-class _Scan:
-    """What one pass over the frames collects: everything but the samples themselves."""
-
-    def __init__(self, start: float, clock_offset: float) -> None:
-        self.offsets = {start: clock_offset}
-        self.last_mark = start
-        self.stopped = False
-        self.devices: list[tuple[DeviceInfo, dict[str, Metric]]] = []
-        self.layouts: list[_Rows] = []
-        self.texts: list[str] = []
-        self.notes: list[str] = []
-        self.events: list[tuple[float, str]] = []
-        self.begun: dict[int, tuple[tuple[str, ...], float]] = {}
-        self.ended: dict[int, float] = {}
-        self.series: dict[str, array[float]] = {}
-        self._paths: dict[tuple[str, ...], tuple[str, ...]] = {}
-
-    def add_rows(self, data: bytes | mmap.mmap, start: int, end: int) -> None:
-        first_row = start + frames.LAYOUT_NUMBER.size
-        layout = self.layouts[int.from_bytes(data[start:first_row], "little")]
-        layout.starts.append(first_row)
-        layout.ends.append(end)
-
-    def add_record(self, kind: str, *parts: Any) -> None:
-        """Kinds and trailing parts that a later release adds within this version are skipped."""
-        match kind, parts:
-            case "begin", (time, number, names, *_):
-                path = tuple(map(str, names)) or ("",)
-                self.begun[number] = self._paths.setdefault(path, path), self._seen(time)
-            case "end", (time, number, *_):
-                self.ended[number] = self._seen(time)
-            case "value", (time, name, value, step, *_):
-                row = self._seen(time), value, math.nan if step is None else step
-                self.series.setdefault(str(name), array("d")).extend(row)
-            case "event", (time, name, *_):
-                self.events.append((self._seen(time), str(name)))
-            case "device", (identification, host, uuid, index, fixed, *_):
-                values = {str(row[0]): row[3] for row in fixed}
-                info = DeviceInfo(str(identification), str(host), str(uuid), values, index)
-                self.devices.append((info, {str(row[0]): _metric(row) for row in fixed}))
-            case "layout", (device, columns, *_):
-                self.layouts.append(_Rows(device, [(_metric(c), bool(c[3])) for c in columns]))
-            case "text", (text, *_):
-                self.texts.append(str(text))
-            case "note", (text, *_):
-                self.notes.append(str(text))
-            case "clock", (time, offset, *_):
-                checked_date(time + offset)
-                self.offsets[float(time)] = float(offset)
-            case "stop", (time, *_):
-                self._seen(time)
-                self.stopped = True
-
-    def last_sample(self, data: bytes | mmap.mmap) -> float:
-        last = -math.inf
-        for layout in self.layouts:
-            if layout.starts:
-                rows = np.frombuffer(data[layout.starts[-1] : layout.ends[-1]], "<f8")
-                last = max(last, float(rows[:: len(layout.columns) + 1].max()))
-        return last
-
-    def _seen(self, time: float) -> float:
-        if not math.isfinite(time):
-            raise ValueError(f"a time of {time}")
-        if time > self.last_mark:
-            self.last_mark = time
-        return time
-
-
 def _job_times(offsets: dict[float, float], origin: float, times: "Floats | list[float]") -> Floats:
     known = sorted(offsets)
     return np.asarray(times + np.interp(times, known, [offsets[time] - origin for time in known]))
-
-
-def _metric(row: list[Any]) -> Metric:
-    return Metric(str(row[0]), str(row[1]), str(row[2]))
 
 
 def _rank_info(stored: dict[str, Any]) -> RankInfo:

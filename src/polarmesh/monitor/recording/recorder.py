@@ -150,6 +150,10 @@ class Recorder:
         """Keep a message for the reports, such as why a source is missing. It is not printed."""
         self._add("note", str(text))
 
+    def set_gpu(self, uuid: str) -> None:
+        """Say which GPU this rank works on. It need not be one that it samples."""
+        self._add("gpu", uuid)
+
     def align_clock(self, time: float, clock_offset: float) -> None:
         """Give the offset as measured again at `time`. Readers spread the drift evenly."""
         self._add("clock", time, clock_offset)

@@ -1,6 +1,6 @@
 """Sorts the ranks found in a directory or a YAML file into runs, and picks one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal, Protocol, TypeAlias
 
@@ -20,6 +20,12 @@ class Part(Protocol):
 
     def read(self, origin: float) -> Rank:
         """The rank, with its times counted from the Unix time `origin`."""
+
+    def outline(self, origin: float) -> Rank:
+        """The same, but it may lack samples, regions, series and users' events."""
+
+    def pieces(self, origin: float) -> Iterator[Rank]:
+        """The same in consecutive pieces. A region is whole, in the piece in which it began."""
 
 
 def group(parts: Sequence[Part]) -> list[list[Part]]:
@@ -44,10 +50,12 @@ def _belongs(part: Part, run: dict[int, Part]) -> bool:
     return first.read(part.started).end >= 0
 
 
-def choose(runs: list[list[Part]], choice: Choice, where: str, notes: list[str]) -> Recording:
-    """Read one of `runs`, counted from 1, or all of them as one job."""
+def choose(
+    runs: list[list[Part]], choice: Choice, where: str, notes: list[str]
+) -> tuple[list[Part], list[str]]:
+    """One of `runs`, counted from 1, or all of them as one job; and the notes on that."""
     if choice == "all":
-        return join([part for run in runs for part in run], notes)
+        return [part for run in runs for part in run], notes
     number = len(runs) if choice == "latest" else choice
     if not 1 <= number <= len(runs):
         listing = "; ".join(f"{n}: {date(run[0].started)}" for n, run in enumerate(runs, 1))
@@ -58,7 +66,7 @@ def choose(runs: list[list[Part]], choice: Choice, where: str, notes: list[str])
             "Choose another with --run N, or add them up with --run all.",
             *notes,
         ]
-    return join(runs[number - 1], notes)
+    return runs[number - 1], notes
 
 
 def join(parts: Sequence[Part], notes: list[str]) -> Recording:

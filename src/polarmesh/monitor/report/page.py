@@ -8,6 +8,7 @@ from polarmesh import __version__
 from polarmesh.errors import BackendUnavailableError
 from polarmesh.monitor.analysis.figures import MIXED, JobFigures
 from polarmesh.monitor.files import replacing
+from polarmesh.monitor.notices import printable
 from polarmesh.monitor.recording.model import Recording
 from polarmesh.monitor.report import tables
 from polarmesh.monitor.report.timelines import timelines
@@ -15,6 +16,7 @@ from polarmesh.monitor.report.timelines import timelines
 # The extra's packages, since naming polarmesh sends some installers to an index that lacks it.
 INSTALL_COMMAND = 'pip install "plotly>=6" "Jinja2>=3.1"'
 _MOST_REGIONS = 200
+_ASSETS = ("page.html", "page.css", "lines.js", "figures.js", "page.js")
 
 
 def is_installed() -> bool:
@@ -42,23 +44,21 @@ def write_page(
     from plotly.offline import get_plotlyjs
 
     assets = resources.files("polarmesh.monitor.report") / "assets"
-    template, style, script = (
-        (assets / f"page.{suffix}").read_text(encoding="utf-8") for suffix in ("html", "css", "js")
-    )
+    template, style, *scripts = ((assets / name).read_text(encoding="utf-8") for name in _ASSETS)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     given = [(caption, figure, "") for caption, figure in (headline or {}).items()]
     html = environment.from_string(template).render(
-        title=tables.printable(summary.title),
+        title=printable(summary.title),
         overview=tables.overview(summary),
         cards=[*given, *_cards(summary)],
         findings=tables.findings(summary),
-        notes=map(tables.printable, summary.notes),
+        notes=map(printable, summary.notes),
         devices=tables.device_table(summary),
         regions=tables.region_table(summary, _MOST_REGIONS),
-        data=timelines(recording),
+        data=timelines(recording) | {"rows": tables.faulty_first(summary)},
         version=__version__,
         style=style,
-        script=script,
+        script="\n".join(scripts),
         plotly=get_plotlyjs(),
     )
     with replacing(file) as stream:

@@ -1,7 +1,6 @@
 """A summary in words and cells, for the terminal and the page alike."""
 
 import io
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,14 +9,31 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from polarmesh.monitor.analysis.figures import Figures, JobFigures
-from polarmesh.monitor.notices import listing
+from polarmesh.monitor import metrics
+from polarmesh.monitor.analysis.figures import (
+    DeviceSummary,
+    Difference,
+    Figures,
+    JobFigures,
+    SlowRank,
+)
+from polarmesh.monitor.notices import listing, printable
 
 UNKNOWN = "-"
 _FIGURES = ["Energy", "From", "Mean", "Peak", "Util.", "Memory", "Throttled"]
 _LONGEST_NAME = 60
-# Characters that move the cursor, reorder the text around them or cannot be encoded.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_SLOW_RANKS = 6
+# How to name a metric in which a slow rank's device differs, and how to show its value.
+_DIFFERENCES = {
+    metrics.THROTTLED: ("time throttled", "{:.0%}"),
+    "clock_frequency": ("clock", "{:,.0f} MHz"),
+    "memory_clock_frequency": ("memory clock", "{:,.0f} MHz"),
+    "temperature": ("temperature", "{:.0f} °C"),
+    metrics.POWER: ("power", "{:.0f} W"),
+    metrics.UTILIZATION: ("utilisation", "{:.0f}%"),
+    "num_pcie_lanes": ("PCIe lanes", "{:.0f}"),
+    "pcie_link_generation": ("PCIe generation", "{:.2g}"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,11 +44,6 @@ class Table:
     rows: list[list[str]]
     names: int
     footnote: str = ""
-
-
-def printable(text: str) -> str:
-    """`text` with control characters shown as escapes, so that a name stays one line of text."""
-    return _UNSAFE.sub(lambda char: ascii(char[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:
@@ -92,13 +103,26 @@ def cells(figures: Figures) -> list[str]:
 
 
 def shortened(text: str) -> str:
-    """A name, printable and short enough for a cell."""
-    return printable(text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "...")
+    """A name, printable and short enough for a cell. Its end often tells it from others."""
+    return printable(text if len(text) <= _LONGEST_NAME else f"{text[:40]}...{text[-17:]}")
+
+
+def faulty_first(summary: JobFigures) -> list[int]:
+    """The devices' numbers: those throttled by a fault, of slow ranks, idle, and then the rest."""
+    slow = {difference.device for rank in summary.slow_ranks for difference in rank.differences}
+    keys = [(not _has_fault(d), d.label not in slow, not d.idle) for d in summary.devices]
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def _has_fault(device: DeviceSummary) -> bool:
+    """A GPU at full load is meant to run into its power cap."""
+    return any(each.cause != metrics.POWER_CAP for each in device.throttling)
 
 
 def device_table(summary: JobFigures) -> Table:
-    """A row for each device, and a last one for the job."""
-    rows = [[shortened(d.label), shortened(d.name or ""), *cells(d)] for d in summary.devices]
+    """A row for each device, in the order of `faulty_first`, and a last one for the job."""
+    devices = [summary.devices[number] for number in faulty_first(summary)]
+    rows = [[shortened(d.label), shortened(d.name or ""), *cells(d)] for d in devices]
     return Table(["Device", "Model", *_FIGURES], [*rows, ["job", "", *cells(summary.job)]], 2)
 
 
@@ -106,11 +130,13 @@ def region_table(summary: JobFigures, most: int) -> Table:
     """A row for each of the `most` longest regions, indented by depth."""
     longest = sorted(summary.regions, key=lambda region: -region.seconds)[:most]
     shown = {tuple(region.path) for region in longest}
+    spread = ["Median", "p99", "Max"] if any(region.calls > 1 for region in longest) else []
     rows = [
         [
             "  " * (len(region.path) - 1) + shortened(region.path[-1]),
             f"{region.calls:,}",
             duration(region.seconds),
+            *(duration(getattr(region, f"{name.lower()}_seconds")) for name in spread),
             *cells(region),
         ]
         for region in summary.regions
@@ -118,7 +144,7 @@ def region_table(summary: JobFigures, most: int) -> Table:
     ]
     hidden = len(summary.regions) - len(rows)
     footnote = f"{hidden:,} shorter regions are left out; --json lists all." if hidden else ""
-    return Table(["Region", "Calls", "Time", *_FIGURES], rows, 1, footnote)
+    return Table(["Region", "Calls", "Time", *spread, *_FIGURES], rows, 1, footnote)
 
 
 def overview(summary: JobFigures) -> str:
@@ -129,22 +155,55 @@ def overview(summary: JobFigures) -> str:
     return f"{duration(summary.job.seconds)}{paused} from {summary.started}; {things}"
 
 
-def findings(summary: JobFigures) -> dict[str, str]:
-    """The idle and the throttled devices, under those headings, if there are any."""
+def findings(summary: JobFigures) -> list[tuple[str, str]]:
+    """Slow ranks, and throttled and idle devices, each after a heading."""
+    found = [("Slow", _slow(rank)) for rank in summary.slow_ranks[:_MOST_SLOW_RANKS]]
+    if more := summary.slow_ranks[_MOST_SLOW_RANKS:]:
+        found.append(("Slow", f"{len(more):,} more, which --json lists."))
     devices = {device.label: device for device in summary.devices}
-    idle = [
-        f"{shortened(d.label)} ({d.utilization_percent:.0f}% busy)"
-        for d in devices.values()
-        if d.idle
-    ]
-    throttled = []
-    for label in summary.throttled_devices:
-        seconds = devices[label].throttled_seconds or 0.0
-        share = seconds / devices[label].seconds
+    throttled = [devices[label] for label in summary.throttled_devices if devices[label].throttling]
+    idle = [devices[label] for label in summary.idle_devices]
+    named = {
+        "Throttled": [_throttled(device) for device in throttled if _has_fault(device)],
+        "Idle": [f"{shortened(d.label)} ({d.utilization_percent:.0f}% busy)" for d in idle],
+        "Power-capped": [_throttled(device) for device in throttled if not _has_fault(device)],
+    }
+    return found + [(heading, listing(names)) for heading, names in named.items() if names]
+
+
+def _throttled(device: DeviceSummary) -> str:
+    causes = []
+    for each in device.throttling:
+        share = each.seconds / device.seconds
         percent = "under 1%" if share < 0.01 else f"{share:.0%}"
-        throttled.append(f"{shortened(label)} ({duration(seconds)}, {percent})")
-    found = {"Idle": idle, "Throttled": throttled}
-    return {heading: listing(names, most=16) for heading, names in found.items() if names}
+        began = duration(max(each.from_seconds, 0.0))
+        causes.append(f"{each.cause} from {began} on, for {duration(each.seconds)}, {percent}")
+    return f"{shortened(device.label)} ({'; '.join(causes)})"
+
+
+def _slow(rank: SlowRank) -> str:
+    mine, theirs = duration(rank.median_seconds), duration(rank.others_median_seconds)
+    devices = listing(list(map(shortened, rank.devices)))
+    if rank.differences:
+        differing = dict.fromkeys(each.device for each in rank.differences)
+        why = " ".join(_differences(label, rank.differences) for label in list(differing)[:4])
+    elif rank.compared_devices:
+        why = f"Its device ({devices}) behaves as theirs do, so look at the rank's own work."
+    else:
+        why = "There are no separate devices to compare, so look at the rank's own work."
+    return (
+        f"rank {rank.rank} on {shortened(rank.host)} takes {mine} for {shortened(rank.region)}, "
+        f"where the others take {theirs}. {why}"
+    )
+
+
+def _differences(label: str, differences: list[Difference]) -> str:
+    parts = []
+    for each in differences:
+        if each.device == label:
+            name, form = _DIFFERENCES[each.metric]
+            parts.append(f"{name} {form.format(each.value)} against {form.format(each.others)}")
+    return f"On {shortened(label)}: {', '.join(parts)}."
 
 
 def as_text(summary: JobFigures) -> str:
@@ -153,7 +212,7 @@ def as_text(summary: JobFigures) -> str:
     lines += [overview(summary), "", *_drawn(device_table(summary))]
     if summary.regions:
         lines += ["", *_drawn(region_table(summary, most=50))]
-    remarks = [f"{heading}: {names}" for heading, names in findings(summary).items()]
+    remarks = [f"{heading}: {names}" for heading, names in findings(summary)]
     remarks += [f"Note: {printable(note)}" for note in summary.notes]
     return "\n".join([*lines, "", *remarks]).rstrip()
 

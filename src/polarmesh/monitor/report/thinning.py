@@ -1,27 +1,40 @@
 """Fewer points for a chart, without losing a peak or a dip."""
 
+import math
+
 import numpy as np
 
 from polarmesh.monitor.analysis.spans import Indices, Mask
 from polarmesh.monitor.recording.model import Floats
 
 
-def thin(times: Floats, values: Floats, broken: Mask, most: int) -> tuple[Floats, Floats]:
-    """About `most` of the points at the most: the lowest and highest of each equal slice of time.
+def slice_width(seconds: float, most: int) -> float:
+    """The slice that leaves about `most` points of `seconds`.
 
+    It has three significant bits, so that its multiples are exact in the page's float32.
+    """
+    fraction, exponent = math.frexp(max(seconds, 1e-3) / (most // 2))
+    return math.ldexp(math.ceil(8 * fraction), exponent - 3)
+
+
+def thin(
+    times: Floats, values: Floats, broken: Mask, width: float, most: int
+) -> tuple[Floats, Floats, bool]:
+    """The points to draw, and whether there were more than `most`, so that some detail is lost.
+
+    Then they are the lowest and highest of each slice. Slices lie at the multiples of `width`.
     `broken` says for each point but the last whether a gap follows. Each gap wider than a slice
     becomes a NaN, where a chart lifts its pen.
     """
     kept = _corners(values, broken)
-    if len(kept) > most:
-        width = (times[-1] - times[0]) / (most // 2)
+    if thinned := len(kept) > most:
         broken = broken & (np.diff(times) > width)
         edges = np.flatnonzero(broken)
         ends = np.concatenate([[0, len(times) - 1], edges, edges + 1])
-        kept = np.union1d(_extremes(times, values, most // 2), ends)
+        kept = np.union1d(_extremes(times, values, width), ends)
     gaps = np.flatnonzero(broken[kept[:-1]]) + 1
     times, values = times[kept], values[kept]
-    return np.insert(times, gaps, times[gaps - 1]), np.insert(values, gaps, np.nan)
+    return np.insert(times, gaps, times[gaps - 1]), np.insert(values, gaps, np.nan), thinned
 
 
 def _corners(values: Floats, broken: Mask) -> Indices:
@@ -30,9 +43,8 @@ def _corners(values: Floats, broken: Mask) -> Indices:
     return np.flatnonzero(~(np.append(False, level) & np.append(level, False)))
 
 
-def _extremes(times: Floats, values: Floats, slices: int) -> Indices:
-    bounds = np.linspace(times[0], times[-1], slices, endpoint=False)
-    firsts = np.unique(np.searchsorted(times, bounds))
+def _extremes(times: Floats, values: Floats, width: float) -> Indices:
+    firsts = np.flatnonzero(np.diff(np.floor(times / width), prepend=-np.inf))
     lengths = np.diff(firsts, append=len(times))
     found = []
     for extreme in (np.minimum, np.maximum):

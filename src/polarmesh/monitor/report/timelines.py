@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from polarmesh.monitor import metrics
-from polarmesh.monitor.analysis.devices import job_devices
+from polarmesh.monitor.analysis.devices import JobDevice, job_devices
 from polarmesh.monitor.analysis.signals import Signal, Signals
 from polarmesh.monitor.analysis.spans import Spans, region_passes
-from polarmesh.monitor.recording.model import AUTOMATIC, Floats, Recording
-from polarmesh.monitor.report.tables import printable, shortened
-from polarmesh.monitor.report.thinning import thin
+from polarmesh.monitor.notices import printable
+from polarmesh.monitor.recording.model import AUTOMATIC, Floats, Recording, Series
+from polarmesh.monitor.report.tables import shortened
+from polarmesh.monitor.report.thinning import slice_width, thin
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ _OTHER_POINTS = (16_000, 100, 4_000)
 _SERIES_POINTS = 4_000
 _MOST_SERIES = 24
 _MOST_LINES_OF_A_SERIES = 16
+_MOST_BREAKS = 20
 _MOST_EVENTS = 2_000
 _MOST_LANES = 12
 _MOST_BARS = 4_000
@@ -59,6 +61,7 @@ def timelines(recording: Recording) -> dict[str, Any]:
     """What the page's script draws, as plain data."""
     ranks, devices = recording.ranks, job_devices(recording)
     end = max(rank.end for rank in ranks)
+    active = Spans.sampled_in(recording)
     charts: dict[str, dict[str, Any]] = {}
     for number, device in enumerate(devices):
         pieces: dict[str, list[tuple[Floats, Floats]]] = {}
@@ -66,12 +69,14 @@ def timelines(recording: Recording) -> dict[str, Any]:
             for metric, signal in _signals(signals):
                 total, fewest, most = _MAIN_POINTS if metric.name in _MAIN_CHARTS else _OTHER_POINTS
                 points = min(max(total // len(devices), fewest), most)
-                share = min(1.0, 2 * spans.seconds / end) if end > 0 else 1.0
-                if (piece := _piece(signal, spans, max(20, int(points * share)))) is not None:
+                # One grid for all devices, so that a heat map's cells can be whole slices.
+                width = slice_width(active.seconds, points)
+                share = min(1.0, 2 * spans.seconds / active.seconds) if active.seconds else 1.0
+                if piece := _piece(signal, spans, width, max(20, int(points * share))):
                     charts.setdefault(metric.name, _chart(metric))
-                    pieces.setdefault(metric.name, []).append(piece)
-                    if len(signal.times) > points and len(piece[0]) > points / 2:
-                        charts[metric.name]["slice"] = end / (points // 2)
+                    pieces.setdefault(metric.name, []).append(piece[:2])
+                    if piece[2]:
+                        charts[metric.name]["slice"] = width
         for name, parts in pieces.items():
             times, values = _joined(parts)
             charts[name]["eventful"] |= name != metrics.THROTTLED or bool(np.nanmax(values))
@@ -79,12 +84,12 @@ def timelines(recording: Recording) -> dict[str, Any]:
             charts[name]["lines"].append(line | {"device": number})
     order = [name for name in _MAIN_CHARTS if name in charts]
     order += sorted(charts.keys() - _MAIN_CHARTS.keys())
-    active = Spans.sampled_in(recording)
     pauses = list(zip(active.ends[:-1].tolist(), active.starts[1:].tolist(), strict=True))
     omitted: list[str] = []
     return {
         "end": end,
-        "devices": [{"label": shortened(d.label), "cpu": d.info.is_cpu} for d in devices],
+        "devices": list(map(_device, devices)),
+        "causes": metrics.THROTTLE_CAUSES,
         "charts": [charts[name] for name in order],
         "series": _series(recording, omitted),
         "events": _events(recording, omitted),
@@ -94,8 +99,14 @@ def timelines(recording: Recording) -> dict[str, Any]:
     }
 
 
+def _device(device: JobDevice) -> dict[str, Any]:
+    host = "" if device.name == device.label else device.info.host
+    names = {"label": device.label, "host": host, "name": device.name}
+    return {key: printable(name) for key, name in names.items()} | {"cpu": device.info.is_cpu}
+
+
 def _signals(signals: Signals) -> Iterator[tuple[metrics.Metric, Signal]]:
-    derived = {metrics.POWER: signals.power(), metrics.THROTTLED: signals.throttled()}
+    derived = {metrics.POWER: signals.power(), metrics.THROTTLED: signals.throttle_causes}
     for name, signal in derived.items():
         if signal is not None:
             yield metrics.metric(name), signal
@@ -123,13 +134,15 @@ def _chart(metric: metrics.Metric) -> dict[str, Any]:
     }
 
 
-def _piece(signal: Signal, spans: Spans, points: int) -> tuple[Floats, Floats] | None:
+def _piece(
+    signal: Signal, spans: Spans, width: float, points: int
+) -> tuple[Floats, Floats, bool] | None:
     inside = spans.holds(signal.times)
     if not inside.any():
         return None
     times = signal.times[inside]
     broken = (np.diff(times) > _GAP_STEPS * signal.spacing) | (np.diff(signal.stretch[inside]) != 0)
-    return thin(times, signal.values[inside], broken, points)
+    return thin(times, signal.values[inside], broken, width, points)
 
 
 def _joined(parts: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
@@ -142,13 +155,16 @@ def _joined(parts: list[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
     return times[order], values[order]
 
 
-def _line(times: Floats, values: Floats) -> dict[str, Any]:
-    return {"x": _packed(times), "y": _packed(values)}
+def _line(times: Floats, values: Floats, kind: str = "<f4") -> dict[str, Any]:
+    # Rounded down, so that no point crosses into the next slice.
+    rounded = times.astype(np.float32)
+    times = np.where(rounded > times, np.nextafter(rounded, np.float32(-np.inf)), rounded)
+    return {"x": _packed(times, "<f4"), "y": _packed(values, kind)}
 
 
-def _packed(numbers: Floats) -> str:
-    """Little-endian float32 in base64."""
-    return base64.b64encode(np.clip(numbers, -3e38, 3e38).astype("<f4").tobytes()).decode()
+def _packed(numbers: Floats, kind: str) -> str:
+    """Little-endian floats in base64."""
+    return base64.b64encode(np.clip(numbers, -3e38, 3e38).astype(kind).tobytes()).decode()
 
 
 def _series(recording: Recording, omitted: list[str]) -> list[dict[str, Any]]:
@@ -159,21 +175,34 @@ def _series(recording: Recording, omitted: list[str]) -> list[dict[str, Any]]:
         if len(ranks) > _MOST_LINES_OF_A_SERIES:
             omitted.append(f"{shortened(name)} is drawn for {_MOST_LINES_OF_A_SERIES} ranks only.")
         for rank in ranks[:_MOST_LINES_OF_A_SERIES]:
-            series = rank.series[name]
-            finite = np.isfinite(series.values)
-            if not finite.any():
-                continue
-            broken = np.diff(np.flatnonzero(finite)) > 1
-            all_times = series.times[finite]
-            times, values = thin(all_times, series.values[finite], broken, _SERIES_POINTS)
-            steps = series.steps[finite][np.searchsorted(all_times, times)]
-            line = _line(times, values) | {"rank": rank.info.rank}
-            if np.isfinite(steps).all():
-                line["steps"] = steps.astype(np.int64).tolist()
+            line = _series_line(rank.series[name]) | {"rank": rank.info.rank}
             lines.setdefault(name, []).append(line)
     if len(names) > _MOST_SERIES:
         omitted.append(f"{_MOST_SERIES} of {len(names):,} series are drawn.")
     return [{"title": shortened(name), "lines": found} for name, found in lines.items()]
+
+
+def _series_line(series: Series) -> dict[str, Any]:
+    """Its finite values, and as `breaks` each time and step at which it stops being finite."""
+    finite = np.isfinite(series.values)
+    firsts = np.flatnonzero(~finite & np.append(True, finite[:-1]))[:_MOST_BREAKS]
+    breaks = [
+        (series.times[at], None if np.isnan(series.steps[at]) else int(series.steps[at]), what)
+        for at in firsts
+        for what in ["NaN" if np.isnan(series.values[at]) else "infinite"]
+    ]
+    times, values, steps = series.times[finite], series.values[finite], series.steps[finite]
+    width, thinned = 0.0, False
+    if len(times):
+        width = slice_width(times[-1] - times[0], _SERIES_POINTS)
+        broken = np.diff(np.flatnonzero(finite)) > 1
+        kept, values, thinned = thin(times, values, broken, width, _SERIES_POINTS)
+        times, steps = kept, steps[np.searchsorted(times, kept)]
+    # In float32, a count in the billions would rise in steps.
+    line = _line(times, values, "<f8")
+    if np.isfinite(steps).all():
+        line["steps"] = steps.astype(np.int64).tolist()
+    return line | {"breaks": breaks, "slice": width if thinned else 0.0}
 
 
 def _events(recording: Recording, omitted: list[str]) -> list[tuple[float, str]]:

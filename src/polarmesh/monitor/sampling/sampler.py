@@ -18,10 +18,12 @@ from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
 from polarmesh.errors import PolarmeshError
 from polarmesh.monitor.notices import Notices
-from polarmesh.monitor.recording.model import RankInfo, Recording
+from polarmesh.monitor.recording.model import RankInfo, Recording, device_labels
 from polarmesh.monitor.recording.recorder import Recorder
 from polarmesh.monitor.sampling import accelerators, options, worker
 from polarmesh.monitor.sampling.coordination import coordinator_for
+from polarmesh.monitor.sampling.latest import LatestSample
+from polarmesh.monitor.sampling.prometheus import Exporter, as_address
 from polarmesh.monitor.sources import SOURCES
 from polarmesh.monitor.sources.counters import SHORTEST_WINDOW
 from polarmesh.monitor.sources.machine import host_name
@@ -65,6 +67,8 @@ class Sampler:
         title: What to call the run in reports.
         timeout: Seconds to wait for the other ranks over MPI; by default the Communicator's own,
             or 600.
+        prometheus: "[HOST:]PORT" on which each host serves its newest readings; without HOST, on
+            loopback. It needs prometheus-client.
     """
 
     def __init__(
@@ -77,7 +81,9 @@ class Sampler:
         categories: str | Iterable[str] | None = None,
         title: str = "",
         timeout: float | None = None,
+        prometheus: str | int | None = None,
     ) -> None:
+        self._address = None if prometheus is None else as_address(prometheus)
         self._mode = options.as_mode(mode)
         self._interval = options.as_seconds("interval", interval)
         self._categories = options.as_categories(categories)
@@ -93,6 +99,9 @@ class Sampler:
         self._notices = Notices()
         self._workers: list[worker.Worker] = []
         self._recorder: Recorder | None = None
+        self._latest: list[LatestSample] = []
+        self._exporter: Exporter | None = None
+        self._knows_gpu = False
         self._gathered: Sequence[Path | bytes] = []
         self._enclosing: ContextVar[tuple[str, ...]] = ContextVar("regions", default=())
         self._exception_at_start: BaseException | None = None
@@ -190,6 +199,8 @@ class Sampler:
         if (recorder := self._if_recording()) is None:
             yield
             return
+        if not self._knows_gpu:
+            self._note_gpu(recorder, accelerators.current_gpu())
         self._reach_edge(sync)
         number = recorder.begin_region(path, time.monotonic())
         self._enclosing.set(path)
@@ -201,6 +212,17 @@ class Sampler:
             self._enclosing.set(path[:-1])
             if os.getpid() == self._process:
                 recorder.end_region(number, time.monotonic())
+
+    def latest(self) -> dict[str, float]:
+        """The newest readings of the devices that this rank samples, by "host/device/metric".
+
+        `power_total_energy_consumed` is the joules since `start`, without pauses. A metric whose
+        last read failed is missing. This waits for nothing, so a loop may call it at every step.
+        """
+        flat: dict[str, float] = {}
+        for device in self._latest if os.getpid() == self._process else ():
+            flat |= device.flat
+        return flat
 
     def recording(self) -> Recording:
         """The samples: this rank's so far or, once the ranks have stopped together, the job's."""
@@ -258,8 +280,25 @@ class Sampler:
             coordinator.confirm(error)
             raise
         notices.send_to(recorder.add_note)
-        self._each(lambda each: each.begin(recorder, self._interval))
+        infos = [poller.info for each in self._workers for poller in each.pollers]
+        named = zip(infos, device_labels(infos), strict=True)
+        self._latest = [LatestSample(info, label, self._interval) for info, label in named]
+        self._each(lambda each: each.begin(recorder, self._interval, self._latest))
+        if len(uuids) == 2:  # the CPU and one GPU
+            self._note_gpu(recorder, uuids[1])
+        if self._address is not None:
+            self._exporter = Exporter(self._address, host, self._latest, notices)
+            if coordinator.is_first_on_host:
+                self._exporter.serve()
+            elif self._latest:
+                self._exporter.share()
         coordinator.confirm(None)
+
+    def _note_gpu(self, recorder: Recorder, uuid: str | None) -> None:
+        """So that the report of a slow rank can name its GPU, which another rank may sample."""
+        if uuid is not None:
+            self._knows_gpu = True
+            recorder.set_gpu(uuid)
 
     def _open_recorder(self, info: RankInfo) -> Recorder:
         try:
@@ -316,6 +355,8 @@ class Sampler:
             workers, self._workers = self._workers, []
             for each in workers:
                 each.end()
+            if self._exporter is not None:
+                self._exporter.close()
         worker.wait(workers, ANSWER_SECONDS, self._notices)
 
     def _each(self, ask: Callable[[worker.Worker], None], timeout: float | None = None) -> None:

@@ -10,16 +10,18 @@ from functools import partial
 
 from polarmesh.monitor.notices import Notices, describe
 from polarmesh.monitor.recording.recorder import Recorder
+from polarmesh.monitor.sampling.latest import LatestSample
 from polarmesh.monitor.sampling.poller import Poller
 from polarmesh.monitor.sources import Source
 from polarmesh.monitor.sources.device import LiveDevice
 from polarmesh.monitor.sources.machine import Machine
 
-# A RAPL counter can wrap in a few minutes, however long the interval or a pause is.
-FOLLOW_SECONDS = 20.0
+# A RAPL counter can wrap in a few minutes, however long the interval or a pause is. And the more
+# often it is read, the fewer resets can pass for wraps.
+FOLLOW_SECONDS = 5.0
 
-# A device, and what records a sample of it.
-_Target = tuple[Poller, Callable[..., None]]
+# A device, what records a sample of it, and what keeps the newest.
+_Target = tuple[Poller, Callable[..., None], LatestSample]
 
 
 class Worker:
@@ -31,7 +33,7 @@ class Worker:
         self.stuck = False
         self._notices = notices
         self._machine = Machine(notices)
-        self._pollers: list[Poller] = []
+        self.pollers: list[Poller] = []
         self._targets: list[_Target] = []
         self._interval = self._origin = 0.0
         self._due = self._follow_due = math.inf
@@ -47,16 +49,18 @@ class Worker:
 
         def job() -> None:
             mine = [device for device in self.devices if device.uuid in uuids]
-            self._pollers = [Poller(device, host, categories, self._notices) for device in mine]
+            self.pollers = [Poller(device, host, categories, self._notices) for device in mine]
 
         self._ask(job)
 
-    def begin(self, recorder: Recorder, interval: float) -> None:
+    def begin(self, recorder: Recorder, interval: float, latest: list[LatestSample]) -> None:
         """Once `open` is done: take a sample, and one at each multiple of `interval` after it."""
         # On the caller's thread, so that the devices' order in a recording is no race.
         targets: list[_Target] = [
-            (poller, partial(recorder.add_sample, recorder.add_device(poller.info)))
-            for poller in self._pollers
+            (poller, partial(recorder.add_sample, recorder.add_device(poller.info)), newest)
+            for poller in self.pollers
+            for newest in latest
+            if newest.info is poller.info
         ]
 
         def job() -> None:
@@ -69,11 +73,12 @@ class Worker:
         """Record the energy as it stands, where that is cheap."""
 
         def job() -> None:
-            for poller, add_sample in self._targets:
+            for poller, add_sample, latest in self._targets:
                 if self._due != math.inf and (energy := poller.read(poller.fine_counters)):
-                    add_sample(time.monotonic(), energy)
+                    add_sample(now := time.monotonic(), energy)
+                    latest.update(now, energy, whole=False)
 
-        if any(poller.fine_counters for poller in self._pollers):
+        if any(poller.fine_counters for poller in self.pollers):
             self._ask(job)
 
     def pause(self) -> None:
@@ -84,8 +89,9 @@ class Worker:
         """Take a sample, and go on at the times that an unpaused run would have."""
 
         def job() -> None:
-            for poller in self._pollers:
+            for poller, _, latest in self._targets:
                 poller.restart()
+                latest.energy.restart()
             self._sample()
 
         self._ask(job)
@@ -132,14 +138,15 @@ class Worker:
     def _sample(self) -> None:
         if not self._targets:
             return
-        for poller, add_sample in self._targets:
-            add_sample(time.monotonic(), poller.read())
+        for poller, add_sample, latest in self._targets:
+            add_sample(now := time.monotonic(), sample := poller.read())
+            latest.update(now, sample, whole=True)
         now = time.monotonic()
         self._due = next_tick(self._origin, self._interval, now)
         self._follow_due = now + FOLLOW_SECONDS
 
     def _follow(self) -> None:
-        for poller in self._pollers:
+        for poller in self.pollers:
             poller.follow_counters()
         self._follow_due = time.monotonic() + FOLLOW_SECONDS
 

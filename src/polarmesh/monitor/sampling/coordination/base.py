@@ -24,6 +24,7 @@ class Coordinator:
         self.rank, self.size = self.launch.rank, self.launch.size
         self.run: str | None = None
         self.is_root = True
+        self.is_first_on_host = self.launch.local_rank == 0
 
     def assign(self, host: str, mode: str, uuids: list[str], notices: Notices) -> list[str]:
         """Of the `uuids` that this rank sees, those that it is to sample."""

@@ -41,6 +41,7 @@ class ChannelCoordinator(Coordinator):
         self._notices, self.run = notices, secrets.token_hex(8)
         self._epoch = time.time() - time.monotonic()
         if self.size == 1:
+            self.is_first_on_host = True
             return uuids
         try:
             self._channel = self._connect()
@@ -55,9 +56,10 @@ class ChannelCoordinator(Coordinator):
             self.close()
             raise ValueError(f"the ranks ask for different modes, {sorted(modes)}: give all one")
         self.run, self._epoch = ranks[0]["run"], ranks[0]["epoch"]
+        lower = [each for each in ranks[: self.rank] if each["host"] == host]
+        self.is_first_on_host = not lower
         if mode == "per_rank":
             return uuids
-        lower = [each for each in ranks[: self.rank] if each["host"] == host]
         return [uuid for uuid in uuids if not any(uuid in each["uuids"] for each in lower)]
 
     def clock_offset(self) -> float | None:

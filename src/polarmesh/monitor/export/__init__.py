@@ -1,0 +1,1 @@
+"""A recording as CSV or as a trace, written piece by piece."""
