@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
-from polarmesh.kernels.runtime.calls import Launch
+from polarmesh.kernels.runtime.calls import KernelCall
 
 # 1,024 threads with 16 words each take all of a multiprocessor's registers, so nothing runs beside
 # a program.
@@ -58,7 +58,7 @@ def transfer_table(copies: Sequence[Copy], seconds: float) -> Tensor:
     return torch.tensor([round(seconds * 1e9), len(copies), *fields], dtype=torch.int64)
 
 
-def transfer_launch(table: Tensor, multiprocessors: int) -> Launch:
+def transfer_launch(table: Tensor, multiprocessors: int) -> KernelCall:
     """Makes the table's copies, then holds its multiprocessors until the table's time is up."""
     arguments = {"table": table, "BLOCK": _BLOCK}
-    return Launch(transfer, multiprocessors, arguments, {"num_warps": _WARPS, "num_stages": 1})
+    return KernelCall(transfer, multiprocessors, arguments, {"num_warps": _WARPS, "num_stages": 1})
