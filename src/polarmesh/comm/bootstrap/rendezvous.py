@@ -1,11 +1,13 @@
 """How ranks find each other before they have a back end: through torch's store."""
 
+import contextlib
 import json
 import os
 import re
 import secrets
 import socket
 import time
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -42,34 +44,77 @@ class StoreRendezvous:
 
     def gather(self, value: object) -> list[Any]:
         self._round += 1
-        try:
-            self.store.set(f"said/{self._round}/{self.rank}", json.dumps(value))
-            values = [json.loads(each) for each in self.store.multi_get(self._await("said"))]
+        with _explaining_a_lost_store():
+            keys = self._post(f"value/{self._round}", json.dumps(value))
+            values = [json.loads(each) for each in self.store.multi_get(self._await(keys))]
             # Rank 0 may host the store, so it must not move on, and perhaps exit, before the rest.
-            self.store.set(f"read/{self._round}/{self.rank}", "")
+            keys = self._post(f"read/{self._round}", "")
             if self.rank == 0:
-                self._await("read")
-        except dist.DistError as error:
-            raise CommunicationError(
-                f"the store is gone, so rank 0 or the launcher has ended ({_first_line(error)})"
-            ) from error
+                self._await(keys)
         return values
 
-    def _await(self, stage: str) -> list[str]:
-        # Polling, because the store's own wait is deaf to Ctrl-C and cannot say who is missing.
-        keys = [f"{stage}/{self._round}/{rank}" for rank in range(self.size)]
-        started = time.monotonic()
-        while not self.store.check(keys):
-            waited = time.monotonic() - started
-            if waited > self._timeout:
-                missing = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
-                if missing:
-                    raise CommunicationTimeoutError(
-                        f"{name_ranks(missing)} did not join within {self._timeout:g} s. Check "
-                        "that every rank is running and calls init, or pass a larger timeout"
-                    )
-            time.sleep(min(0.001 + waited / 10, 0.2))
+    def choose_fresh_keys(self) -> None:
+        """Move to keys that no earlier `init` has used, in this process or one that has died.
+
+        torchrun's store outlives the workers that it restarts, and their restart counts differ
+        between hosts. So rank 0 announces a random prefix, and every rank answers the latest
+        announcement with a random token. Only a rank 0 that is alive can confirm that token.
+        """
+        token, store = secrets.token_hex(8), self.store
+        with _explaining_a_lost_store():
+            if self.rank == 0:
+                store.set("prefix", token)
+                tokens = store.multi_get(self._await(self._post(f"{token}/joined", token)))
+                store.multi_set([f"{t.decode()}/confirmed" for t in tokens], [token] * self.size)
+            else:
+                self._await_confirmation(token)
+            self.store = dist.PrefixStore(store.get(f"{token}/confirmed").decode(), store)
+
+    def _await_confirmation(self, token: str) -> None:
+        answered = b""
+        keys: list[str] = []
+
+        def is_confirmed() -> bool:
+            nonlocal answered, keys
+            if self.store.check(["prefix"]) and (prefix := self.store.get("prefix")) != answered:
+                answered, keys = prefix, self._post(f"{prefix.decode()}/joined", token)
+            return bool(self.store.check([f"{token}/confirmed"]))
+
+        self._poll(is_confirmed, lambda: self._missing(keys) or [0])
+
+    def _post(self, stage: str, text: str) -> list[str]:
+        """Set this rank's key, and return every rank's."""
+        self.store.set(f"{stage}/{self.rank}", text)
+        return [f"{stage}/{rank}" for rank in range(self.size)]
+
+    def _await(self, keys: list[str]) -> list[str]:
+        self._poll(lambda: self.store.check(keys), lambda: self._missing(keys))
         return keys
+
+    def _missing(self, keys: list[str]) -> list[int]:
+        return [rank for rank, key in enumerate(keys) if not self.store.check([key])]
+
+    def _poll(self, is_over: Callable[[], bool], missing: Callable[[], list[int]]) -> None:
+        # The store's own wait is deaf to Ctrl-C and cannot say who is missing.
+        started = time.monotonic()
+        while not is_over():
+            waited = time.monotonic() - started
+            if waited > self._timeout and (ranks := missing()):
+                raise CommunicationTimeoutError(
+                    f"{name_ranks(ranks)} did not join within {self._timeout:g} s. Check "
+                    "that every rank is running and calls init, or pass a larger timeout"
+                )
+            time.sleep(min(0.001 + waited / 10, 0.2))
+
+
+@contextlib.contextmanager
+def _explaining_a_lost_store() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise CommunicationError(
+            f"the store is gone, so rank 0 or the launcher has ended ({_first_line(error)})"
+        ) from error
 
 
 def torch_is_set_up() -> bool:
@@ -86,18 +131,23 @@ def join_store(launch: Launch, timeout: float) -> StoreRendezvous:
         return StoreRendezvous(dist.HashStore(), 0, 1, timeout)
     if torch_is_set_up() and (dist.get_rank(), dist.get_world_size()) == (launch.rank, launch.size):
         store = store_of(dist.group.WORLD)
-    else:
+    elif (store := torchrun_store(timeout)) is None:
         host, port = _address(launch)
-        agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        if launch.rank == 0 and not agent_hosts:
+        if launch.rank == 0:
             store = serve(host, port, launch.on_one_host, timeout)
         else:
             store = connect(host, port, timeout)
-    # torchrun's store outlives the workers that it restarts.
-    attempt = f"polarmesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    generation = store.add(f"{attempt}/opened/{launch.rank}", 1)
-    keys = dist.PrefixStore(f"{attempt}/{generation}", store)
-    return StoreRendezvous(keys, launch.rank, launch.size, timeout)
+    keys = dist.PrefixStore(f"polarmesh/{launch.size}", store)
+    peers = StoreRendezvous(keys, launch.rank, launch.size, timeout)
+    peers.choose_fresh_keys()
+    return peers
+
+
+def torchrun_store(timeout: float) -> Store | None:
+    """The store that torchrun itself hosts, if it does."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and has_address():
+        return connect(*_address(Launch("torchrun")), timeout)
+    return None
 
 
 def open_store(peers: Rendezvous, on_one_host: bool, timeout: float) -> StoreRendezvous:
