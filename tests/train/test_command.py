@@ -2,10 +2,12 @@
 
 import math
 import os
+import pty
 import random
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -89,6 +91,20 @@ def test_each_plain_run_gets_its_own_directory_and_resume_takes_the_last(train, 
     assert before.items() < files(folder).items()
 
 
+@pytest.mark.parametrize("ending", ["killed", "diverged"])
+def test_resume_never_takes_an_earlier_run_for_one_that_saved_nothing(train, folder, ending):
+    train(f"{QUICK} --steps 1")
+    if ending == "killed":
+        (folder / "runs/train-002").mkdir()
+    else:
+        train(f"{QUICK} --steps 20 --lr 1000").check_refused("nothing was saved")
+    before = files(folder)
+    train("--resume --steps 2").check_refused(
+        "the newest run, runs/train-002, has no checkpoint", "--out runs/train-001"
+    )
+    assert files(folder) == before
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_an_extended_run_equals_a_longer_one(train, optimizer):
     options = f"{QUICK} --optimizer {optimizer} --seed 3 --json"
@@ -102,7 +118,7 @@ def test_an_extended_run_equals_a_longer_one(train, optimizer):
     torch.testing.assert_close(weights("parts"), weights("whole"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_step_in_hand(train, monkeypatch, number):
     train(f"{QUICK} --steps 5 --out whole")
     handler = signal.getsignal(number)
@@ -114,6 +130,24 @@ def test_a_signal_saves_the_step_in_hand(train, monkeypatch, number):
     assert signal.getsignal(number) is handler
     assert train("--resume --json --out", "in parts").summary["step"] == 5
     torch.testing.assert_close(weights("in parts"), weights("whole"), rtol=0, atol=0)
+
+
+def test_closing_the_terminal_saves(folder):
+    terminal, its_other_end = pty.openpty()
+    options = f"{QUICK} --steps 100000 --out run --device cpu --no-sample".split()
+    script = "import os; os.login_tty(0); from polarmesh.cli import main; main()"
+    command, env = [sys.executable, "-c", script, "train", *options], os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdin=its_other_end, env=env) as process:
+        try:
+            os.close(its_other_end)
+            shown, deadline = b"", time.monotonic() + 120
+            while b"loss" not in shown and time.monotonic() < deadline:
+                shown += os.read(terminal, 4096)
+            os.close(terminal)
+            assert process.wait(120) == 128 + signal.SIGHUP
+        finally:
+            process.kill()
+    assert weights("run")
 
 
 def test_a_large_batch_is_taken_in_passes(train, monkeypatch):

@@ -2,6 +2,7 @@ import bz2
 import codecs
 import gzip
 import lzma
+import tracemalloc
 
 import pytest
 import torch
@@ -28,6 +29,19 @@ WORDS = "naïve café\n日本語 🙂\n"
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "text").write_bytes(saved)
     assert read_text(tmp_path / "text").data == WORDS.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_converting_a_text_takes_no_more_memory_than_the_result(tmp_path, encoding):
+    (tmp_path / "text").write_text(WORDS * 400_000, encoding, newline="\r\n")
+    tracemalloc.start()
+    try:
+        data = read_text(tmp_path / "text").data
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert data == WORDS.encode() * 400_000
+    assert peak < len(data) + 2**21
 
 
 def test_other_encodings_pass_as_bytes(tmp_path):

@@ -109,7 +109,11 @@ def train(
         with _progress(shown=prints) as report:
             summary = run.train(request, comm, report)
         if prints:
-            _print(summary, as_json=as_json)
+            try:
+                _print(summary, as_json=as_json)
+            except OSError:
+                if summary.stopped_by != "SIGHUP":  # after which the terminal is usually gone
+                    raise
         # A launcher ends every rank once one fails, so none leaves before rank 0 has printed.
         comm.barrier()
     if summary.stopped_by is not None:
@@ -145,13 +149,15 @@ def _progress(*, shown: bool) -> Iterator[Callable[["Update"], None]]:
         line = update.step * _LOG_LINES // update.steps
         if shown and update.loss is not None and line not in logged:
             logged.add(line)
-            log.print(f"step {update.step}/{update.steps}  loss {update.loss:.3f}")
+            with contextlib.suppress(OSError):  # a closed terminal must not cost the run
+                log.print(f"step {update.step}/{update.steps}  loss {update.loss:.3f}")
 
     try:
         yield draw if shown and log.is_interactive else write
     finally:
         if bar.live.is_started:
-            bar.stop()
+            with contextlib.suppress(OSError):
+                bar.stop()
 
 
 def _print(summary: "Summary", *, as_json: bool) -> None:

@@ -13,19 +13,24 @@ from polarmesh.train.checkpoint import PARTIAL_FILES
 
 CHECKPOINT = "checkpoint.pt"
 RUNS = Path("runs")
-_NAME_IT = "name the run's directory with --out, or leave --resume out to start a run"
 
 
 def checkpoint_to_resume(out: Path | None) -> Path:
-    """The checkpoint in `out`, by default that of the last numbered run."""
-    if out is None:
-        saved = [run for _, run in _numbered_runs() if (run / CHECKPOINT).is_file()]
-        if not saved:
-            raise ValueError(f"--resume found no checkpoint under {RUNS.absolute()}; {_NAME_IT}")
-        out = saved[-1]
-    if not (out / CHECKPOINT).is_file():
-        raise ValueError(f"--resume found no checkpoint at {out / CHECKPOINT}; {_NAME_IT}")
-    return out / CHECKPOINT
+    """The checkpoint in `out`, by default that of the newest numbered run, and of no other."""
+    runs = [run for _, run in _numbered_runs()] if out is None else [out]
+    saved = [run for run in runs if (run / CHECKPOINT).is_file()]
+    if not saved:
+        where = f"under {RUNS.absolute()}" if out is None else f"at {out / CHECKPOINT}"
+        raise ValueError(
+            f"--resume found no checkpoint {where}; "
+            "name the run's directory with --out, or leave --resume out to start a run"
+        )
+    if saved[-1] != runs[-1]:
+        raise ValueError(
+            f"the newest run, {runs[-1]}, has no checkpoint; leave --resume out to start a run, "
+            f"or continue an earlier one with --out {saved[-1]}"
+        )
+    return saved[-1] / CHECKPOINT
 
 
 @contextlib.contextmanager
@@ -37,8 +42,8 @@ def reserve(out: Path | None, *, resume: bool) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         try:
             if out is None:
+                # It stays even if empty, or --resume would take an earlier run for this one.
                 out = _new_numbered_run()
-                stack.callback(_remove_if_empty, out)
             elif not out.is_dir():
                 out.mkdir(parents=True)
                 stack.callback(_remove_if_empty, out)

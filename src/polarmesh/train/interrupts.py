@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, so that the run can save first."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, so that the run can save first."""
 
 import signal
 import threading
@@ -6,6 +6,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGTERM")]
 # A terminal and a launcher may each pass on the same Ctrl-C; a launcher may follow it with SIGTERM.
 _DUPLICATE_SECONDS = 1.0
 
@@ -20,7 +21,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOP_SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._receive)
         return self

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -15,7 +14,7 @@ from polarmesh.comm.control import control_device, gather_json
 from polarmesh.errors import PolarmeshError
 from polarmesh.ortho import resolve_backend
 from polarmesh.train import checkpoint, meter
-from polarmesh.train.interrupts import StopRequest
+from polarmesh.train.interrupts import STOP_SIGNALS, StopRequest
 from polarmesh.train.model import VOCABULARY, uses_bf16
 from polarmesh.train.settings import Request
 from polarmesh.train.setup import RunError, Setup, set_up, shared_errors
@@ -28,7 +27,6 @@ _DIVERGED_LOSS = 3 * math.log(VOCABULARY)
 _DIVERGED_VALIDATION_LOSS = 100.0
 # Reading a loss waits for the GPU, so there it is read for several steps at once.
 _GPU_STEPS_PER_READING = 10
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -163,7 +161,7 @@ class _Run:
         began = time.perf_counter()
         parts = torch.stack([self._trainer.step(step) for step in steps]).cpu()
         # The requests travel with the losses, so that all ranks stop or save at the same step.
-        requests = [self._stop.signal_number == number for number in _STOP_SIGNALS]
+        requests = [self._stop.signal_number == number for number in STOP_SIGNALS]
         requests.append(time.monotonic() - self._saved_at >= self._save_every)
         totals = self._sum(torch.cat([parts, torch.tensor(requests, dtype=parts.dtype)]))
         losses, (*signalled, save_is_due) = totals[: len(steps)], totals[len(steps) :]
@@ -182,7 +180,7 @@ class _Run:
         if not warming_up:  # the first step compiles kernels and allocates
             self._timed_steps += len(steps)
             self._timed_seconds += seconds
-        for number, ranks in zip(_STOP_SIGNALS, signalled, strict=True):
+        for number, ranks in zip(STOP_SIGNALS, signalled, strict=True):
             if ranks and last < self._setup.steps:
                 self._stopped_by = number.name
                 self._meter.add_event(number.name)

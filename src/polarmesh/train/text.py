@@ -7,6 +7,7 @@ import re
 import stat
 import sys
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,20 +71,25 @@ def _user_file(path: Path) -> bytes:
 
 def _read_as_utf8(path: Path) -> bytes:
     """The same text gives the same bytes, whichever editor or system saved it."""
-    data = io.BytesIO(bytes(path.stat().st_size))  # filled in pieces, so the text is held once
+    # Measured first and then filled, so that it takes no more memory than the result.
+    data = io.BytesIO(bytes(sum(map(len, _utf8_pieces(path)))))
+    data.writelines(_utf8_pieces(path))
+    data.truncate()
+    return data.getvalue()
+
+
+def _utf8_pieces(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         # A name that ends in -le or -be is a guess, made without a byte order mark.
         encoding = re.sub(".*-[lb]e", "utf-8", json.detect_encoding(file.peek(4)))
-        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-        try:
-            while piece := text.read(2**20):
-                data.write(piece.encode(errors="surrogateescape"))
-        except UnicodeError as error:
-            raise ValueError(
-                f"--text {path} starts as {encoding.upper()} but is not valid; save it as UTF-8"
-            ) from error
-    data.truncate()
-    return data.getvalue()
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+            try:
+                while piece := text.read(2**16):
+                    yield piece.encode(errors="surrogateescape")
+            except UnicodeError as error:
+                raise ValueError(
+                    f"--text {path} starts as {encoding.upper()} but is not valid; save it as UTF-8"
+                ) from error
 
 
 def _standard_library() -> bytes:
