@@ -243,6 +243,7 @@ def sums_and_means_of_narrow_types(r):
         return torch.full((70,), value).to(dtype)
 
     r.same(reduced(1, torch.bfloat16, "sum"), full(r.size, torch.bfloat16), "bf16 sum")
+    r.same(reduced(2**-24, torch.float16, "avg"), full(2**-24, torch.float16), "tiny fp16 avg")
     r.same(reduced(40000, torch.float16, "avg"), full(40000, torch.float16), "fp16 avg")
     r.same(reduced(100, torch.int8, "sum"), full(100 * r.size, torch.int8), "int8 wraps")
     big = torch.full((r.size,), 40000, dtype=torch.float16, device=r.device)

@@ -8,9 +8,11 @@ import copy
 import gc
 import itertools
 import sys
+import threading
 import warnings
 
 import multirank
+import psutil
 import pytest
 import rank_cases
 import torch
@@ -271,6 +273,16 @@ def fp16_does_not_overflow(world):
 
 
 @case
+def fp16_does_not_underflow(world):
+    smallest = torch.full((3,), 2.0**-24, device=world.device).half()
+    models, _ = world.run(
+        lambda: nn.ParameterList([torch.ones(3).half()]),
+        lambda model, *_: model[0].backward(smallest),
+    )
+    assert all(torch.equal(model[0].grad, smallest) for model in models)
+
+
+@case
 def infinity_on_one_rank_reaches_all(world):
     """GradScaler skips a step on all ranks or none only because of this."""
     model = world.build(mlp)
@@ -527,6 +539,25 @@ def closed_or_dropped_averager_lets_go(world):
 
 
 @case
+def averagers_that_are_never_closed_do_not_pile_up(world):
+    if world.size == 1 or "split" in vars(world.comm):
+        return
+    model, process, in_use = world.build(mlp), psutil.Process(), []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(6):
+            averager = world.averager(model)
+            model.zero_grad()
+            expected = world.expected(model, world.simple_backward)
+            world.simple_backward(model, world.rank, 0)
+            averager.finish()
+            world.check(model, expected)
+            in_use.append((threading.active_count(), process.num_fds()))
+        averager.close()
+    assert all(last <= earlier for earlier, last in zip(in_use[2], in_use[-1], strict=True)), in_use
+    assert [each.category for each in caught if "close()" in str(each)] == [ResourceWarning] * 5
+
+
+@case
 def model_converted_after_the_averager_was_made(world):
     if world.size == 1:
         return
@@ -576,6 +607,8 @@ def share_one_split(comm):
         def __exit__(self, *exception):
             pass
 
+        close = __exit__
+
     shared = comm.split(0)
     shared.__class__ = KeptOpen
     comm.split = lambda color: shared
@@ -592,7 +625,7 @@ def main():
         def between_cases():
             comm.barrier()
             if next(finished) == 2 and not check:
-                stack.callback(share_one_split(comm).close)
+                stack.callback(pm.Communicator.close, share_one_split(comm))
 
         with contextlib.ExitStack() as stack:
             rank_cases.run_all(CASES, World(comm, torch.device(device)), between_cases)

@@ -11,7 +11,7 @@ from polarmesh.comm.transport import gather_as_json
 
 def control_device(comm: Communicator) -> torch.device:
     """Where to keep values that the host will read: on it, if the back end allows."""
-    return comm.device if comm.backend == "nccl" else torch.device("cpu")
+    return comm._transport.device
 
 
 def gather_integers(comm: Communicator, values: list[int]) -> list[list[int]]:

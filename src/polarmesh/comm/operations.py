@@ -36,7 +36,7 @@ class Operations:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._transport = transport = runner.transport
-        self._reductions = reductions(transport.reducible, transport.averages, transport.size)
+        self._reductions = reductions(transport.reducible, transport.size)
 
     def reduce(self, tensor: Tensor, op: str, root: int | None, async_op: bool) -> Outcome:
         """`all_reduce` if there is no root."""
@@ -52,7 +52,8 @@ class Operations:
         if not (usable and reduction.as_is):
             values = tensor.data if usable else staged(tensor, transport)
             buffer = reduction.encode(values)
-            if root is None and reduction.scale != 1 and buffer.is_cpu:
+            in_order = buffer.is_cpu or not transport.needs_idle_stream
+            if root is None and reduction.scale != 1 and in_order:
                 all_reduce = partial(_scale_then, all_reduce, reduction.scale)
             else:
                 buffer = reduction.scaled(buffer)

@@ -62,9 +62,13 @@ class Reduction:
 
 @cache
 def reductions(
-    reducible: frozenset[torch.dtype], averages: bool, size: int
+    reducible: frozenset[torch.dtype], size: int
 ) -> dict[tuple[torch.dtype, str], Reduction]:
-    """Every pair of dtype and operation that has a meaning, and how to carry it out."""
+    """Every pair of dtype and operation that has a meaning, and how to carry it out.
+
+    "avg" is always a sum. NCCL's own average multiplies each term by 1 / size in the tensor's
+    dtype, which flushes small fp16 values to zero, and it cannot use NVLink's switches (NVLS).
+    """
     table = {}
     for dtype, wider in _WIDER.items():
         wire = dtype if dtype in reducible else wider
@@ -76,8 +80,6 @@ def reductions(
             continue
         if size == 1:
             table[dtype, "avg"] = table[dtype, "sum"]
-        elif averages:
-            table[dtype, "avg"] = Reduction(wire, "avg", wire == dtype)
         elif dtype in (*_FLOAT8, torch.float16):
             # A sum overflows long before the mean does, so it needs a wider range.
             table[dtype, "avg"] = Reduction(wider, "sum", False, divisor=size)

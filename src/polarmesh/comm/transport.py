@@ -45,7 +45,7 @@ class Transport(ABC):
     An operation returns the work that is left, or None if none is. With `overlap`, the caller
     will do other things before it waits. A failure raises CommunicationError with the cause alone;
     the caller adds the operation and the rank. Reductions come in one of the `reducible` dtypes,
-    and with "avg" only if `averages`. Tensors have elements, except in `all_to_all`.
+    and never with "avg". Tensors have elements, except in `all_to_all`.
     """
 
     name: str
@@ -57,7 +57,6 @@ class Transport(ABC):
     device = CPU
     """Where buffers live. Tensors from elsewhere are copied here, if `stages`."""
     stages = True
-    averages = False
     collectives_on_thread = False
     """May a background thread issue collectives? Not if the user issues some on the same group."""
     collectives_block = False

@@ -22,7 +22,19 @@ from polarmesh.ddp.average import average
 from polarmesh.ddp.checks import check_communicator, check_same, check_tensor, describe
 from polarmesh.ddp.guard import Unaveraged
 from polarmesh.ddp.schedule import BucketSchedule
+from polarmesh.ddp.splits import split_for
 from polarmesh.errors import PolarmeshError
+
+_NEVER_USED = (
+    "A GradientAverager was dropped before it averaged anything. "
+    "Keep it in a variable, and call its finish() after each backward pass.",
+    RuntimeWarning,
+)
+_NEVER_CLOSED = (
+    "A GradientAverager was dropped without close(), so its threads and connections last until "
+    "the next one is made. Use it in a `with` block.",
+    ResourceWarning,
+)
 
 
 class GradientAverager:
@@ -89,9 +101,9 @@ class GradientAverager:
             packing.broadcast([*model.parameters(), *model.buffers()], comm)
             # How many buckets have started when backward ends may differ between ranks, so a
             # collective of the user's on the same communicator could be matched with a bucket.
-            self._comm = comm.split(0)
+            self._comm = split_for(self, comm)
         self._track(self._scan_model()[0])
-        self._hooks.warn_on_removal = comm.size > 1
+        self._hooks.warning = _NEVER_USED if comm.size > 1 else None
 
     @property
     def overlap(self) -> bool:
@@ -117,8 +129,8 @@ class GradientAverager:
             raise PolarmeshError("This GradientAverager is closed. Make a new one.")
         if not self._syncing:
             return
-        self._hooks.warn_on_removal = False
         if self._comm.size > 1:
+            self._hooks.warning = _NEVER_CLOSED
             self._average()
         self._unaveraged.clear()
 
@@ -137,7 +149,7 @@ class GradientAverager:
     ) -> None:
         if not self._detach.alive:
             return
-        self._hooks.warn_on_removal = False
+        self._hooks.warning = None
         self._detach()
         self._schedule = None
         if self._comm.size > 1:  # after an exception, this does not wait for started buckets
@@ -239,7 +251,8 @@ class _Hooks:
     """Calls into an averager without keeping it alive, so that one that is dropped stops."""
 
     def __init__(self, averager: GradientAverager) -> None:
-        self.warn_on_removal = False
+        self.warning: tuple[str, type[Warning]] | None = None
+        """What to say if the averager is dropped now."""
         self._averager = weakref.ref(averager)
         self._unaveraged = averager._unaveraged
         self._handles: list[RemovableHandle] = [
@@ -254,13 +267,8 @@ class _Hooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        if self.warn_on_removal:
-            warnings.warn(
-                "A GradientAverager was dropped before it averaged anything. "
-                "Keep it in a variable, and call its finish() after each backward pass.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        if self.warning is not None:
+            warnings.warn(*self.warning, stacklevel=1)
 
     def _after_gradient(self, parameter: Tensor) -> None:
         if (averager := self._averager()) is not None:

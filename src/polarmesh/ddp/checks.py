@@ -8,7 +8,7 @@ from torch import Tensor, nn, strided
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
-from polarmesh.comm.control import gather_integers, gather_json
+from polarmesh.comm.control import control_device, gather_integers, gather_json
 from polarmesh.errors import CommunicationError
 
 
@@ -34,9 +34,9 @@ def check_tensor(name: str, tensor: Tensor, comm: Communicator) -> None:
         )
     if tensor.layout != strided:
         raise TypeError(f"{name} has layout {tensor.layout}. Store it densely, with to_dense().")
-    if comm.backend == "nccl" and tensor.device != comm.device:
+    if control_device(comm).type != "cpu" and tensor.device != comm.device:
         raise ValueError(
-            f"{name} is on {tensor.device}, but this rank's NCCL communicator is on {comm.device}. "
+            f"{name} is on {tensor.device}, but this rank's communicator is on {comm.device}. "
             "Move the model with model.to(comm.device)."
         )
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.comm import Communicator
+from polarmesh.comm.control import control_device
 from polarmesh.ddp.bucket import Bucket
 from polarmesh.ddp.packing import group
 from polarmesh.errors import PolarmeshError
@@ -14,7 +15,7 @@ from polarmesh.errors import PolarmeshError
 
 def reading_is_free(comm: Communicator) -> bool:
     """Whether the host has waited for a result anyway by the time that it could read it."""
-    return comm.backend != "nccl"
+    return control_device(comm).type == "cpu"
 
 
 class BucketSchedule:
@@ -61,7 +62,7 @@ class BucketSchedule:
         if index is None or not self.overlap:
             return
         with self._lock:
-            if parameter.is_cuda:
+            if parameter.is_cuda or parameter.is_xpu:
                 self._streams.add(torch.accelerator.current_stream(parameter.get_device()))
             self._awaited[index].discard(id(parameter))
             while self._started < len(self._early) and not self._awaited[self._started]:
@@ -69,7 +70,7 @@ class BucketSchedule:
                 self._started += 1
 
     def _start_early(self, bucket: Bucket) -> None:
-        if bucket.parameters[0].is_cuda:
+        if bucket.parameters[0].is_cuda or bucket.parameters[0].is_xpu:
             # A model that uses several streams computes its gradients on several.
             current = torch.accelerator.current_stream(bucket.parameters[0].get_device())
             for stream in self._streams - {current}:

@@ -50,12 +50,10 @@ class GroupTransport(Transport):
         self.device = device
         self.timeout = timeout
         self.stages = stages
-        self.averages = name == "nccl"
         self.messages_on_thread = name == "gloo"
         self._is_gloo = name == "gloo"
         self._ops = {
             "sum": dist.ReduceOp.SUM,
-            "avg": dist.ReduceOp.AVG,
             "prod": dist.ReduceOp.PRODUCT,
             "min": dist.ReduceOp.MIN,
             "max": dist.ReduceOp.MAX,

@@ -51,7 +51,6 @@ class NcclTransport(Transport):
     name = "nccl"
     reducible = frozenset(_TYPES)
     stages = False
-    averages = True
 
     def __init__(
         self, nccl: Nccl, comm: c_void_p, streams: CudaStreams, rank: int, size: int, timeout: float
