@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from polarmesh.errors import PolarmeshError
 
 GRID_MAPPING_COL_MAJOR = 0
+SEE_THE_LOG = "run again with CUSOLVERMP_LOG_LEVEL=1 to see why, or pass backend='gram'"
 
 
 class Status(IntEnum):
@@ -91,8 +92,6 @@ class Workspace(NamedTuple):
     device_bytes: int
     host: int
     host_bytes: int
-    info: int
-    """An int on the device."""
 
 
 class CusolverMp:
@@ -162,15 +161,22 @@ class CusolverMp:
         return on_device.value, on_host.value
 
     def newton_schulz(
-        self, handle: c_void_p, options: c_void_p, problem: Problem, address: int, work: Workspace
+        self,
+        handle: c_void_p,
+        options: c_void_p,
+        problem: Problem,
+        address: int,
+        work: Workspace,
+        info: int,
     ) -> None:
-        """Queue the steps on the handle's stream, in place on the matrix at `address`."""
-        self._call("cusolverMpNewtonSchulz", handle, options, *problem.arguments(address), *work)
+        """Queue the steps on the handle's stream, in place on the matrix at `address`.
+
+        `info` is the address of an int on the device, which is not 0 afterwards if they failed.
+        """
+        arguments = (*problem.arguments(address), *work, info)
+        self._call("cusolverMpNewtonSchulz", handle, options, *arguments)
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := self._functions[name](*arguments):
             known = next((f" ({each.name})" for each in Status if each == status), "")
-            raise CusolverMpError(
-                f"{name} returned status {status}{known}; run again with CUSOLVERMP_LOG_LEVEL=1 "
-                "to see cuSolverMp's reason, or pass backend='gram'"
-            )
+            raise CusolverMpError(f"{name} returned status {status}{known}; {SEE_THE_LOG}")

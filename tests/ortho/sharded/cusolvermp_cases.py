@@ -230,6 +230,14 @@ def borrowed_stand_in(library):
     nothing_is_left(library)
 
 
+def failure_in_info(comm, library):
+    """The call succeeds, and its work fails later, for one matrix on one rank."""
+    library["next_info"] = 7 * (comm.rank == 2)
+    with pytest.raises(pm.PolarmeshError, match="info 7 for matrix 0 on rank 2"):
+        one_matrix(comm, (3, 12, 20))
+    one_matrix(comm)
+
+
 def failure_in_the_library(world, library):
     with world.split(world.rank) as comm:
         library["fail_next"] = True
@@ -257,6 +265,7 @@ def on_the_stand_in():
                     report("stability", stability, rest, 8, 24)
             report("reuse", reuse, four, library)
             report("traffic", traffic, four)
+            report("info", failure_in_info, four, library)
         report("closing", nothing_is_left, library)
         report("borrowed group", borrowed_stand_in, library)
         report("failure in the library", failure_in_the_library, world, library)

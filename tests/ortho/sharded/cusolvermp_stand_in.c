@@ -40,7 +40,7 @@ struct Job {
 
 /* Read or set by the test. */
 int violations, calls, live_handles, live_grids, live_descriptors, created, fail_next;
-int follows_caller;
+int follows_caller, next_info;
 void* last_workspace;
 int (*rank_in)(ncclComm_t), (*size_of)(ncclComm_t); /* -1 once the communicator has ended */
 void (*all_reduce)(ncclComm_t, float*, size_t);
@@ -255,7 +255,7 @@ void run_queue(void) {
         memset(job->host_work, 0xff, job->host_bytes);
         if (job->options.normalize) normalize(job);
         for (int64_t k = 0; k < job->steps; k++) step(job, job->coefficients + 3 * k);
-        if (job->info) *job->info = 0;
+        if (job->info) *job->info = next_info, next_info = 0;
     }
     queued = 0;
 }

@@ -5,6 +5,7 @@ import ctypes
 import socket
 from collections.abc import Iterator
 from ctypes import c_void_p
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,15 @@ from polarmesh.comm import Communicator, Probe
 from polarmesh.comm.agreement import name_ranks
 from polarmesh.comm.control import gather_json
 from polarmesh.comm.raw_nccl import RawNccl
-from polarmesh.native.cusolvermp import Attribute, CusolverMp, DataType, Problem, Workspace
+from polarmesh.native.cusolvermp import (
+    SEE_THE_LOG,
+    Attribute,
+    CusolverMp,
+    CusolverMpError,
+    DataType,
+    Problem,
+    Workspace,
+)
 from polarmesh.native.libraries import CUSOLVERMP
 from polarmesh.native.loader import load
 from polarmesh.ortho.sharded.cusolvermp.probe import probe
@@ -69,7 +78,6 @@ class _DeviceHandle:
         self._device = device
         self._stream: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         with self.in_own_stream():
-            self._info = torch.zeros(1, dtype=torch.int32, device=device)
             self.pointer = self.library.create(
                 torch.cuda.current_device(), self._stream.cuda_stream
             )
@@ -97,7 +105,7 @@ class _DeviceHandle:
             self.finish()  # queued work may still read the old one
             self._on_host = ctypes.create_string_buffer(host_bytes)
         device, host = self._on_device.data_ptr(), ctypes.addressof(self._on_host)
-        return Workspace(device, device_bytes, host, host_bytes, self._info.data_ptr())
+        return Workspace(device, device_bytes, host, host_bytes)
 
     def drop_workspace(self) -> None:
         self._on_device = None
@@ -132,15 +140,26 @@ class GridContext:
                 self._problems[key] = self._describe(blocks, triples)
             problem, device_bytes, host_bytes = self._problems[key]
             work = handle.workspace(device_bytes, host_bytes)
-            start = blocks.data_ptr()
+            infos = blocks.new_zeros(len(blocks), dtype=torch.int32)
 
             def queue(_: c_void_p) -> None:
-                for matrix in range(start, start + blocks.nbytes, blocks.nbytes // len(blocks)):
-                    handle.library.newton_schulz(
-                        handle.pointer, handle.options, problem, matrix, work
-                    )
+                run = partial(handle.library.newton_schulz, handle.pointer, handle.options, problem)
+                for matrix, info in zip(blocks, infos, strict=True):
+                    run(matrix.data_ptr(), work, info.data_ptr())
 
             self._nccl.call(NAME, queue)
+        self._check(infos)
+
+    def _check(self, infos: Tensor) -> None:
+        """Wait for the result, and raise on every rank if any rank's has failed."""
+        gathered = self._comm.all_gather(infos) if self._comm.size > 1 else infos
+        for index, info in enumerate(gathered.tolist()):
+            if info:
+                rank, matrix = divmod(index, len(infos))
+                raise CusolverMpError(
+                    f"cusolverMpNewtonSchulz failed with info {info} for matrix {matrix} on rank "
+                    f"{rank}; {SEE_THE_LOG}"
+                )
 
     def _shared_handle(self) -> _DeviceHandle:
         device = self._comm.device
