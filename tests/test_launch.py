@@ -10,6 +10,8 @@ OPEN_MPI = {
     "OMPI_COMM_WORLD_LOCAL_SIZE": "1",
 }
 MPICH = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+PALS = {"PALS_RANKID": "5", "PALS_LOCAL_RANKID": "1", "PALS_LOCAL_SIZE": "4"}
+ENROOT = {"RANK": "9", "WORLD_SIZE": "11", "LOCAL_RANK": "1"}
 BATCH_SCRIPT = {"SLURM_PROCID": "0", "SLURM_NTASKS": "11", "SLURM_LOCALID": "0"}
 STEP = BATCH_SCRIPT | {
     "SLURM_STEP_ID": "0",
@@ -34,7 +36,11 @@ STEP = BATCH_SCRIPT | {
         (BATCH_SCRIPT | {"SLURM_STEP_ID": "4294967290"}, Launch()),
         (STEP | TORCHRUN | {"TORCHELASTIC_RUN_ID": "a"}, Launch("torchrun", 5, 8, 1, 4)),
         (STEP | TORCHRUN | {"WORLD_SIZE": "44"}, Launch("torchrun", 5, 44, 1, 4)),
-        (STEP | {"RANK": "9", "WORLD_SIZE": "11"}, Launch("torchrun", 9, 11, 9, 11)),
+        (STEP | {"RANK": "9", "WORLD_SIZE": "11"}, Launch("torchrun", 9, 11, 1, 3)),
+        (STEP | ENROOT, Launch("torchrun", 9, 11, 1, 3)),
+        (PALS | {"RANK": "5", "WORLD_SIZE": "8"}, Launch("torchrun", 5, 8, 1, 4)),
+        ({"PMIX_RANK": "1", "RANK": "1", "WORLD_SIZE": "2"}, Launch("torchrun", 1, 2, 1, 2)),
+        (STEP | {"PMIX_RANK": "9"}, Launch("slurm", 9, 11, 1, 3)),
         (BATCH_SCRIPT | {"RANK": "0", "WORLD_SIZE": "1"}, Launch("torchrun")),
         (OPEN_MPI | TORCHRUN, Launch("torchrun", 5, 8, 1, 4)),
         (MPICH | {"RANK": "1", "WORLD_SIZE": "2"}, Launch("mpich", 1, 2, 1, 2)),
@@ -63,7 +69,8 @@ def test_contradictions_name_the_variable(change, message):
 
 
 @pytest.mark.parametrize(
-    ("job", "started"), [(MPICH, "mpiexec started 2"), (STEP, "srun started 11")]
+    ("job", "started"),
+    [(MPICH, "mpiexec started 2"), (STEP, "srun started 11"), (PALS, "mpiexec started 6")],
 )
 def test_a_stale_world_size_does_not_split_a_job(job, started):
     with pytest.raises(ValueError, match=f"{started} ranks, but WORLD_SIZE=1"):

@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-__all__ = ["Launch", "Launcher", "detect"]
+__all__ = ["Launch", "Launcher", "detect", "rank_variable", "without_size"]
 
-Launcher = Literal["torchrun", "openmpi", "mpich", "slurm"]
+Launcher = Literal["torchrun", "openmpi", "mpich", "slurm", "pmi"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Launch:
     """This process's place in its job. `launcher` is None for a process started alone.
 
     `local_rank` and `local_size` count the ranks on this host. Where a launcher leaves them out,
-    they are those of a job on one host.
+    they are those of a job on one host, and `knows_local_rank` is false.
     """
 
     launcher: Launcher | None = None
@@ -24,10 +24,11 @@ class Launch:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    knows_local_rank: bool = field(default=True, compare=False)
 
     @property
     def under_mpiexec(self) -> bool:
-        return self.launcher in ("openmpi", "mpich")
+        return self.launcher in ("openmpi", "mpich", "pmi")
 
     @property
     def on_one_host(self) -> bool:
@@ -47,6 +48,14 @@ _VARIABLES: dict[Launcher, tuple[str, str, str, str]] = {
     "mpich": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 }
 
+# Launchers that leave it to MPI to tell the size: Cray's PALS and ALPS, any that speaks PMIx, and
+# MPICH's with -pmi-port.
+_RANK_VARIABLES = ("PALS_RANKID", "ALPS_APP_PE", "PMIX_RANK", "PMI_RANK", "PMI_ID")
+_LOCAL_VARIABLES = (
+    ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+
 # Slurm numbers the batch script and salloc's shell as steps too, from here up.
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
@@ -59,14 +68,41 @@ def detect(environ: Mapping[str, str] | None = None) -> Launch:
         return launch
     # Not torchrun itself: scripts set its variables for torch.distributed, and so do containers.
     outer = _innermost({name: value for name, value in env.items() if name != "RANK"})
+    if outer.launcher is None and (unsized := without_size(env)):
+        same_job = unsized.rank == launch.rank and unsized.size <= launch.size
+        outer = replace(unsized, size=launch.size) if same_job else unsized
     if outer.size > launch.size:
         program = "mpiexec" if outer.under_mpiexec else "srun"
         raise ValueError(
             f"{program} started {outer.size} ranks, but WORLD_SIZE={launch.size}. "
             f"Unset RANK and WORLD_SIZE, or give them {program}'s values."
         )
-    repeats_outer = (launch.rank, launch.size) == (outer.rank, outer.size)
-    return outer if outer.under_mpiexec and repeats_outer else launch
+    if outer.launcher is None or (launch.rank, launch.size) != (outer.rank, outer.size):
+        return launch
+    if outer.launcher in ("openmpi", "mpich"):
+        return outer
+    if env.get("LOCAL_WORLD_SIZE") or not outer.knows_local_rank:
+        return launch
+    # enroot, for one, copies Slurm's ranks but not how many of them share a host.
+    local_rank = launch.local_rank if launch.knows_local_rank else outer.local_rank
+    return Launch("torchrun", launch.rank, launch.size, local_rank, outer.local_size)
+
+
+def rank_variable(env: Mapping[str, str]) -> str | None:
+    """The variable that gives this process a rank, under a launcher that `detect` cannot read."""
+    return next((name for name in _RANK_VARIABLES if env.get(name)), None)
+
+
+def without_size(env: Mapping[str, str]) -> Launch | None:
+    """What such a launcher does tell. Its `size` is only the least that the job can have."""
+    if (name := rank_variable(env)) is None:
+        return None
+    rank = _integer(env, name)
+    for local in _LOCAL_VARIABLES:
+        if all(map(env.get, local)):
+            local_rank, local_size = _rank_and_size(env, *local)
+            return Launch("pmi", rank, max(rank + 1, local_size), local_rank, local_size)
+    return Launch("pmi", rank, rank + 1, rank, rank + 1, knows_local_rank=False)
 
 
 def _innermost(env: Mapping[str, str]) -> Launch:
@@ -80,7 +116,8 @@ def _innermost(env: Mapping[str, str]) -> Launch:
         rank, size = _rank_and_size(env, names[0], names[1])
         local_rank = _integer(env, names[2]) if env.get(names[2]) else rank
         local_size = _integer(env, names[3]) if env.get(names[3]) else size
-        return _checked(Launch(launcher, rank, size, local_rank, local_size), names[2])
+        known = bool(env.get(names[2]))
+        return _checked(Launch(launcher, rank, size, local_rank, local_size, known), names[2])
     return _slurm(env) if in_step else Launch()
 
 

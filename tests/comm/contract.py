@@ -13,6 +13,7 @@ import time
 import traceback
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import multirank
 import torch
@@ -251,7 +252,7 @@ def sums_and_means_of_narrow_types(r):
     r.same(r.comm.reduce(big.clone(), 0, "avg"), big, "fp16 reduce avg")
 
 
-@case(lambda r: r.comm.backend != "nccl")
+@case()
 def means_at_the_top_of_the_range(r):
     for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.complex64):
         top = 2.0 ** (1023 if dtype == torch.float64 else 127)
@@ -520,6 +521,9 @@ def a_send_and_recv_that_disagree(r):
 
 def open_communicator(source, check, device):
     backend, timeout = multirank.backend(), 40
+    if source == "rccl":  # the path that ROCm takes, on whatever torch calls NCCL here
+        with mock.patch.object(torch.version, "hip", "stand-in"):
+            return pm.init(backend, timeout, check=check, device=device)
     if source == "init":
         return pm.init(backend, timeout, check=check, device=device)
     if backend == "mpi":
@@ -537,13 +541,14 @@ def main(folder, device_type, *sources):
         from comm import nccl_stand_in
 
         nccl_stand_in.install()
+        torch.distributed.ProcessGroupNCCL = nccl_stand_in.TorchGroup
     device = torch.device("cuda", 0) if device_type == "cuda" else torch.device("cpu")
     wanted = None if "stand-in" in sources else device
     for source in (source for source in sources if source != "stand-in"):
         for check in (False, True):
             comm = open_communicator(source, check, wanted)
             for name, (function, when) in CASES.items():
-                ranks = Ranks(comm, device, source == "borrowed" and comm.backend != "mpi")
+                ranks = Ranks(comm, device, source != "init" and comm.backend != "mpi")
                 if not when(ranks):
                     continue
                 label = f"{name} [{source}, check={check}]"

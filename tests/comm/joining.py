@@ -62,6 +62,16 @@ def spawned(path):
     dist.destroy_process_group()
 
 
+def without_a_size(variable):
+    """MPI works, but the launcher's only variable is the rank."""
+    from mpi4py import MPI
+
+    for name in [name for name in os.environ if name.startswith(("PMI", "MPI_LOCAL", "OMPI_COMM"))]:
+        del os.environ[name]
+    os.environ[variable] = str(MPI.COMM_WORLD.Get_rank())
+    twice("auto", "gloo")
+
+
 def refused(*backends):
     rank = int(os.environ.get("RANK", 0))
     try:

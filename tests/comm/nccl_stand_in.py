@@ -18,7 +18,7 @@ from polarmesh.comm import startup
 from polarmesh.comm.backends.nccl import transport as nccl
 from polarmesh.comm.backends.probes import Probe
 from polarmesh.comm.backends.process_group import GlooTransport
-from polarmesh.comm.bootstrap import selection
+from polarmesh.comm.bootstrap import devices, selection
 from polarmesh.comm.transport import CPU, Subgroup
 from polarmesh.errors import CommunicationError
 from polarmesh.native.nccl import PROTOTYPES, DataType, ReduceOp, Result
@@ -247,6 +247,23 @@ class Library:
             work.wait()
 
 
+class TorchGroup:
+    """In place of torch's ProcessGroupNCCL or ProcessGroupXCCL: Gloo, with their constructor."""
+
+    Options = types.SimpleNamespace
+
+    def __init__(self, store, rank, size, options):
+        self._gloo = GlooTransport(store, rank, size, options._timeout.total_seconds(), True)
+        self.shutdown, self.abort = self._gloo.close, self._gloo.abort
+
+    def reduce(self, tensors, options):
+        mine = tensors if options.rootRank == self.rank() else [tensors[0].clone()]
+        return self._gloo.group.reduce(mine, options)
+
+    def __getattr__(self, name):
+        return getattr(self._gloo.group, name)
+
+
 def install(patch=setattr):
     """Make `pm.init("nccl")` use the stand-in, on CPU tensors."""
     library = Library()
@@ -254,5 +271,5 @@ def install(patch=setattr):
     patch(nccl, "CudaStreams", Streams)
     patch(startup, "probe", lambda name: Probe(True))
     patch(selection, "probe", lambda name: Probe(True))
-    patch(startup, "_pick_device", lambda *_: CPU)
+    patch(devices, "select", lambda *_: CPU)
     return library

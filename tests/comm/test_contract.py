@@ -61,6 +61,15 @@ def test_nccl_in_non_blocking_mode_under_mpiexec(tmp_path):
     run_contract(tmp_path, "nccl", 2, "cuda", ["init"], NON_BLOCKING, launcher="mpiexec")
 
 
+def test_the_path_of_rocm_on_a_stand_in_group(tmp_path):
+    run_contract(tmp_path, "nccl", 2, "cpu", ["stand-in", "rccl"])
+
+
+@pytest.mark.gpu
+def test_the_path_of_rocm_on_torchs_nccl(tmp_path):
+    run_contract(tmp_path, "nccl", 2, "cuda", ["rccl"])
+
+
 @pytest.mark.gpu
 def test_borrowed_nccl_group(tmp_path):
     run_contract(tmp_path, "nccl", 2, "cuda", ["borrowed"])

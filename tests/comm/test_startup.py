@@ -13,8 +13,6 @@ import torch
 import polarmesh as pm
 from polarmesh.comm import probe
 from polarmesh.comm.agreement import name_ranks
-from polarmesh.comm.bootstrap.rendezvous import first_host
-from polarmesh.comm.bootstrap.selection import RankInfo, choose
 
 JOINING = Path(__file__).with_name("joining.py")
 
@@ -37,6 +35,29 @@ def test_auto_is_gloo_on_loopback(launcher):
 def test_under_mpiexec_auto_is_mpi_and_gloo_needs_no_address():
     for report in reports("twice", "auto", "gloo", launcher="mpiexec"):
         assert report["seen"] == [["mpi", 3], ["gloo", 3]] * 2
+
+
+@pytest.mark.parametrize("variable", ["PALS_RANKID", "PMIX_RANK"])
+def test_a_launcher_that_tells_only_the_rank_makes_one_job_through_mpi(variable):
+    for report in reports("without_a_size", variable, launcher="mpiexec"):
+        assert report["seen"] == [["mpi", 3], ["gloo", 3]] * 2
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{"PMIX_RANK": "1"}, {"PALS_RANKID": "0", "PALS_LOCAL_RANKID": "0", "PALS_LOCAL_SIZE": "4"}],
+)
+def test_such_a_launcher_with_a_foreign_mpi_is_an_error(env):
+    (report,) = reports("refused", "auto", ranks=1, launcher="alone", env=env)
+    assert report["error"].startswith(f"BackendUnavailableError: {next(iter(env))} makes this")
+
+
+def test_such_a_launcher_without_mpi_is_an_error(monkeypatch):
+    monkeypatch.setenv("PALS_RANKID", "0")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
+    with pytest.raises(pm.BackendUnavailableError, match=r"(?s)PALS_RANKID is set.*WORLD_SIZE"):
+        pm.init()
 
 
 def test_beside_torch_distributed():
@@ -143,36 +164,6 @@ def test_alone():
             pickle.dumps(comm)
     assert comm.closed
     assert threading.active_count() <= threads + 1  # the one that connected may not have ended
-
-
-def members(*places, problem=""):
-    return [RankInfo("", host, gpu, host, problem) for host, gpu in places]
-
-
-@pytest.mark.parametrize(
-    ("job", "has_mpi", "expected"),
-    [
-        (members(("a", "0"), ("a", "1"), ("b", "0")), True, "nccl"),
-        (members(("a", "0"), ("a", "0")), True, "mpi"),
-        (members(("a", "0"), ("a", "0")), False, "gloo"),
-        (members(("a", "0")) + members(("b", ""), problem="no GPU"), False, "gloo"),
-    ],
-)
-def test_auto(job, has_mpi, expected):
-    assert choose("auto", job, has_mpi) == expected
-
-
-def test_nccl_refuses_a_shared_gpu():
-    with pytest.raises(pm.BackendUnavailableError, match="ranks 0, 2 share one"):
-        choose("nccl", members(("a", "0"), ("a", "1"), ("a", "0")), has_mpi=False)
-
-
-@pytest.mark.parametrize(
-    ("hosts", "first"),
-    [("n1", "n1"), ("a,b", "a"), ("gpu[03-05,09],cpu1", "gpu03"), ("r[1,2]n[7-8]", "r1n7")],
-)
-def test_slurm_host_lists(hosts, first):
-    assert first_host(hosts) == first
 
 
 def test_ranks_are_named_in_runs():

@@ -30,3 +30,24 @@ def all_gather(group: Any, *arguments: Any) -> Any:
 
 def reduce_scatter(group: Any, *arguments: Any) -> Any:
     return group._reduce_scatter_base(*arguments)
+
+
+def backend_of(group: Any, device_type: str) -> Any:
+    """The part of a process group that serves one kind of device."""
+    return group._get_backend(torch.device(device_type))
+
+
+def timeout_of(group: Any, device_type: str) -> float | None:
+    """The group's own limit in seconds, unless its back end hides it."""
+    try:
+        return float(backend_of(group, device_type).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def new_device_group(name: str, store: Any, rank: int, size: int, timeout: float) -> Any:
+    """torch's "nccl" or "xccl" back end, outside torch.distributed's global state."""
+    kind = getattr(dist, f"ProcessGroup{name.upper()}")
+    options = kind.Options()
+    options._timeout = timedelta(seconds=timeout)
+    return kind(store, rank, size, options)

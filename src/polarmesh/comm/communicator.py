@@ -17,7 +17,7 @@ from polarmesh.comm.buffers import as_int, as_rank
 from polarmesh.comm.handle import Handle
 from polarmesh.comm.operations import Operations
 from polarmesh.comm.runner import Runner
-from polarmesh.comm.transport import CPU, Subgroup, Transport
+from polarmesh.comm.transport import CPU, DEFAULT_TIMEOUT, Subgroup, Transport
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -27,7 +27,6 @@ Sizes = Sequence[int] | None
 Blocking = Literal[False]
 Async = Literal[True]
 
-DEFAULT_TIMEOUT = 600.0
 # Longer waits overflow the clocks of the libraries underneath.
 _LONGEST_TIMEOUT = 2_000_000.0
 
@@ -60,15 +59,16 @@ class Communicator:
         cls,
         group: "torch.distributed.ProcessGroup | None" = None,
         *,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float | None = DEFAULT_TIMEOUT,
         check: bool | None = None,
         device: Device = None,
     ) -> Self:
         """Borrow a torch.distributed group, by default the world. `close` leaves it open.
 
-        This involves no other rank. Roots and peers are ranks within the group.
+        This involves no other rank. Roots and peers are ranks within the group. The group's own
+        timeout applies too; with `timeout=None` it is the only one.
         """
-        timeout, check = as_timeout(timeout), as_check(check)
+        timeout, check = None if timeout is None else as_timeout(timeout), as_check(check)
         if group is None:
             if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
                 raise ValueError(
@@ -268,7 +268,7 @@ class Communicator:
             raise ValueError(f"key must fit in 64 bits, not {key}")
         mine = [colored, key, fingerprint(socket.gethostname()), secrets.randbits(63)]
         runner.run(("split",), None, (), None, None, False)
-        return runner.guarded("split", partial(self._split, mine))
+        return runner.exclusive("split", partial(self._split, mine))
 
     def _split(self, mine: list[int]) -> "Communicator | None":
         control = self._runner.control

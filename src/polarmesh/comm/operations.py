@@ -141,7 +141,7 @@ class Operations:
                 runner.reject(call, ValueError(problem))
         if received is None:
             runner.run((*call, None, None, sent), None, (), None, None, False)
-            everyone = runner.guarded("all_to_all", partial(runner.control.gather_integers, sent))
+            everyone = runner.exclusive("all_to_all", partial(runner.control.gather_integers, sent))
             received = [sizes[transport.rank] for sizes in everyone]
         call = (*call, None, None, sent, received)
         if sent[transport.rank] != received[transport.rank]:

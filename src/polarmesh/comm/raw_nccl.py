@@ -37,8 +37,8 @@ class RawNccl:
         """
         self._runner.refuse_if_stopped(name)
         if when_idle:
-            self._runner.guarded(name, partial(self._transport.synchronize, name))
-        return self._runner.guarded(name, partial(self._transport.run_external, name, use))
+            self._runner.exclusive(name, partial(self._transport.synchronize, name))
+        return self._runner.exclusive(name, partial(self._transport.run_external, name, use))
 
     def before_close(self, release: Callable[[], None], forget: Callable[[], None]) -> None:
         """Call `release` while the ncclComm_t still lives, then `forget`.

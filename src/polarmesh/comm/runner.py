@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ import torch
 from polarmesh.comm.agreement import Call, Disagreement, agree, agree_on_message
 from polarmesh.comm.handle import Handle
 from polarmesh.comm.threads import WorkerThread
-from polarmesh.comm.transport import OUT_OF_STEP, PAYLOAD_TAG, Transport, Work, complete
+from polarmesh.comm.transport import OUT_OF_STEP, PAYLOAD_TAG, TooLarge, Transport, Work, complete
 from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
 T = TypeVar("T")
@@ -50,8 +51,11 @@ class Runner:
         )
         self._workers: dict[str, WorkerThread] = {}
         """One for the collectives, and one for each peer and direction."""
+        self._in_use = threading.RLock()
+        """Held during a call, only so that a second thread is noticed."""
+        self._channels_in_use: dict[str, threading.RLock] = {}
         self._unfinished: dict[Work, str] = {}
-        self._unreported: dict[Work, Disagreement] = {}
+        self._unreported: dict[Work, Exception] = {}
         """The errors of finished calls whose handles have not been waited for."""
         self._process = os.getpid()
         if transport.needs_closing:
@@ -81,7 +85,9 @@ class Runner:
         if self.transport.needs_idle_stream:
             _await_streams(args)
         if async_op:
-            return self._launch(call, start, args, finish, result)
+            return self._alone(call[0], partial(self._launch, call, start, args, finish, result))
+        if not self._in_use.acquire(False):
+            self._refuse_second_thread(call[0])
         try:
             if _COLLECTIVES in self._workers:
                 self._workers[_COLLECTIVES].drain()
@@ -93,6 +99,8 @@ class Runner:
                 work.wait()
         except BaseException as error:
             self._fail(call[0], error)
+        finally:
+            self._in_use.release()
         if finish is not None:
             finish()
         return result
@@ -108,6 +116,37 @@ class Runner:
             return step()
         except BaseException as error:
             self._fail(name, error)
+
+    def exclusive(self, name: str, step: Callable[[], T]) -> T:
+        """`guarded`, for a step that starts collectives."""
+        return self._alone(name, partial(self.guarded, name, step))
+
+    def _alone(self, name: str, step: Callable[[], T], lock: "threading.RLock | None" = None) -> T:
+        lock = lock or self._in_use
+        if not lock.acquire(False):
+            self._refuse_second_thread(name)
+        try:
+            return step()
+        finally:
+            lock.release()
+
+    def _refuse_second_thread(self, name: str) -> NoReturn:
+        """The other ranks may not have seen their threads collide, so this rank is out of step."""
+        self._failure = self._failure or CommunicationError(
+            f"{self._where(name)}: thread {threading.current_thread().name!r} called it while "
+            "another thread was in a call on the same communicator. Give each thread its own, "
+            "from comm.split(0)"
+        )
+        self.stopped = True
+        OUT_OF_STEP.set()
+        for transport in self._transports:
+            if transport.name in ("gloo", "mpi"):  # on a GPU, it would cut the other's result short
+                transport.abort()
+        raise self._failure
+
+    def _where(self, name: str) -> str:
+        transport = self.transport
+        return f"{name} failed on rank {transport.rank} of {transport.size} ({transport.name})"
 
     def _launch(
         self,
@@ -133,8 +172,24 @@ class Runner:
         self, call: Call, buffer: torch.Tensor, peer: int, finish: Finish, result: T, async_op: bool
     ) -> T | Handle[T]:
         """Send or receive. Each peer and direction has its own order, apart from collectives."""
-        transport = self.transport
         name = f"send to rank {peer}" if call.name == "send" else f"recv from rank {peer}"
+        lock = None
+        if self.transport.messages_on_thread:
+            lock = self._channels_in_use.setdefault(name, threading.RLock())
+        step = partial(self._message, name, call, buffer, peer, finish, result, async_op)
+        return self._alone(name, step, lock)
+
+    def _message(
+        self,
+        name: str,
+        call: Call,
+        buffer: torch.Tensor,
+        peer: int,
+        finish: Finish,
+        result: T,
+        async_op: bool,
+    ) -> T | Handle[T]:
+        transport = self.transport
         move = transport.send if call.name == "send" else transport.recv
         if transport.needs_idle_stream:
             _await_streams((buffer,))
@@ -193,7 +248,7 @@ class Runner:
         outcome: Future[Work | None] = Future()
         try:
             outcome.set_result(self.guarded(name, begin))
-        except Disagreement as error:
+        except (Disagreement, TooLarge) as error:
             outcome.set_exception(error)  # raised by wait(), as on the other back ends
         return _PendingWork(outcome)
 
@@ -202,7 +257,7 @@ class Runner:
         # Forget the work that nobody waited for, once it is over.
         while (oldest := next(iter(unfinished), None)) is not None and oldest.done():
             unfinished.pop(oldest, None)
-            if isinstance(oldest, _PendingWork) and (error := oldest.disagreement()):
+            if isinstance(oldest, _PendingWork) and (error := oldest.refusal()):
                 self._unreported[oldest] = error
         unfinished[work] = name
         return Handle(partial(self._wait, name, work), work.done, finish, result)
@@ -214,12 +269,11 @@ class Runner:
 
     def _fail(self, name: str, error: BaseException, in_background: bool = False) -> NoReturn:
         """Raise `error` with its operation, after breaking the communicator if it must be."""
-        if isinstance(error, Disagreement) or error is self._failure:
+        if isinstance(error, Disagreement | TooLarge) or error is self._failure:
             raise error
         if self._failure is not None and isinstance(error, CommunicationError):
             raise self._failure from None
-        transport = self.transport
-        where = f"{name} failed on rank {transport.rank} of {transport.size} ({transport.name})"
+        where = self._where(name)
         if isinstance(error, CommunicationError):
             # NCCL's watchdog names the operation itself, which may be an earlier one.
             message = str(error) if " failed on rank " in str(error) else f"{where}: {error}"
@@ -248,7 +302,7 @@ class Runner:
                 if self._failure is None and not after_exception:
                     try:
                         self._wait(name, work)
-                    except Disagreement as error:
+                    except (Disagreement, TooLarge) as error:
                         self._unreported[work] = error
         finally:
             self._release(after_exception)
@@ -283,7 +337,7 @@ class Runner:
             return  # a forked child shares the sockets, but is no rank
         try:
             self.close(after_exception=exiting_on_exception())
-        except CommunicationError as error:
+        except (CommunicationError, TooLarge) as error:
             # An exit handler cannot set the status, and this job must not look like a success.
             print(f"polarmesh: error: {error}", file=sys.stderr, flush=True)
             sys.stdout.flush()
@@ -318,7 +372,7 @@ class _PendingWork:
         work = None if self._started.exception() else self._started.result()
         return work is None or work.done()
 
-    def disagreement(self) -> Disagreement | None:
-        """Once done: the one kind of error that does not show by breaking the communicator."""
+    def refusal(self) -> Exception | None:
+        """Once done: an error that does not show by breaking the communicator."""
         error = self._started.exception()
-        return error if isinstance(error, Disagreement) else None
+        return error if isinstance(error, Disagreement | TooLarge) else None

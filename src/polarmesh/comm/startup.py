@@ -1,26 +1,27 @@
 """`polarmesh.init`: find the other ranks, choose a back end, and connect."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import asdict
 
 import torch
 
+from polarmesh.comm.backends.mpi.startup import WITHOUT_MPI, join_world
 from polarmesh.comm.backends.probes import BACKENDS, probe
-from polarmesh.comm.backends.process_group import GlooTransport
-from polarmesh.comm.bootstrap import rendezvous
-from polarmesh.comm.bootstrap.rendezvous import Rendezvous, StoreRendezvous
+from polarmesh.comm.backends.process_group import DeviceGroupTransport, GlooTransport
+from polarmesh.comm.bootstrap import devices, rendezvous
+from polarmesh.comm.bootstrap.rendezvous import Rendezvous
 from polarmesh.comm.bootstrap.selection import RankInfo, choose, describe_rank
 from polarmesh.comm.communicator import (
-    DEFAULT_TIMEOUT,
     Communicator,
     Device,
     as_check,
     as_device,
     as_timeout,
 )
-from polarmesh.comm.transport import CPU, OUT_OF_STEP, Transport
+from polarmesh.comm.transport import DEFAULT_TIMEOUT, OUT_OF_STEP, Transport
 from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
-from polarmesh.launch import Launch, detect
+from polarmesh.launch import Launch, detect, rank_variable, without_size
 
 
 def init(
@@ -38,8 +39,8 @@ def init(
         timeout: seconds that starting, or any one operation, may wait for the other ranks.
         check: compare operation, shape and dtype across the ranks before each call. By default
             on for MPI and Gloo, and off for NCCL.
-        device: where this rank computes. By default the GPU of its local rank, which becomes
-            torch's current device, or the CPU if there is none.
+        device: where this rank computes. By default the GPU that `torch.cuda.set_device` chose,
+            else that of its local rank, which becomes the current one; the CPU if there is none.
     """
     if backend not in ("auto", *BACKENDS):
         raise ValueError(f'backend must be "auto", "nccl", "mpi" or "gloo", not {backend!r}')
@@ -48,7 +49,7 @@ def init(
         raise ValueError(f'NCCL works on CUDA devices, not on {wanted}: use backend="gloo"')
     launch = _find_launch()
     try:
-        return _connect(launch, backend, timeout, check, _pick_device(wanted, launch))
+        return _connect(launch, backend, timeout, check, wanted)
     except CommunicationError as error:
         if isinstance(error, CommunicationTimeoutError):
             OUT_OF_STEP.set()
@@ -62,48 +63,38 @@ def _find_launch() -> Launch:
         # Processes that the user spawned and joined. The launcher's variables, if any, are their
         # parent's, and each taking itself for that one would be silently wrong.
         rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return Launch(None, rank, size, rank, size)
-    return launch
-
-
-def _pick_device(wanted: torch.device | None, launch: Launch) -> torch.device:
-    if wanted is None:
-        wanted = torch.device("cuda") if torch.cuda.is_available() else CPU
-    if wanted.type == "cuda" and wanted.index is None:
-        # A launcher that binds GPUs shows each rank only its own.
-        return torch.device("cuda", launch.local_rank % torch.cuda.device_count())
-    return wanted
+        return Launch(None, rank, size, rank, size, knows_local_rank=False)
+    return launch if launch.launcher else without_size(os.environ) or launch
 
 
 def _connect(
-    launch: Launch, backend: str, timeout: float, check: bool | None, device: torch.device
+    launch: Launch, backend: str, timeout: float, check: bool | None, wanted: torch.device | None
 ) -> Communicator:
     if backend != "auto":
         probe(backend).require(backend)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    current = devices.current_index()
     with ExitStack() as on_failure:
         peers: Rendezvous
         host_side: Transport | None = None
-        if backend == "mpi" or _starts_over_mpi(launch, backend):
-            from polarmesh.comm.backends.mpi.startup import join_world
-
+        if _starts_over_mpi(launch, backend):
+            if launch.knows_local_rank:  # a CUDA-aware MPI wants the GPU chosen before it starts
+                devices.select(wanted, current or launch.local_rank)
             peers = host_side = join_world(launch, timeout)
             on_failure.callback(host_side.leave)
         else:
             peers = rendezvous.join_store(launch, timeout)
 
+        device = devices.select(wanted, devices.default_index(peers, launch, current))
         me = asdict(describe_rank(backend, check, device))
         members = [RankInfo(**fields) for fields in peers.gather(me)]
         chosen = choose(backend, members, has_mpi=host_side is not None)
         on_one_host = len({member.host for member in members}) == 1
         check = chosen != "nccl" if check is None else check
 
-        needs_host_side = chosen != "nccl" or (check and peers.size > 1)
+        needs_host_side = chosen != "nccl" or (check and peers.size > 1 and not torch.version.hip)
         if chosen == "gloo" or (needs_host_side and host_side is None):
             probe("gloo").require("gloo")
-            if not isinstance(peers, StoreRendezvous):
-                peers = rendezvous.open_store(peers, on_one_host, timeout)
+            peers = rendezvous.open_store(peers, on_one_host, timeout)
             gloo = GlooTransport(peers.store, peers.rank, peers.size, timeout, on_one_host)
             if host_side is not None:
                 host_side.close()
@@ -111,9 +102,15 @@ def _connect(
             on_failure.callback(gloo.abort)
 
         if chosen == "nccl":
-            from polarmesh.comm.backends.nccl.transport import NcclTransport
+            nccl: Transport
+            if torch.version.hip:  # RCCL, which torch calls NCCL
+                peers = rendezvous.open_store(peers, on_one_host, timeout)
+                place = peers.store, peers.rank, peers.size
+                nccl = DeviceGroupTransport("nccl", *place, device, timeout)
+            else:
+                from polarmesh.comm.backends.nccl.transport import NcclTransport
 
-            nccl = NcclTransport.connect(peers, device, timeout, on_one_host)
+                nccl = NcclTransport.connect(peers, device, timeout, on_one_host)
             if host_side is not None and not needs_host_side:
                 host_side.close()
             communicator = Communicator(nccl, device, check, host_side if needs_host_side else None)
@@ -125,8 +122,17 @@ def _connect(
 
 
 def _starts_over_mpi(launch: Launch, backend: str) -> bool:
-    if not launch.under_mpiexec:
-        return False
+    if launch.launcher == "pmi":
+        name = rank_variable(os.environ)
+        if not (found := probe("mpi")).usable:
+            raise BackendUnavailableError(
+                f"{name} is set, so a launcher started this process, but only MPI can tell how "
+                f"many ranks there are: {found.reason}\nFix: {found.fix}; or {WITHOUT_MPI}; or "
+                f"unset {name} to run alone"
+            )
+        return True
+    if backend == "mpi" or not launch.under_mpiexec:
+        return backend == "mpi"
     has_store = launch.size == 1 or rendezvous.has_address() or rendezvous.torch_is_set_up()
     if backend != "auto" and has_store:
         return False

@@ -14,12 +14,17 @@ from torch import Tensor
 from polarmesh.errors import CommunicationTimeoutError
 
 CPU = torch.device("cpu")
+DEFAULT_TIMEOUT = 600.0
 
 # Point-to-point channels. They differ from 0, the tag of a borrowed group's own traffic.
 PAYLOAD_TAG, SENDER_CHECK_TAG, RECEIVER_CHECK_TAG = 28781, 28782, 28783
 
 OUT_OF_STEP = threading.Event()
 """Set once any back end has lost its ranks. MPI reads it, even if it only started them."""
+
+
+class TooLarge(ValueError):
+    """A call that the back end cannot make. Every rank raises it, and no data has moved."""
 
 
 class Work(Protocol):
@@ -151,10 +156,12 @@ def gather_as_json(gather: Callable[[list[int]], list[list[int]]], value: object
     return [json.loads(array("q", row).tobytes()) for row in rows]
 
 
-def overdue(timeout: float) -> CommunicationTimeoutError:
+def overdue(
+    timeout: float, whose: str = "", fix: str = "pass a larger timeout"
+) -> CommunicationTimeoutError:
     return CommunicationTimeoutError(
-        f"it did not finish within {timeout:g} s. Another rank has stalled, died or "
-        "skipped this call; if it is only slow, pass a larger timeout"
+        f"it did not finish within {timeout:g} s{whose}. Another rank has stalled, died or "
+        f"skipped this call; if it is only slow, {fix}"
     )
 
 

@@ -92,13 +92,13 @@ def check_nvml(context: Context) -> Finding:
 
 
 def check_nccl(context: Context) -> Finding:
-    found = _load(NCCL, context)
     if not context.torch_works:
-        return found
+        return _load(NCCL, context)
     import torch
 
     from polarmesh import comm
 
+    found = Finding(Status.OK, "RCCL, part of torch") if torch.version.hip else _load(NCCL, context)
     # With a GPU, no NCCL means that `auto` sends every tensor through the host.
     unusable = Status.WARNING if torch.cuda.is_available() else Status.UNAVAILABLE
     if found.failure:

@@ -51,13 +51,17 @@ def _probe_gloo() -> Probe:
 def _probe_nccl() -> Probe:
     if sys.platform != "linux":
         return Probe(False, "NCCL runs on Linux only", 'use backend="gloo"')
-    if torch.version.cuda is None:
+    if torch.version.cuda is None and not torch.version.hip:
         reason = f"torch {torch.__version__} was built without CUDA"
         return Probe(False, reason, 'install a CUDA build of torch, or use backend="gloo"')
     if not torch.cuda.is_available():
         fix = 'check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend="gloo"'
         return Probe(False, "torch sees no CUDA device", fix)
-    return probe_library(NCCL)
+    if not torch.version.hip:
+        return probe_library(NCCL)
+    if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+        return Probe(True)
+    return Probe(False, "this torch was built without RCCL", 'use backend="gloo"')
 
 
 def probe_library(spec: LibrarySpec) -> Probe:

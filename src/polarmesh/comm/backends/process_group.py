@@ -1,4 +1,4 @@
-"""Gloo, and any process group borrowed from torch.distributed."""
+"""torch.distributed's back ends: groups of our own, and any that is borrowed from the user."""
 
 import atexit
 import contextlib
@@ -17,8 +17,8 @@ from polarmesh.comm import _compat
 from polarmesh.comm._compat import dist
 from polarmesh.comm.bootstrap.rendezvous import Store, StoreRendezvous
 from polarmesh.comm.threads import run_with_timeout
-from polarmesh.comm.transport import CPU, Subgroup, Transport, Work, overdue
-from polarmesh.errors import CommunicationError
+from polarmesh.comm.transport import CPU, DEFAULT_TIMEOUT, Subgroup, Transport, Work, overdue
+from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
@@ -39,11 +39,15 @@ class GroupTransport(Transport):
 
     reducible = frozenset((*_FLOATS, *_INTEGERS))
     needs_closing = False
+    follows_group = False
+    """Whether the borrowed group's timeout is the only one."""
 
     def __init__(
         self, group: Any, name: str, device: torch.device, timeout: float, stages: bool = True
     ) -> None:
         self.group = group
+        self.borrowed: tuple[Any, str] | None = None
+        """The user's process group, and the kind of device whose back end is in use."""
         self.name = name
         self.rank = group.rank()
         self.size = group.size()
@@ -132,8 +136,10 @@ class GroupTransport(Transport):
             return None
         store = dist.PrefixStore(subgroup.name, self._store())
         rank, size = subgroup.members.index(self.rank), len(subgroup.members)
-        if self.name != "nccl":
+        if self.name not in ("nccl", "xccl"):
             return GlooTransport(store, rank, size, self.timeout, subgroup.on_one_host)
+        if self.name == "xccl" or torch.version.hip:
+            return DeviceGroupTransport(self.name, store, rank, size, self.device, self.timeout)
         from polarmesh.comm.backends.nccl.transport import NcclTransport
 
         # Never loopback: NCCL picks its interface once for the process, the user's groups too.
@@ -141,7 +147,7 @@ class GroupTransport(Transport):
         return NcclTransport.connect(peers, self.device, self.timeout, on_one_host=False)
 
     def close(self) -> None:
-        self.group = None  # or the user's destroy_process_group could not free it
+        self.group = self.borrowed = None  # or the user's destroy_process_group could not free it
 
     def abort(self) -> None:
         """The group is not ours to end, but a call stuck in it must not hold up the exit."""
@@ -153,7 +159,7 @@ class GroupTransport(Transport):
             _disconnect(self.group)
 
     def _store(self) -> Store:
-        return _compat.store_of(self.group)
+        return _compat.store_of(self.borrowed[0] if self.borrowed else self.group)
 
     def _exchange(
         self, source: Tensor, target: Tensor, sent: list[int], received: list[int]
@@ -165,13 +171,32 @@ class GroupTransport(Transport):
         try:
             return _GroupWork(self, begin(*args), is_message)
         except RuntimeError as error:
-            raise self.explain(error, waited=0.0) from error
+            raise self.explain(error, 0.0, is_message) from error
 
-    def explain(self, error: RuntimeError, waited: float) -> CommunicationError:
+    def limit(self, is_message: bool) -> tuple[float, bool]:
+        """The seconds that a call may take, and whether they are the borrowed group's.
+
+        Read each time, since a trainer may shorten its group's timeout after the first step.
+        """
+        theirs = self.borrowed and _compat.timeout_of(*self.borrowed)
+        # Gloo lets us shorten the wait for a collective, and set that for a message.
+        ours_applies = self._is_gloo and not self.follows_group
+        if not theirs or (ours_applies and (is_message or self.timeout < theirs)):
+            return self.timeout, False
+        return theirs, True
+
+    def overdue(self, is_message: bool) -> CommunicationTimeoutError:
+        seconds, is_the_groups = self.limit(is_message)
+        if not is_the_groups:
+            return overdue(seconds)
+        fix = "give init_process_group or new_group a larger timeout"
+        return overdue(seconds, ", the timeout of torch's process group", fix)
+
+    def explain(self, error: RuntimeError, waited: float, is_message: bool) -> CommunicationError:
         text = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])
         # A peer whose own clock ran out a moment earlier has disconnected: that is a timeout too.
-        if "timed out" in text.lower() or waited > 0.9 * self.timeout:
-            return overdue(self.timeout)
+        if "timed out" in text.lower() or waited > 0.9 * self.limit(is_message)[0]:
+            return self.overdue(is_message)
         if re.search("closed|reset|broken pipe", text, re.IGNORECASE):
             cause = text.partition(". This is typically")[0]
             return CommunicationError(f"another rank has died, raised or left ({cause})")
@@ -223,6 +248,38 @@ class GlooTransport(GroupTransport):
         return self._own_store
 
 
+class DeviceGroupTransport(GroupTransport):
+    """A group of our own on a GPU library that we do not call directly: RCCL or XCCL."""
+
+    needs_closing = True
+
+    def __init__(
+        self, name: str, store: Store, rank: int, size: int, device: torch.device, timeout: float
+    ) -> None:
+        keys = dist.PrefixStore(name, store)
+        group = _compat.new_device_group(name, keys, rank, size, timeout)
+        super().__init__(group, name, device, timeout, stages=False)
+        self._own_store = store
+        # It connects at its first call, for which the host of the store must still be there.
+        self.barrier(False).wait()
+
+    def close(self) -> None:
+        if (group := self.group) is not None:
+            self.group = None
+            group.shutdown()
+
+    def abort(self) -> None:
+        if (group := self.group) is not None:
+            self.group = None
+            group.abort()
+
+    def leave(self) -> None:
+        self.abort()
+
+    def _store(self) -> Store:
+        return self._own_store
+
+
 class _GroupWork:
     __slots__ = ("_is_message", "_started", "_transport", "_work", "then")
 
@@ -239,19 +296,20 @@ class _GroupWork:
             if transport.name != "gloo":
                 self._work.wait()  # torch's own watchdog keeps the time
             elif self._is_message:
-                self._work.wait(timedelta(seconds=transport.timeout))
+                self._work.wait(timedelta(seconds=transport.limit(True)[0]))
             else:
                 self._wait_in_slices()
         except CommunicationError:
             raise
         except RuntimeError as error:
-            raise transport.explain(error, time.monotonic() - self._started) from error
+            waited = time.monotonic() - self._started
+            raise transport.explain(error, waited, self._is_message) from error
         then, self.then = self.then, None  # close() may have waited before the handle does
         if then is not None:
             then()
 
     def _wait_in_slices(self) -> None:
-        deadline = time.monotonic() + self._transport.timeout
+        started = time.monotonic()
         while True:
             try:
                 self._work.wait(_SLICE)
@@ -259,8 +317,8 @@ class _GroupWork:
             except RuntimeError:
                 if self._work.is_completed():
                     break
-            if time.monotonic() > deadline:
-                raise overdue(self._transport.timeout)
+            if time.monotonic() - started > self._transport.limit(False)[0]:
+                raise self._transport.overdue(False)
         self._work.wait()  # raises the work's own error, unless it ended well just now
 
     def done(self) -> bool:
@@ -300,18 +358,26 @@ def _combine(chunks: tuple[Tensor, ...], op: str, target: Tensor) -> None:
             pair(target, chunk, out=target)
 
 
-def borrow(group: Any, device: torch.device | None, timeout: float) -> GroupTransport:
+def borrow(group: Any, device: torch.device | None, timeout: float | None) -> GroupTransport:
     """Wrap the group's back end for `device`: by default its accelerator's, if it has one."""
     backends = dict(entry.split(":") for entry in str(dist.get_backend_config(group)).split(","))
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     kind = (device or accelerator or CPU).type
-    if backends.get(kind, "gloo") in ("gloo", "mpi") or kind == "cpu":
-        if "cpu" not in backends:
-            raise ValueError(
-                f"this process group cannot work on {device or CPU}: it has {backends}"
-            )
-        return GroupTransport(group, backends["cpu"], CPU, timeout)
-    if device is None or device.index is None:
-        bound = getattr(group, "bound_device_id", None)
-        device = bound or torch.device(kind, torch.accelerator.current_device_index())
-    return GroupTransport(group, backends[kind], device, timeout, stages="cpu" in backends)
+    if backends.get(kind, "gloo") in ("gloo", "mpi") and "cpu" in backends:
+        kind = "cpu"
+    if kind not in backends:
+        raise ValueError(f"this process group cannot work on {device or kind}: it has {backends}")
+    # nccl2, nccl-lazy and nccl-legacy are all NCCL.
+    name = "nccl" if backends[kind].startswith("nccl") else backends[kind]
+    limit = timeout or _compat.timeout_of(group, kind) or DEFAULT_TIMEOUT
+    if kind == "cpu":
+        transport = GroupTransport(group, name, CPU, limit)
+    elif name in ("gloo", "mpi"):  # it takes host memory, though the group would not pass it any
+        transport = GroupTransport(_compat.backend_of(group, kind), name, CPU, limit)
+    else:
+        if device is None or device.index is None:
+            bound = getattr(group, "bound_device_id", None)
+            device = bound or torch.device(kind, torch.accelerator.current_device_index())
+        transport = GroupTransport(group, name, device, limit, stages="cpu" in backends)
+    transport.borrowed, transport.follows_group = (group, kind), timeout is None
+    return transport

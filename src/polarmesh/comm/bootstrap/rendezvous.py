@@ -151,7 +151,9 @@ def torchrun_store(timeout: float) -> Store | None:
 
 
 def open_store(peers: Rendezvous, on_one_host: bool, timeout: float) -> StoreRendezvous:
-    """Open a store on a free port of rank 0, and pass its address round."""
+    """Open a store on a free port of rank 0, and pass its address round, unless they have one."""
+    if isinstance(peers, StoreRendezvous):
+        return peers
     host = LOOPBACK if on_one_host else socket.gethostname()
     server = serve(host, 0, on_one_host, timeout) if peers.rank == 0 else None
     host, port, prefix = peers.gather([host, server and server.port, secrets.token_hex(8)])[0]

@@ -20,15 +20,18 @@ class RankInfo:
     gpu: str
     nccl_host: str
     nccl_problem: str
+    is_mig: bool = False
+    """Whether its GPU is a slice of one. NCCL joins those only in an experimental mode."""
 
 
 def describe_rank(backend: str, check: bool | None, device: torch.device) -> RankInfo:
     host = socket.gethostname()
-    gpu, nccl = "", Probe(False, f"it computes on {device}")
+    gpu, nccl, is_mig = "", Probe(False, f"it computes on {device}"), False
     if device.type == "cuda" and backend in ("auto", "nccl"):
-        gpu, nccl = str(torch.cuda.get_device_properties(device).uuid), probe("nccl")
+        properties = torch.cuda.get_device_properties(device)
+        gpu, nccl, is_mig = str(properties.uuid), probe("nccl"), " MIG " in properties.name
     request = f"backend={backend!r}, check={check}"
-    return RankInfo(request, host, gpu, os.environ.get("NCCL_HOSTID", host), nccl.reason)
+    return RankInfo(request, host, gpu, os.environ.get("NCCL_HOSTID", host), nccl.reason, is_mig)
 
 
 def choose(backend: str, members: list[RankInfo], has_mpi: bool) -> str:
@@ -38,7 +41,8 @@ def choose(backend: str, members: list[RankInfo], has_mpi: bool) -> str:
         raise CommunicationError(f"the ranks disagree: {by_rank(requests, 'passed')}")
     if backend == "auto":
         a_gpu_each = len({(member.host, member.gpu) for member in members}) == len(members)
-        if a_gpu_each and not any(member.nccl_problem for member in members):
+        sliced = len(members) > 1 and any(member.is_mig for member in members)
+        if a_gpu_each and not sliced and not any(member.nccl_problem for member in members):
             return "nccl"
         return "mpi" if has_mpi else "gloo"
     if backend == "nccl":

@@ -1,13 +1,14 @@
 """Starts MPI, and makes sure that it is the MPI of the launcher."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 
 from polarmesh.comm.backends.mpi.transport import MpiTransport
 from polarmesh.errors import BackendUnavailableError
-from polarmesh.launch import Launch
+from polarmesh.launch import Launch, rank_variable
 
 # Waits for its input to close; failing that, prints its message and ends its parent.
 _GUARD = """
@@ -19,6 +20,7 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
     os.kill(parent, signal.SIGKILL)
 """
 
+WITHOUT_MPI = "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
 _OWN_MPIEXEC = (
     "start the job with the mpiexec that belongs to that library (`polarmesh doctor` shows both)"
 )
@@ -40,7 +42,15 @@ def join_world(launch: Launch, timeout: float) -> MpiTransport:
                 "Fix: call MPI.Init_thread() first, or leave mpi4py.rc.initialize on"
             )
     size = MPI.COMM_WORLD.Get_size()
-    if size != launch.size and (launch.launcher is not None or launch.size > 1):
+    if launch.launcher == "pmi":
+        if size < launch.size or MPI.COMM_WORLD.Get_rank() != launch.rank:
+            raise BackendUnavailableError(
+                f"{rank_variable(os.environ)} makes this rank {launch.rank} of {launch.size} or "
+                f"more, but to {MPI.get_vendor()[0]}, which mpi4py loaded, it is rank "
+                f"{MPI.COMM_WORLD.Get_rank()} of {size}.\nFix: build mpi4py for this launcher's "
+                f"MPI; or {WITHOUT_MPI}"
+            )
+    elif size != launch.size and (launch.launcher is not None or launch.size > 1):
         fix = "pass srun the --mpi option that suits it" if launch.launcher == "slurm" else None
         raise BackendUnavailableError(
             f"the launcher started {launch.size} ranks, but {MPI.get_vendor()[0]}, which mpi4py "
@@ -55,7 +65,7 @@ def _guarded(launch: Launch, timeout: float) -> Iterator[None]:
 
     It takes another process, because the import that starts MPI holds the interpreter's lock.
     """
-    if launch.size == 1 or "mpi4py.MPI" in sys.modules:
+    if (launch.size == 1 and launch.launcher != "pmi") or "mpi4py.MPI" in sys.modules:
         yield
         return
     message = (

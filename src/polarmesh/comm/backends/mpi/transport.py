@@ -1,9 +1,9 @@
 """The MPI back end, over mpi4py.
 
 MPI's blocking collectives are its fastest, but cannot be timed out or interrupted. So the ranks
-first pass a barrier, a one-byte non-blocking reduction that Python polls, and make the blocking
-call only once all are there. A rank that closes enters the barrier a last time with the byte set,
-which tells any rank that still expects it.
+first pass a barrier, a two-byte non-blocking reduction that Python polls, and make the blocking
+call only once all are there. A rank that closes enters the barrier a last time with the first byte
+set, which tells any rank that still expects it. The second says that a call is too large.
 """
 
 import atexit
@@ -12,6 +12,7 @@ import math
 import os
 import sys
 import time
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor
 
 from polarmesh.comm.runner import exiting_on_exception
 from polarmesh.comm.threads import Ticker
-from polarmesh.comm.transport import OUT_OF_STEP, Subgroup, Transport, Work, overdue
+from polarmesh.comm.transport import OUT_OF_STEP, Subgroup, TooLarge, Transport, Work, overdue
 from polarmesh.errors import CommunicationError, CommunicationTimeoutError
 
 CUDA_AWARE_VARIABLE = "POLARMESH_MPI_CUDA_AWARE"
@@ -30,6 +31,7 @@ _POLLS_PER_CLOCK_READ = range(32)
 # From this size, and up to this many ranks, a reduce-scatter is an exchange and a local sum.
 _EXCHANGE_BYTES, _EXCHANGE_RANKS = 512 * 1024, 8
 _CLOSE_SECONDS = 0.2
+_LEFT, _TOO_LARGE = range(2)
 # mpiexec drops what the ranks have yet to print once one of them aborts.
 _OUTPUT_SECONDS = 0.5
 
@@ -55,6 +57,10 @@ class MpiTransport(Transport):
         self.needs_idle_stream = self.cuda_aware = takes_gpu_memory and torch.cuda.is_available()
         # By the library alone, so that ranks with and without a GPU decide alike.
         self._exchanges = 1 < self.size <= _EXCHANGE_RANKS and not takes_gpu_memory
+        # Open MPI's non-blocking collectives do not take GPU memory, even where the others do.
+        self._polls_broadcast = not takes_gpu_memory
+        # Counts are C ints before MPI 4.
+        self._most_elements = sys.maxsize if MPI.Get_version() >= (4, 0) else 2**31 - 1
         self._ops = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
         self._types = {
             torch.float32: MPI.FLOAT,
@@ -65,8 +71,8 @@ class MpiTransport(Transport):
         self._words = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T}
         self._words[16] = MPI.C_DOUBLE_COMPLEX
         self._memory = MPI.buffer.fromaddress
-        self._someone_left = bytearray(1)
-        self._barrier_message = [self._someone_left, MPI.UINT8_T]
+        self._flags = bytearray(2)
+        self._barrier_message = [self._flags, MPI.UINT8_T]
         self._barrier_arguments = (MPI.IN_PLACE, self._barrier_message, MPI.MAX)
         self._ended = False
         self._exit = _exit_handler(MPI)
@@ -101,22 +107,28 @@ class MpiTransport(Transport):
         return tensor.is_cpu or (self.cuda_aware and tensor.is_cuda)
 
     def all_reduce(self, buffer: Tensor, op: str, overlap: bool) -> None:
-        values = self._values(buffer)
-        self._block("all_reduce", self._data.Allreduce, self._mpi.IN_PLACE, values, self._ops[op])
+        function, in_place = self._data.Allreduce, self._mpi.IN_PLACE
+        for piece in self._pieces(buffer):
+            self._block("all_reduce", function, in_place, self._values(piece), self._ops[op])
 
     def reduce(self, buffer: Tensor, op: str, root: int, overlap: bool) -> None:
-        values = self._values(buffer)
-        source, target = (self._mpi.IN_PLACE, values) if self.rank == root else (values, None)
-        self._block("reduce", self._data.Reduce, source, target, self._ops[op], root)
+        for values in map(self._values, self._pieces(buffer)):
+            source, target = (self._mpi.IN_PLACE, values) if self.rank == root else (values, None)
+            self._block("reduce", self._data.Reduce, source, target, self._ops[op], root)
 
     def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> None:
-        # The non-blocking broadcast is as quick as the blocking one, and needs no barrier.
-        self._wait(self._call(self._data.Ibcast, self._bits(buffer), root), buffer, buffer.nbytes)
+        for bits in map(self._bits, self._pieces(buffer)):
+            if self._polls_broadcast:  # as quick as the blocking one, and needs no barrier
+                self._wait(self._call(self._data.Ibcast, bits, root), buffer, buffer.nbytes)
+            else:
+                self._block("broadcast", self._data.Bcast, bits, root)
 
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> None:
+        self._flags[_TOO_LARGE] = source.numel() > self._most_elements
         self._block("all_gather", self._data.Allgather, self._bits(source), self._bits(target))
 
     def reduce_scatter(self, source: Tensor, target: Tensor, op: str, overlap: bool) -> None:
+        self._flags[_TOO_LARGE] = source.numel() > self._most_elements
         values, result = self._values(source), self._values(target)
         if not self._exchanges or source.nbytes < _EXCHANGE_BYTES:
             function = self._data.Reduce_scatter_block
@@ -141,6 +153,7 @@ class MpiTransport(Transport):
     def all_to_all(
         self, source: Tensor, target: Tensor, sent: list[int], received: list[int], overlap: bool
     ) -> None:
+        self._flags[_TOO_LARGE] = max(source.numel(), target.numel()) > self._most_elements
         (outgoing, word), (incoming, _) = self._bits(source), self._bits(target)
         from_offsets, to_offsets = [0, *accumulate(sent[:-1])], [0, *accumulate(received[:-1])]
         if source.is_cpu and target.is_cpu and (own := sent[self.rank] * source.itemsize):
@@ -154,10 +167,10 @@ class MpiTransport(Transport):
         self._block("all_to_all", self._data.Alltoallv, *messages)
 
     def send(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
-        return _Request(self, self._call(self._data.Isend, self._bits(buffer), peer, tag), buffer)
+        return self._transfer(self._data.Isend, buffer, peer, tag)
 
     def recv(self, buffer: Tensor, peer: int, tag: int, overlap: bool) -> Work:
-        return _Request(self, self._call(self._data.Irecv, self._bits(buffer), peer, tag), buffer)
+        return self._transfer(self._data.Irecv, buffer, peer, tag)
 
     def barrier(self, overlap: bool) -> None:
         self._polled_barrier()
@@ -176,7 +189,7 @@ class MpiTransport(Transport):
         self._watchdog.stop(timeout=1.0)
         if self._mpi.Is_finalized():
             return
-        self._someone_left[0] = 1
+        self._flags[_LEFT] = 1
         last_barrier = self._control.Iallreduce(*self._barrier_arguments)
         if not _poll(last_barrier, _CLOSE_SECONDS):  # others have more to do
             self._exit.unfinished.append((last_barrier, self._barrier_message))
@@ -187,6 +200,15 @@ class MpiTransport(Transport):
     def abort(self) -> None:
         self._ended = self._exit.failed = True
         self._watchdog.stop(timeout=1.0)
+
+    def _pieces(self, buffer: Tensor) -> Sequence[Tensor]:
+        if buffer.numel() <= self._most_elements:
+            return (buffer,)
+        return torch.split(buffer.detach().view(-1), self._most_elements)
+
+    def _transfer(self, function: Any, buffer: Tensor, peer: int, tag: int) -> Work:
+        pieces = map(self._bits, self._pieces(buffer))
+        return _Requests(self, [self._call(function, bits, peer, tag) for bits in pieces], buffer)
 
     def _values(self, buffer: Tensor) -> tuple[Any, Any]:
         return self._memory(buffer.data_ptr(), buffer.nbytes), self._types[buffer.dtype]
@@ -204,18 +226,20 @@ class MpiTransport(Transport):
 
     def _polled_barrier(self) -> None:
         self._wait(self._call(self._control.Iallreduce, *self._barrier_arguments))
-        if self._someone_left[0]:
+        if self._flags[_LEFT]:
             raise CommunicationError("another rank has raised, or closed the communicator")
+        if self._flags[_TOO_LARGE]:
+            self._flags[_TOO_LARGE] = 0
+            raise TooLarge(
+                f"a rank's tensor has more than the {self._most_elements:,} elements that this MPI "
+                "takes in one call: split the tensor, or use a library of MPI 4 or later"
+            )
 
     def _call(self, function: Any, *args: Any) -> Any:
         try:
             return function(*args)
         except self._mpi.Exception as error:
             raise _explain(error) from error
-        except OverflowError as error:
-            raise CommunicationError(
-                "this MPI takes fewer than 2**31 elements in one call: split the tensor"
-            ) from error
 
     def _wait(self, request: Any, buffer: object = None, nbytes: int = 0) -> None:
         try:
@@ -272,17 +296,18 @@ def _exit_handler(mpi: Any) -> _Exit:
     return _Exit(mpi)
 
 
-class _Request:
-    __slots__ = ("_buffer", "_request", "_transport")
+class _Requests:
+    __slots__ = ("_buffer", "_requests", "_transport")
 
-    def __init__(self, transport: MpiTransport, request: Any, buffer: Tensor) -> None:
-        self._transport, self._request, self._buffer = transport, request, buffer
+    def __init__(self, transport: MpiTransport, requests: list[Any], buffer: Tensor) -> None:
+        self._transport, self._requests, self._buffer = transport, requests, buffer
 
     def wait(self) -> None:
-        self._transport._wait(self._request, self._buffer, self._buffer.nbytes)
+        for request in self._requests:
+            self._transport._wait(request, (self._buffer, self._requests), self._buffer.nbytes)
 
     def done(self) -> bool:
-        return bool(self._request.Get_status())
+        return all(request.Get_status() for request in self._requests)
 
 
 def _poll(request: Any, timeout: float, nbytes: int = 0, owner: MpiTransport | None = None) -> bool:

@@ -73,6 +73,8 @@ class NcclTransport(Transport):
         cls, peers: Rendezvous, device: torch.device, timeout: float, on_one_host: bool
     ) -> "NcclTransport":
         nccl, streams = Nccl(load(NCCL).cdll), CudaStreams(device)
+        if not all(peers.gather(nccl.ncclAlltoAll is not None)):
+            nccl.ncclAlltoAll = None  # all ranks use it, or none
         comm = startup.start(nccl, peers, streams, timeout, on_one_host)
         return cls(nccl, comm, streams, peers.rank, peers.size, timeout)
 
