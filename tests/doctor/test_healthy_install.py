@@ -10,7 +10,7 @@ from polarmesh import comm
 from polarmesh.kernels.runtime.probe import probe as probe_triton
 
 CHECKS = "launcher torch triton driver nccl cusolvermp nvml sensors cuda_wheels gloo mpi mpiexec"
-FIELDS = "status detail version path found_via failure fix tried"
+FIELDS = "status detail version path found_via failure fix tried data"
 TOP = "ok polarmesh python executable platform host launcher world_size checks"
 
 

@@ -19,13 +19,39 @@ def on_rank_one(install, statement):
 
 
 @pytest.mark.parametrize(("launcher", "backend"), [("torchrun", "gloo"), ("mpiexec", "mpi")])
-def test_all_reduce(launcher, backend):
+def test_a_healthy_job(launcher, backend):
     job = multirank.run(DOCTOR, ranks=2, launcher=launcher, env=ON_THE_CPU).check()
 
     report = json.loads(job.stdout)
 
     assert (report["ok"], report["world_size"]) == (True, 2)
     assert report["checks"]["all_reduce"]["detail"] == f"right over {backend}; ranks: 2, hosts: 1"
+    check_cluster(report["checks"])
+
+
+def check_cluster(checks):
+    assert checks["compute"]["status"] in ("ok", "warning"), checks  # the machine may be busy
+    assert [each["rank"] for each in checks["compute"]["data"]["ranks"]] == [0, 1]
+    assert [(link["sender"], link["wrong"]) for link in checks["links"]["data"]["links"]] == [
+        (1, 0),
+        (0, 0),
+    ]
+    for name in ("links", "muon_replicas", "muon_dtensors", "sharded"):
+        assert checks[name]["status"] == "ok", checks[name]
+    assert list(checks["sharded"]["data"]["errors"]) == ["gram", "gather"]
+
+
+def test_a_rank_that_stalls_in_a_shared_step_ends_the_checks(install):
+    stall = "import time; from polarmesh.doctor.cluster import muon; "
+    env = on_rank_one(install, stall + "muon._train = lambda *_: time.sleep(600)")
+
+    job = multirank.run([*DOCTOR, "--timeout", "12"], ranks=2, env=env)
+
+    checks = json.loads(job.stdout)["checks"]
+    assert (job.timed_out, job.returncodes[0]) == (False, 1), job
+    assert any(found["failure"] == "no_communication" for found in checks.values())
+    assert checks["sharded"]["detail"] == "not checked, because the ranks lost each other"
+    assert "rank 1 on" in job.stderr
 
 
 def test_rank_zero_reports_what_is_broken_on_another_rank(install):
@@ -102,7 +128,8 @@ def test_versions_that_differ_between_hosts_are_a_warning():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
-def test_all_reduce_over_nccl(launcher):
+def test_a_healthy_job_over_nccl(launcher):
     job = multirank.run([*DOCTOR, "--backend", "nccl"], ranks=2, backend="nccl", launcher=launcher)
-    detail = json.loads(job.check().stdout)["checks"]["all_reduce"]["detail"]
-    assert detail == "right over nccl; ranks: 2, hosts: 1"
+    checks = json.loads(job.check().stdout)["checks"]
+    assert checks["all_reduce"]["detail"] == "right over nccl; ranks: 2, hosts: 1"
+    check_cluster(checks)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from polarmesh import launch
-from polarmesh.bench.torch_group import torch_group
 from polarmesh.comm import Communicator
 from polarmesh.comm.bootstrap import rendezvous
+from polarmesh.comm.torch_group import torch_group
 
 BoundCall = Callable[[], object]
 # Takes the collective's name, its input and its output; gives None if the library cannot do it.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from polarmesh.bench.torch_group import torch_group
 from polarmesh.comm import Communicator, init
+from polarmesh.comm.torch_group import torch_group
 from polarmesh.ddp import GradientAverager
 from polarmesh.errors import PolarmeshError
 from polarmesh.launch import detect

@@ -27,7 +27,7 @@ def doctor(
     backend: Annotated[
         str | None,
         typer.Option(
-            help="Run the all-reduce on auto, nccl, mpi or gloo. Under a launcher it runs on auto."
+            help="Check the ranks on auto, nccl, mpi or gloo. Under a launcher the default is auto."
         ),
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that each check may take.")] = 60.0,
@@ -35,7 +35,8 @@ def doctor(
 ) -> None:
     """Check torch, the GPU libraries and MPI, and say how to mend what does not work.
 
-    Under a launcher, also check an all-reduce. The status is 1 if anything is broken.
+    Under a launcher, also check each rank, the links between them and Muon's shared steps.
+    The status is 1 if anything is broken.
     """
     out, err = console(), console(stderr=True)
 

@@ -16,6 +16,10 @@ class Check:
     remedy: Callable[[], str]  # the fix when the check raises, crashes or hangs
 
 
+def _together(title: str, function: str) -> Check:
+    return Check(title, partial(collective.check_together, function), collective.remedy)
+
+
 # torch comes before the libraries, as in a job, so that its NCCL is the one found.
 CHECKS = {
     "torch": Check("torch", pytorch.check_torch, pytorch.torch_remedy),
@@ -32,6 +36,11 @@ CHECKS = {
     "mpi": Check("MPI", mpi.check_mpi, mpi.remedy),
     "mpiexec": Check("mpiexec", mpi.check_mpiexec, mpi.remedy),
     "all_reduce": Check("all-reduce", collective.check_all_reduce, collective.remedy),
+    "compute": _together("compute", "hardware:check_compute"),
+    "links": _together("links", "hardware:check_links"),
+    "muon_replicas": _together("replicas", "muon:check_replicas"),
+    "muon_dtensors": _together("DTensors", "muon:check_dtensors"),
+    "sharded": _together("sharded", "muon:check_sharded"),
 }
 
 

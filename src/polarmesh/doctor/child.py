@@ -7,6 +7,7 @@ import sys
 from dataclasses import asdict
 
 from polarmesh.doctor.checks import CHECKS
+from polarmesh.doctor.collective import lost_the_ranks
 from polarmesh.doctor.findings import Context, Finding, Status, describe
 from polarmesh.doctor.isolation import MARKER
 from polarmesh.launch import Launch
@@ -27,7 +28,7 @@ def main() -> None:
             findings[name] = _run(name, context)
             answers.write(MARKER + json.dumps(asdict(findings[name])).encode() + b"\n")
             answers.flush()
-    if "all_reduce" in findings and findings["all_reduce"].failure:
+    if lost_the_ranks(findings):
         # Tidying up would wait for the lost ranks, or abort the job before the report is out.
         os._exit(0)
 

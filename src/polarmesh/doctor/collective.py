@@ -1,20 +1,31 @@
-"""A real all-reduce with a known answer, and what the other ranks found."""
+"""An all-reduce with a known answer, what the other ranks found, and the way into `cluster`."""
 
+import pkgutil
 import socket
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import polarmesh
-from polarmesh.doctor.findings import NOT_WITHOUT_TORCH, Context, Finding, Status, describe
+from polarmesh.doctor.findings import (
+    NOT_WITHOUT_TORCH,
+    Context,
+    Finding,
+    Status,
+    describe,
+    shortened,
+)
 from polarmesh.errors import CommunicationError
 
 if TYPE_CHECKING:
     from polarmesh.comm import Communicator
 
+# The checks that the ranks make together.
+TOGETHER = ("all_reduce", "compute", "links", "muon_replicas", "muon_dtensors", "sharded")
+
 _ELEMENTS = 1 << 18  # 1 MiB, which is past every library's path for small messages
 _MUST_AGREE = ("torch", "nccl", "mpi")
-_PROBLEMS_SHOWN = 8
 
 
 def check_all_reduce(context: Context) -> Finding:
@@ -34,10 +45,30 @@ def check_all_reduce(context: Context) -> Finding:
         context.backend == "auto" and comm.backend != "nccl" and comm.device.type == "cuda"
     )
     if passed_over and found.status is Status.OK:
-        detail = f"{found.detail}\nNCCL, which is faster, needs a GPU for each rank"
+        detail = f"{found.detail}\nNCCL, which is faster, needs a whole GPU for each rank"
         fix = "start one rank for each GPU; --backend nccl says what stands in the way"
         return replace(found, status=Status.WARNING, detail=detail, fix=fix)
     return found
+
+
+def check_together(function: str, context: Context) -> Finding:
+    """Run a check of `polarmesh.doctor.cluster`, unless an earlier one has lost the ranks."""
+    if not context.torch_works:
+        return NOT_WITHOUT_TORCH
+    if lost_the_ranks(context.findings):
+        return Finding(Status.UNAVAILABLE, "not checked, because the ranks lost each other")
+    try:
+        check = pkgutil.resolve_name(f"polarmesh.doctor.cluster.{function}")
+        with _open(context.backend, context, check=None) as comm:
+            found: Finding = check(comm)
+    except Exception as error:  # as above
+        detail, fix = _cause_and_fix(error, remedy())
+        return Finding(Status.BROKEN, detail, failure="no_communication", fix=fix)
+    return found
+
+
+def lost_the_ranks(findings: Mapping[str, Finding]) -> bool:
+    return any(findings[name].failure for name in TOGETHER if name in findings)
 
 
 def try_alone(backend: str, found: Finding, context: Context, fix: str) -> Finding:
@@ -88,17 +119,12 @@ def summarize(backend: str, reports: list[dict[str, Any]]) -> Finding:
                 fixes.append("install the same versions on every host")
 
     hosts = len({report["host"] for report in reports})
-    right = not any(report["wrong"] for report in reports)
-    lines = [
-        f"{'right' if right else 'wrong'} over {backend}; ranks: {len(reports)}, hosts: {hosts}"
-    ]
-    problems = errors + warnings
-    lines += problems[:_PROBLEMS_SHOWN]
-    if len(problems) > _PROBLEMS_SHOWN:
-        lines.append(f"and {len(problems) - _PROBLEMS_SHOWN} more")
+    outcome = "wrong" if any(report["wrong"] for report in reports) else "right"
+    summary = f"{outcome} over {backend}; ranks: {len(reports)}, hosts: {hosts}"
     status = Status.BROKEN if errors else Status.WARNING if warnings else Status.OK
-    fix = "\n".join(list(dict.fromkeys(fixes))[:_PROBLEMS_SHOWN]) or None
-    return Finding(status, "\n".join(lines), fix=fix)
+    detail = "\n".join([summary, *shortened(errors + warnings)])
+    fix = "\n".join(shortened(list(dict.fromkeys(fixes)))) or None
+    return Finding(status, detail, fix=fix, data={"backend": backend, "ranks": reports})
 
 
 def remedy() -> str:
@@ -114,14 +140,14 @@ def _cause_and_fix(error: Exception, otherwise: str) -> tuple[str, str]:
     return cause, fix or otherwise
 
 
-def _open(backend: str, context: Context) -> "Communicator":
+def _open(backend: str, context: Context, check: bool | None = True) -> "Communicator":
     from polarmesh import comm
 
     mpi = sys.modules.get("mpi4py.MPI")  # the MPI check loads it without starting it
     if mpi and (backend == "mpi" or context.launch.under_mpiexec) and not mpi.Is_initialized():
         mpi.Init_thread()
     # Shorter than the check's own, so that the back end gets to say what it was waiting for.
-    return comm.init(backend=backend, timeout=context.timeout * 0.75, check=True)
+    return comm.init(backend=backend, timeout=context.timeout * 0.75, check=check)
 
 
 def _report(context: Context, wrong: int) -> dict[str, Any]:

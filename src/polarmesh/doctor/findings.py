@@ -1,12 +1,14 @@
 """What a check is told, and what it answers."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from polarmesh.errors import PolarmeshError
 from polarmesh.launch import Launch
+
+_PROBLEMS_SHOWN = 8
 
 
 class Status(enum.StrEnum):
@@ -28,6 +30,7 @@ class Finding:
     failure: str | None = None  # the loader's kind of failure, or "crashed" or "timed_out"
     fix: str | None = None
     tried: tuple[str, ...] = ()
+    data: dict[str, Any] | None = None  # what a check of several ranks measured
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Finding":
@@ -38,7 +41,7 @@ class Finding:
 @dataclass(frozen=True)
 class Context:
     launch: Launch
-    backend: str  # for the all-reduce
+    backend: str  # for the checks of several ranks
     timeout: float  # for one check
     findings: dict[str, Finding] = field(default_factory=dict)  # of the checks so far
 
@@ -52,3 +55,9 @@ NOT_WITHOUT_TORCH = Finding(Status.UNAVAILABLE, "not checked, because torch does
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, PolarmeshError) else f"{type(error).__name__}: {error}"
+
+
+def shortened(lines: Sequence[str]) -> list[str]:
+    """The first few, since a large job may have thousands."""
+    surplus = len(lines) - _PROBLEMS_SHOWN
+    return [*lines[:_PROBLEMS_SHOWN], *([f"and {surplus} more"] if surplus > 0 else [])]

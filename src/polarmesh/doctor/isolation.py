@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import IO
 
 from polarmesh.doctor.findings import Context, Finding
@@ -42,7 +42,9 @@ class Child:
         self._findings: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._last_output: collections.deque[bytes] = collections.deque(maxlen=200)
         paths = [entry for entry in sys.path if isinstance(entry, str)]
-        request = json.dumps({"names": list(names), **asdict(context)})
+        # Without their data, which grows with the job, they fit on a command line.
+        findings = {name: replace(found, data=None) for name, found in context.findings.items()}
+        request = json.dumps({"names": list(names), **asdict(replace(context, findings=findings))})
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, request, *paths],
             stdin=subprocess.DEVNULL,

@@ -10,9 +10,10 @@ from dataclasses import asdict, dataclass, replace
 
 import polarmesh
 from polarmesh.doctor.checks import CHECKS
+from polarmesh.doctor.collective import TOGETHER, lost_the_ranks
 from polarmesh.doctor.findings import Context, Finding, Status
 from polarmesh.doctor.isolation import Child, ChildLostError
-from polarmesh.launch import Launch, detect
+from polarmesh.launch import Launch, detect, without_size
 
 BACKENDS = ("auto", "nccl", "mpi", "gloo")
 _LONGEST_TIMEOUT = 86400.0
@@ -28,14 +29,20 @@ class Report:
         return all(finding.status is not Status.BROKEN for finding in self.findings.values())
 
     @property
+    def world_size(self) -> int:
+        """As the ranks counted themselves, since not every launcher tells."""
+        data = self.findings["all_reduce"].data if "all_reduce" in self.findings else None
+        return len(data["ranks"]) if data else self.launch.size
+
+    @property
     def leaving_ends_the_job(self) -> bool:
         """Whether mpiexec would kill the other ranks on seeing this one leave MPI unfinalised."""
         if not self.launch.under_mpiexec:
             return False
-        all_reduce = self.findings["all_reduce"]
+        lost = lost_the_ranks(self.findings)
         if self.launch.launcher == "openmpi":  # it also minds a rank that never started MPI
-            return all_reduce.failure is not None or all_reduce.status is Status.UNAVAILABLE
-        return all_reduce.failure is not None and self.findings["mpiexec"].status is Status.OK
+            return lost or self.findings["all_reduce"].status is Status.UNAVAILABLE
+        return lost and self.findings["mpiexec"].status is Status.OK
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -46,7 +53,7 @@ class Report:
             "platform": platform.platform(),
             "host": socket.gethostname(),
             "launcher": self.launch.launcher,
-            "world_size": self.launch.size,
+            "world_size": self.world_size,
             "checks": {name: asdict(finding) for name, finding in self.findings.items()},
         }
 
@@ -59,7 +66,7 @@ def run_checks(
 ) -> Report:
     """Run every check, giving each `timeout` seconds, and pass each finding on as it comes.
 
-    The all-reduce runs under a launcher, or when `backend` names one to try.
+    Those of several ranks run under a launcher, or when `backend` names one to try.
     """
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
@@ -68,7 +75,7 @@ def run_checks(
 
     launch, launcher_finding = _launcher()
     context = Context(launch, backend or "auto", timeout)
-    names = [name for name in CHECKS if name != "all_reduce" or launch.launcher or backend]
+    names = [name for name in CHECKS if name not in TOGETHER or launch.launcher or backend]
 
     def record(name: str, finding: Finding) -> None:
         if name == "all_reduce" and finding.failure and launch.under_mpiexec:
@@ -94,12 +101,15 @@ def run_checks(
 def _launcher() -> tuple[Launch, Finding]:
     try:
         launch = detect(os.environ)
+        launch = launch if launch.launcher else without_size(os.environ) or launch
     except ValueError as error:
         cause, _, fix = str(error).partition(". ")
         return Launch(), Finding(Status.BROKEN, cause, fix=fix or None)
     if launch.launcher is None:
         return launch, Finding(Status.OK, "none: rank 0 of 1")
     place = f"rank {launch.rank} of {launch.size}, with {launch.local_size} on this host"
+    if launch.launcher == "pmi":
+        place = f"rank {launch.rank}; MPI will tell how many there are"
     return launch, Finding(Status.OK, f"{launch.launcher}: {place}")
 
 

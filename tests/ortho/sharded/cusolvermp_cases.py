@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import polarmesh as pm
 from polarmesh.comm.backends.process_group import GroupTransport
+from polarmesh.doctor.cluster.muon import check_sharded
 from polarmesh.native.libraries import CUSOLVERMP
 from polarmesh.ortho.planning.planner import highest_allowed
 from polarmesh.ortho.schedule import PUBLISHED
@@ -230,6 +231,12 @@ def borrowed_stand_in(library):
     nothing_is_left(library)
 
 
+def doctor_uses_it(comm):
+    found = check_sharded(comm)
+    assert (found.status, list(found.data["errors"])) == ("ok", ["gram", "gather", "cusolvermp"])
+    return found.detail
+
+
 def failure_in_info(comm, library):
     """The call succeeds, and its work fails later, for one matrix on one rank."""
     library["next_info"] = 7 * (comm.rank == 2)
@@ -265,6 +272,7 @@ def on_the_stand_in():
                     report("stability", stability, rest, 8, 24)
             report("reuse", reuse, four, library)
             report("traffic", traffic, four)
+            report("doctor", doctor_uses_it, two)
             report("info", failure_in_info, four, library)
         report("closing", nothing_is_left, library)
         report("borrowed group", borrowed_stand_in, library)
@@ -338,7 +346,7 @@ def on_the_gpu():
     print(torch.__version__, torch.cuda.get_device_name(), load(CUSOLVERMP))
     for dtype in DTYPES:
         report(f"accuracy in {dtype}", alone, accuracy, dtype)
-    for case in (*COMMON, side_stream, reuse_on_the_gpu):
+    for case in (*COMMON, side_stream, reuse_on_the_gpu, doctor_uses_it):
         report(case.__name__, alone, case)
     for shape in ((8, 24), (96, 256)):
         report(f"stability at {shape}", alone, stability, *shape)

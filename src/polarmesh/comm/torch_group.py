@@ -1,4 +1,4 @@
-"""torch.distributed on a Communicator's ranks, for the benchmarks that compare with it."""
+"""torch.distributed on a Communicator's ranks, for DTensors and for comparisons."""
 
 import contextlib
 import os
