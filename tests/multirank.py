@@ -110,10 +110,8 @@ class Job:
 
         shared = _environment(backend) | dict(env or {})
         args = [str(arg) for arg in args]
-        python = [sys.executable]
-        if not fresh and _can_fork(args, launcher, shared):
-            servers = ",".join(_fork_server(index) for index in range(min(ranks, 2)))
-            python = [*python, "-I", "-S", str(_TESTS / "fork_client.py"), servers]
+        forks = not fresh and _can_fork(args, launcher, shared)
+        python = _forked_python(ranks) if forks else [sys.executable]
         share_gpu = backend == "nccl" and ranks > 1
         self._command = _command(python, args, ranks, launcher, self.port, share_gpu)
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -212,6 +210,16 @@ def run(
     """Run `python *args` on `ranks` processes: under mpiexec for "mpi", else started directly."""
     with Job(args, ranks, backend=backend, launcher=launcher, env=env, cwd=cwd, fresh=fresh) as job:
         return job.wait(timeout)
+
+
+def python() -> list[str]:
+    """The quickest command that acts as Python, for a launcher that a test starts itself."""
+    return _forked_python(2) if _can_fork(["-c"], "env", _environment("auto")) else [sys.executable]
+
+
+def _forked_python(ranks: int) -> list[str]:
+    servers = ",".join(_fork_server(index) for index in range(min(ranks, 2)))
+    return [sys.executable, "-I", "-S", str(_TESTS / "fork_client.py"), servers]
 
 
 @functools.cache

@@ -31,8 +31,8 @@ from polarmesh.bench.muon.optimizers import Choice, step_contenders
 from polarmesh.bench.muon.report import Report, Row, describe_device, with_ratios
 from polarmesh.bench.muon.run import check_rounds, device_named, dtype_named, is_out_of_memory
 from polarmesh.bench.muon.timing import Highest, Step, attempt, time_steps
-from polarmesh.bench.torch_group import torch_group
 from polarmesh.comm import init
+from polarmesh.comm.torch_group import torch_group
 from polarmesh.launch import detect
 from polarmesh.ortho import resolve_backend
 
