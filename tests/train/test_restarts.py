@@ -60,9 +60,8 @@ def test_a_job_that_loses_a_worker_three_times_ends_as_an_undisturbed_one(folder
 def test_a_restart_does_not_take_over_another_runs_checkpoint(train, monkeypatch):
     train(f"{OPTIONS} --steps 1 --out theirs")
     before = Path("theirs/checkpoint.pt").read_bytes()
-    store = torch.distributed.HashStore()
-    monkeypatch.setattr("polarmesh.train.restarts.torchrun_store", lambda timeout: store)
     for count in range(2):
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(count))
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"attempt_{count}/0/error.json")
         train(f"{OPTIONS} --out theirs").check_refused("already exists")
     assert Path("theirs/checkpoint.pt").read_bytes() == before

@@ -10,9 +10,8 @@ import torch
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import gather_json
-from polarmesh.train import checkpoint, directory
+from polarmesh.train import checkpoint, directory, restarts
 from polarmesh.train.checkpoint import Checkpoint
-from polarmesh.train.restarts import Restarts
 from polarmesh.train.settings import PRESETS, Request, Settings
 from polarmesh.train.text import Text, Windows, read_text
 
@@ -48,8 +47,7 @@ def shared_errors(comm: Communicator) -> Iterator[None]:
 
 def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) -> Setup:
     """Check everything before any training. `stack` holds the run's directory."""
-    restarts = Restarts(request, comm)
-    request = restarts.request()
+    as_given, request = request, restarts.after_restart(request, comm)
     with shared_errors(comm):
         device = _device(request.device, comm)
         path = directory.checkpoint_to_resume(request.out) if request.resume else None
@@ -78,7 +76,7 @@ def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) ->
     facts = {"text": text.sha256, "checkpoint": digest, "steps": steps, "device": device.type}
     _check_same_on_every_rank(comm, facts | dataclasses.asdict(settings))
     path = Path(gather_json(comm, str(path))[0])
-    restarts.record(path.parent)
+    restarts.remember(as_given, path.parent)
     return Setup(settings, steps, device, text, windows, path, resumed)
 
 

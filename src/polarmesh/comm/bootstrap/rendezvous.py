@@ -131,9 +131,10 @@ def join_store(launch: Launch, timeout: float) -> StoreRendezvous:
         return StoreRendezvous(dist.HashStore(), 0, 1, timeout)
     if torch_is_set_up() and (dist.get_rank(), dist.get_world_size()) == (launch.rank, launch.size):
         store = store_of(dist.group.WORLD)
-    elif (store := torchrun_store(timeout)) is None:
+    else:
         host, port = _address(launch)
-        if launch.rank == 0:
+        agent_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if launch.rank == 0 and not agent_hosts:
             store = serve(host, port, launch.on_one_host, timeout)
         else:
             store = connect(host, port, timeout)
@@ -141,13 +142,6 @@ def join_store(launch: Launch, timeout: float) -> StoreRendezvous:
     peers = StoreRendezvous(keys, launch.rank, launch.size, timeout)
     peers.choose_fresh_keys()
     return peers
-
-
-def torchrun_store(timeout: float) -> Store | None:
-    """The store that torchrun itself hosts, if it does."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and has_address():
-        return connect(*_address(Launch("torchrun")), timeout)
-    return None
 
 
 def open_store(peers: Rendezvous, on_one_host: bool, timeout: float) -> StoreRendezvous:
