@@ -129,7 +129,8 @@ def test_versions_that_differ_between_hosts_are_a_warning():
 @pytest.mark.gpu
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
 def test_a_healthy_job_over_nccl(launcher):
-    job = multirank.run([*DOCTOR, "--backend", "nccl"], ranks=2, backend="nccl", launcher=launcher)
+    command = [*DOCTOR, "--backend", "nccl", "--timeout", "120"]
+    job = multirank.run(command, ranks=2, backend="nccl", launcher=launcher, timeout=400)
     checks = json.loads(job.check().stdout)["checks"]
     assert checks["all_reduce"]["detail"] == "right over nccl; ranks: 2, hosts: 1"
     check_cluster(checks)
