@@ -74,7 +74,7 @@ def _bytes_sent(plan: MeshPlan) -> list[float]:
         for _, task, block, (owner,) in each.units:
             owners.setdefault((task, block, each.pattern.by_gram), []).append(owner)
     for (task, block, by_gram), of_units in owners.items():
-        where, method = task
+        where, method, _ = task
         parts = (held and held.overlap(block) for held in map(where.block_at, np.ndindex(ranks)))
         held = method.wire.itemsize * np.array([p.rows * p.cols if p else 0 for p in parts])
         reduced = by_gram * len(method.plan.passes) * 4 * method.short**2 * (1 - 1 / ranks)

@@ -40,8 +40,8 @@ def record_calls(gpu):
     with contextlib.ExitStack() as stack:
         for module in (
             "ortho.backends.triton_path",
-            "ortho.backends.chain_path",
-            "optim.local.fused_step",
+            "ortho.backends.strips",
+            "optim.passes.fused_owner",
         ):
             stack.enter_context(mock.patch(f"polarmesh.{module}.gpu_of", return_value=gpu))
         resolve = mock.patch("polarmesh.ortho.api.resolve_backend", return_value="triton")
@@ -50,6 +50,12 @@ def record_calls(gpu):
             mock.patch.object(KernelCall, "__call__", lambda it: launches.append(it))
         )
         pm.Muon(params, backend="triton").step()
+        # Between them these have every option, and Dion2 takes the exchange even on one rank.
+        extras = {"cautious_decay": True, "track_stats": True, "max_grad_norm": 1.0}
+        if gpu.runs_gluon:
+            pm.Muon(params[1:], backend="triton", rule="normuon", state_bits=8, **extras).step()
+            pm.Muon(params[:2], backend="triton", rule="dion2", state_bits=16).step()
+            pm.Muon(params[2:], backend="triton", rule="lion").step()
         pm.orthogonalize(torch.zeros(7, 13), [(1.5, -0.5, 0.0)], "triton")
         pm.orthogonalize(torch.zeros(2048, 64, 64), [(1.5, -0.5, 0.0)], "triton")
     return launches

@@ -316,7 +316,16 @@ WORDS = {
     "_reinterpret": Shared._reinterpret,
     **{
         name: getattr(tl, name)
-        for name in ("float16", "float32", "int32", "uint32", "int64", "pointer_type")
+        for name in (
+            "float16",
+            "bfloat16",
+            "float32",
+            "float64",
+            "int32",
+            "uint32",
+            "int64",
+            "pointer_type",
+        )
     },
     **dict.fromkeys(("multiple_of", "convert_layout", "num_warps"), same),
     **dict.fromkeys(("BlockedLayout", "SliceLayout", "MBarrierLayout"), same),

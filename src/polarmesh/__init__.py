@@ -14,6 +14,7 @@ from polarmesh.errors import (
 )
 
 if TYPE_CHECKING:
+    from polarmesh import rules
     from polarmesh.comm import Communicator, init
     from polarmesh.ddp import GradientAverager, average_gradients
     from polarmesh.monitor.sampling.sampler import Sampler
@@ -40,6 +41,7 @@ __all__ = [
     "init",
     "orthogonalize",
     "orthogonalize_sharded",
+    "rules",
     "saved_routing",
 ]
 
@@ -61,6 +63,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "rules":
+            return import_module("polarmesh.rules")
         if name not in _HOMES:
             raise AttributeError(f"module 'polarmesh' has no attribute {name!r}")
         export = getattr(import_module(f"polarmesh.{_HOMES[name]}"), name)

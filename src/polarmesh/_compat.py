@@ -1,5 +1,7 @@
 """The private torch names that several packages use. A new torch may break this file first."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -32,3 +34,14 @@ def cpu_has_avx512_bf16() -> bool:
 
 def cpu_has_amx_tiles() -> bool:
     return torch.cpu._is_amx_tile_supported()
+
+
+def local_part(dtensor: Any) -> Tensor:
+    """What `to_local` returns without gradients, in a tenth of the time."""
+    return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
+def layout_of(dtensor: Any) -> tuple[object, ...]:
+    """Equal for DTensors with the same mesh, placements and shape."""
+    spec = dtensor._spec
+    return id(spec.mesh), spec.placements, spec.tensor_meta.shape

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 import pkgutil
+import re
 import typing
 
 import typer
@@ -42,6 +43,7 @@ def public_objects():
     found = {name: getattr(polarmesh, name) for name in polarmesh.__all__}
     for owner in RETURNED.keys() & found.keys():
         found |= {name: _resolve(home) for name, home in RETURNED[owner].items()}
+    found |= {f"rules.{name}": getattr(found["rules"], name) for name in found["rules"].__all__}
     for name in polarmesh.comm.__all__:
         if name not in found:
             found[f"comm.{name}"] = getattr(polarmesh.comm, name)
@@ -116,7 +118,7 @@ def _parameters(function):
         if parameter.kind is parameter.KEYWORD_ONLY and not any(w[0] == "*" for w in words):
             words.append("*")
         words.append(str(parameter.replace(annotation=parameter.empty)))
-    return [word for word in words if word != "self"]
+    return [re.sub(r" at 0x\w+", "", word) for word in words if word != "self"]
 
 
 def _options(command):

@@ -9,8 +9,9 @@ import pytest
 pytest.importorskip("triton")
 
 KERNELS = {
-    "describe_batch", "measure", "conclude", "prepare", "product", "inspect", "advance",
-    "update",
+    "describe_batch", "link", "measure", "add_up", "decide", "sample", "conclude", "prepare",
+    "product", "advance", "update", "pack", "unpack", "slice_squares", "slice_scales",
+    "deliver_scaled",
 }  # fmt: skip
 
 

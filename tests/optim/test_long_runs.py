@@ -18,13 +18,13 @@ def graphs(kernel_device, monkeypatch):
     """The members of each graph that the fused step has built."""
     from polarmesh.optim.local import fused_step
 
-    built, build = [], fused_step._StepGraph
+    built, build = [], fused_step.FusedStep._build
 
-    def recording(members, *others):
+    def recording(step, members, *others):
         built.append(len(members))
-        return build(members, *others)
+        return build(step, members, *others)
 
-    monkeypatch.setattr(fused_step, "_StepGraph", recording)
+    monkeypatch.setattr(fused_step.FusedStep, "_build", recording)
     monkeypatch.setattr(fused_step, "PATIENCE", 2)
     return built
 

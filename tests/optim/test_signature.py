@@ -54,11 +54,11 @@ def test_a_change_between_steps_is_noticed(kernel_device, change):
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("change", ["new gradient", "no gradient", "learning rate"])
 def test_ctrl_c_during_an_upload_leaves_nothing_stale(kernel_device, change, copied):
-    from polarmesh.optim import tables
+    from polarmesh.optim.passes import tables
 
-    def interrupted(values, target, upload=tables._upload):
+    def interrupted(*arguments, upload=tables.upload):
         if copied:
-            upload(values, target)
+            upload(*arguments)
         raise KeyboardInterrupt
 
     results = []
@@ -73,7 +73,7 @@ def test_ctrl_c_during_an_upload_leaves_nothing_stale(kernel_device, change, cop
         optimizer.param_groups[0]["lr"] = 0.9 if change == "learning rate" else 0.1
         if backend == "triton":
             with (
-                mock.patch.object(tables, "_upload", interrupted),
+                mock.patch.object(tables, "upload", interrupted),
                 pytest.raises(KeyboardInterrupt),
             ):
                 optimizer.step()

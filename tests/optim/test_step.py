@@ -1,11 +1,14 @@
 """One contract for the step, on the torch path and on the kernels."""
 
+import copy
 import inspect
+import signal
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 from matrices import error
-from optim import rules_for_tests
 from optim_helpers import give_gradients, parameters, run
 from torch.utils._pytree import tree_map_only
 
@@ -306,15 +309,44 @@ def test_a_wrapper_subclass_never_reaches_the_kernels(kernel_device):
         pm.orthogonalize(wrapped, backend="triton")
 
 
-def test_a_rule_that_only_the_tests_know(path):
-    (param,) = params = parameters((16, 24), device=path.device)
-    optimizer = muon(path, [{"params": params, "rule": rules_for_tests.Preconditioned()}])
-    start, gradients = param.detach().cpu().double(), []
-    for step in range(2):
-        run(optimizer, params, [step])
-        gradients.append(param.grad.cpu().double())
-    expected = rules_for_tests.by_hand(start, gradients, 0.01, 0.1, pm.orthogonalize)
-    assert error(param.detach().cpu() - start, expected - start) < path.rounding
+@pytest.mark.parametrize("rule", ["muon", "adamw"])
+def test_a_long_dead_gradient_leaves_no_subnormals(rule):
+    """They slow a CPU down many times."""
+    params = parameters((16, 24))
+    optimizer = pm.Muon(params, momentum=0.5, adamw_betas=(0.5, 0.5), rule=rule)
+    run(optimizer, params, 1)
+    for _ in range(14):
+        run(optimizer, params, 10, scale=0.0)
+        for value in optimizer.state[params[0]].values():
+            assert not ((value != 0) & (value.abs() < torch.finfo(value.dtype).tiny)).any()
+
+
+def test_ctrl_c_lets_a_step_finish_and_a_step_that_was_cut_short_says_so():
+    class Interrupted(pm.rules.Muon):
+        def apply(self, update, state, context):
+            trouble()
+            return super().apply(update, state, context)
+
+    params = parameters((8, 8), (8, 16))
+    optimizer, start = pm.Muon(params, rule=Interrupted()), [p.detach().clone() for p in params]
+    give_gradients(params, 0)
+    calls = iter([lambda: signal.raise_signal(signal.SIGINT), lambda: None])
+    trouble = lambda: next(calls)()  # noqa: E731
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    assert not any(map(torch.equal, params, start))
+    with warnings.catch_warnings(action="error"):
+        saved = copy.deepcopy(optimizer.state_dict())
+
+    trouble = mock.Mock(side_effect=[None, MemoryError, *[None] * 4])
+    with pytest.raises(MemoryError, match="cut short"):
+        optimizer.step()
+    for call in optimizer.state_dict, optimizer.step:
+        with pytest.warns(RuntimeWarning, match="cut short"):
+            call()
+    optimizer.load_state_dict(saved)
+    with warnings.catch_warnings(action="error"):
+        optimizer.step()
 
 
 def test_float64_weights_keep_float64():

@@ -128,10 +128,3 @@ def _looks_stacked(shape: Sequence[int]) -> bool:
         return False
     count, rows, cols = shape
     return not (rows == 1 or (cols in (1, 3, 5, 7) and count > cols))
-
-
-def shape_factor(adjust_lr_fn: str | None, outputs: int, inputs: int) -> float:
-    """What multiplies the learning rate for a matrix of this shape."""
-    if adjust_lr_fn == "match_rms_adamw":
-        return 0.2 * math.sqrt(max(outputs, inputs))
-    return math.sqrt(max(1.0, outputs / inputs))

@@ -1,164 +1,216 @@
-"""Sends each parameter to the shared step, the fused step or the torch step."""
+"""A whole step: every device's part of it, and what they share, such as the gradients' norm."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from polarmesh._compat import foreach_mul_, has_own_memory
-from polarmesh.kernels.runtime.graphs import is_capturing
-from polarmesh.optim.distributed.step import SharedStep
+from polarmesh._compat import foreach_mul_
+from polarmesh.kernels.runtime.graphs import is_capturing, on_device
+from polarmesh.optim.device_step import DeviceStep
+from polarmesh.optim.distributed.placement import Layout
 from polarmesh.optim.dtensors import is_dtensor, local
-from polarmesh.optim.local.torch_step import torch_step
+from polarmesh.optim.groups import Group
+from polarmesh.optim.interrupts import deferred_ctrl_c
+from polarmesh.optim.program import Program
 from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.signature import signature_of
-from polarmesh.optim.state import tensors
-from polarmesh.optim.state.tensors import LossScaling, Member, Options, Request, Work
-from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named, triton_plan
+from polarmesh.optim.state.members import Member, Options, Request, Scaling, members_of
+from polarmesh.optim.state.owners import StateOwners
+from polarmesh.optim.stats import StepStats
 
-if TYPE_CHECKING:
-    from polarmesh.optim.local.fused_step import FusedStep
-
-Step = Callable[[Sequence[Work], Sequence[Settings], LossScaling], None]
+CUT_SHORT = (
+    "A step of Muon was cut short, so some parameters have taken it and others have not. Load a "
+    "checkpoint of the model and the optimizer."
+)
 
 
 class Dispatcher:
     def __init__(self) -> None:
-        self._fused: dict[torch.device, FusedStep] = {}
-        self._shared: dict[torch.device, SharedStep] = defaultdict(SharedStep)
-        self._repeatable: tuple[FusedStep, Options, list[object]] | None = None
+        self.owners = StateOwners()
+        self.grad_norm: Tensor | None = None
+        self.stats: list[StepStats] = []
+        self.was_cut_short = False
+        self.weights_order: dict[int, int] | None = None
+        """If given, a step does not wait for new weights, which come in this order of their ids."""
+        self._devices: dict[torch.device, DeviceStep] = {}
+        self._in_users_graphs: list[DeviceStep] = []
+        self._last: tuple[list[object], torch.device, list[Member], list[int]] | None = None
+
+    def members(
+        self, groups: Sequence[Group], options: Options, also: Collection[Tensor] = ()
+    ) -> list[Member]:
+        members = members_of(groups)
+        if options.shard_state and options.comm is not None:
+            return self.owners.assign(members, options.comm, also)
+        return members
+
+    def layouts(
+        self, members: Sequence[Member], settings: Sequence[Settings], options: Options
+    ) -> Iterator[tuple[Layout, Collection[int]]]:
+        """Each device's, with the optional placements that take part. It involves no other rank."""
+        for device, own in _by_device(members).items():
+            step = self._step_for(device)
+            layout = step.layout_for(own, settings, options)
+            yield layout, step.chosen(layout)
+
+    def settle(self) -> None:
+        """Wait for new weights, and raise what the last step found, without forgetting it."""
+        self.wait_for_weights()
+        for step in self._devices.values():
+            step.settle()
+            if step.consistency.error is not None:
+                raise step.consistency.error
+
+    def wait_for_weights(self, parameters: Sequence[Tensor] | None = None) -> None:
+        for step in self._devices.values():
+            if step.broadcasts is not None:
+                step.broadcasts.wait(parameters)
 
     def __call__(self, request: Request) -> None:
-        stepped = self._repeat(request)
-        if stepped is None:
-            stepped = self._step(request)
-        # The kernels write behind autograd's back, which must still notice stale saved weights.
-        inner = [local(parameter) for parameter in stepped] if self._shared else []
-        torch.autograd.graph.increment_version(stepped + inner)
-        if request.scaling.scale is not None:
-            _unscale_gradients(stepped, request.scaling.scale)
-
-    def _repeat(self, request: Request) -> list[Tensor] | None:
-        """Take the last step again if nothing stands against it, and return its parameters."""
-        if self._repeatable is None:
-            return None
-        (fused, *before), (groups, states, settings, scaling, options) = self._repeatable, request
-        now = signature_of(groups, states, settings)
-        if now is None or [options, now.traits] != before or not fused.can_repeat():
-            return None
-        fused.repeat(now.gradients, settings, scaling)
-        return now.parameters
-
-    def _step(self, request: Request) -> list[Tensor]:
-        groups, states, settings, scaling, options = request
-        self._repeatable, members = None, tensors.members_of(groups)
-        stepped = [member.parameter for member in members if _has_dense_gradient(member)]
-        alone, shared = _partition(members, options)
-        works = [
-            tensors.prepare(member, gradient, states[member.parameter])
-            for member in alone
-            if (gradient := member.parameter.grad) is not None
-        ]
-        for device, own in shared.items():
-            left, scaling = self._shared[device](own, request._replace(scaling=scaling))
-            works += left
-        steps = self._step_here(works, settings, scaling, options.backend)
-
-        in_place = (w.weights is w.parameter and w.gradient is w.parameter.grad for w in works)
-        if len(steps) == 1 and not shared and len(works) == len(stepped) and all(in_place):
-            fused = self._fused.get(works[0].weights.device)
-            if fused is steps[0] and fused.can_repeat():
-                now = signature_of(groups, states, settings)
-                self._repeatable = now and (fused, options, now.traits)
-        return stepped
-
-    def owners(
-        self, members: Sequence[Member], settings: Sequence[Settings], options: Options
-    ) -> dict[Tensor, list[int | None]]:
-        """For each shared parameter, the rank that computes each of its matrices."""
-        return {
-            member.parameter: ranks
-            for device, own in _partition(members, options)[1].items()
-            for member, ranks in zip(
-                own, self._shared[device].owners(own, settings, options), strict=True
-            )
-        }
-
-    def _step_here(
-        self,
-        works: Sequence[Work],
-        settings: Sequence[Settings],
-        scaling: LossScaling,
-        backend: str,
-    ) -> list[Step]:
-        in_torch = partial(torch_step, backend=backend)
-        steps: dict[tuple[object, ...], Step] = {}
-        shares: dict[tuple[Step, torch.device], list[Work]] = defaultdict(list)
-        for work in works:
-            weights, gradient, device = work.weights, work.gradient, work.weights.device
-            key = (
-                device,
-                work.group,
-                work.rule,
-                weights.dtype,
-                gradient.dtype,
-                type(weights),
-                type(gradient),
-            )
-            if key not in steps:
-                steps[key] = self._fused_for(work, settings[work.group], backend) or in_torch
-            shares[steps[key], device].append(work)
-        for (step, _), share in shares.items():
-            step(share, settings, scaling)
-        tensors.finish(works)
-        return [step for step, _ in shares]
-
-    def _fused_for(self, work: Work, settings: Settings, backend: str) -> "FusedStep | None":
-        device, dtype = work.weights.device, work.weights.dtype
-        if obstacle := _beyond_the_kernels(work):
-            refuse_if_named(backend, obstacle)
-            return None
-        if (
-            not triton_plan(backend, settings.schedule, (1, 1), dtype, device)
-            or not work.rule.kernels
-        ):
-            return None
-        if device not in self._fused:
-            from polarmesh.optim.local import fused_step
-
-            self._fused[device] = fused_step.FusedStep(device)
-        return self._fused[device]
-
-
-def _partition(
-    members: Sequence[Member], options: Options
-) -> tuple[list[Member], dict[torch.device, list[Member]]]:
-    """The members that this rank steps alone, and by device, those that other ranks hold too."""
-    comm = options.comm if options.comm is not None and options.comm.size > 1 else None
-    alone, shared = [], defaultdict(list)
-    for member in members:
-        parameter = member.parameter
-        if not parameter.numel():
-            continue
-        if is_dtensor(parameter):
-            shared[local(parameter).device].append(member)
-        elif comm is not None and _can_share(parameter, comm.backend, comm.device):
-            shared[parameter.device].append(member)
+        capturing = any(map(is_capturing, self._devices))
+        if not capturing:
+            self.wait_for_weights()
+            for step in self._devices.values():
+                step.settle()
+                step.consistency.raise_error()
+        last, self._last = self._last, None
+        parts: list[tuple[DeviceStep, list[Member], Any]]
+        now = signature_of(request) if last and not capturing else None
+        if last and now and now.traits == last[0]:
+            addresses = np.array(now.gradients, dtype=np.int64)[last[3]]
+            stepped, parts = now.stepped, [(self._devices[last[1]], last[2], addresses)]
         else:
-            alone.append(member)
-    return alone, shared
+            last = None
+            members = self.members(request.groups, request.options)
+            stepped = [member.parameter for member in members if _has_dense_gradient(member)]
+            stepped += [local(parameter) for parameter in stepped if is_dtensor(parameter)]
+            by_device = _by_device(members)
+            if capturing := any(map(is_capturing, by_device)):
+                # Replicas then each step every matrix, which gives the same result more slowly.
+                comm = request.options.comm if request.options.shard_state else None
+                request = request._replace(options=request.options._replace(comm=comm))
+            parts = [(self._step_for(d, capturing), own, None) for d, own in by_device.items()]
+
+        steps = [step for step, _, _ in parts]
+        try:
+            self._step(parts, request, stepped)
+        finally:
+            for step in steps:
+                if step.program is not None:
+                    step.program.release(keeps_buffers=capturing)
+        if len(steps) == 1 and steps[0].is_repeatable and not capturing:
+            if last is None and (now := signature_of(request)):
+                places = [k for k, member in enumerate(members) if member.parameter.numel()]
+                last = now.traits, steps[0].device, parts[0][1], places
+            self._last = last
+
+    def _step(
+        self,
+        parts: Sequence[tuple[DeviceStep, list[Member], Any]],
+        request: Request,
+        stepped: list[Tensor],
+    ) -> None:
+        given, programs = request.scaling, []
+        scaling = given
+        for step, members, addresses in parts:
+            with on_device(step.device):
+                own = request._replace(scaling=scaling)
+                stop = step.begin(members, own, addresses, self.weights_order or {})
+            assert step.program is not None
+            scaling = scaling._replace(overflowed=stop)
+            programs.append(step.program)
+        for program in programs:
+            with on_device(program.plan.layout.device):
+                program.scale(scaling)
+                program.measure()
+        # A rank whose options alone have changed must still make the agreed plan's collectives.
+        options = programs[0].plan.layout.options if programs else Options()
+        if options.wants_norms:
+            self._clip(programs, scaling, options.max_grad_norm)
+
+        shares = any(program.plan.layout.talks for program in programs)
+        with deferred_ctrl_c(may_wait=shares), self._noting_failure():
+            for program in programs:
+                with on_device(program.plan.layout.device):
+                    program.update()
+            if options.track_stats:
+                known = {id(own.plan): own for own in self.stats}
+                self.stats = [known.get(id(p.plan)) or StepStats(p.plan) for p in programs]
+                for own_stats in self.stats:
+                    own_stats.add_up(given.scale)
+            for step, members, _ in parts:
+                if step.broadcasts is not None:
+                    step.broadcasts.start()
+                    stepped = stepped + [
+                        m.parameter for m in members if m.share and m.parameter.requires_grad
+                    ]
+            if self.weights_order is None:
+                self.wait_for_weights()
+            # The kernels write behind autograd's back, which must still notice stale saved weights.
+            torch.autograd.graph.increment_version(stepped)
+            if given.scale is not None:
+                _unscale_gradients(request.groups, given.scale)
+
+    def _clip(
+        self,
+        programs: Sequence[Program],
+        scaling: Scaling,
+        limit: float | None,
+    ) -> None:
+        first, *others = (program.gradient_squares() for program in programs)
+        norm = sum((own.to(first.device) for own in others), first).sqrt()
+        scale = 1.0 if scaling.scale is None else scaling.scale.reshape(()).to(norm.device)
+        norm = norm if scaling.scale is None else norm / scale
+        self.grad_norm = norm.float().to(programs[0].plan.layout.device)
+        if limit is None:
+            return
+        # As clip_grad_norm_, which would multiply the gradients by min(1, limit / (norm + 1e-6)).
+        excess = norm.add(1e-6).div_(limit).clamp_(min=1.0)
+        scaling = scaling._replace(scale=excess if scaling.scale is None else excess * scale)
+        for program in programs:
+            with on_device(program.plan.layout.device):
+                program.scale(scaling)
+                if program.measures_twice:
+                    program.measure()
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.was_cut_short = True
+            error.add_note(CUT_SHORT)
+            raise
+
+    def _step_for(self, device: torch.device, capturing: bool = False) -> DeviceStep:
+        if device not in self._devices:
+            self._devices[device] = DeviceStep(device)
+        if capturing:  # its tables must outlive the capture, and later steps leave them alone
+            self._in_users_graphs.append(DeviceStep(device, self._devices[device]))
+            return self._in_users_graphs[-1]
+        return self._devices[device]
 
 
-def _can_share(replica: Tensor, backend: str, device: torch.device) -> bool:
-    """If not, each rank steps its own copy, which gives the same result more slowly."""
-    if backend == "nccl" and replica.device != device:
-        return False
-    if is_capturing(replica.device):
-        return False
-    return not replica.is_mps  # it has no float64 for the ranks' sums
+def _by_device(members: Sequence[Member]) -> dict[torch.device, list[Member]]:
+    """A DTensor that is offloaded to the host still has its matrices computed on its mesh's GPU."""
+    found = defaultdict(list)
+    for member in members:
+        parameter: Any = member.parameter
+        if parameter.numel():
+            device = local(parameter).device
+            if (
+                device.type == "cpu"
+                and is_dtensor(parameter)
+                and parameter.device_mesh.device_type == "cuda"
+            ):
+                device = torch.device("cuda", torch.cuda.current_device())
+            found[device].append(member)
+    return found
 
 
 def _has_dense_gradient(member: Member) -> bool:
@@ -171,18 +223,9 @@ def _has_dense_gradient(member: Member) -> bool:
     return gradient is not None
 
 
-def _beyond_the_kernels(work: Work) -> str | None:
-    for tensor in (work.weights, work.gradient):
-        if tensor.dtype not in KERNEL_DTYPES:
-            return f"{tensor.dtype} weights or gradients"
-        if not has_own_memory(tensor):
-            return f"weights or gradients that are a {type(tensor).__name__}"
-    return None
-
-
-def _unscale_gradients(parameters: Sequence[Tensor], scale: Tensor) -> None:
+def _unscale_gradients(groups: Sequence[Group], scale: Tensor) -> None:
     """Leave the gradients as GradScaler leaves them for any other optimizer."""
-    gradients = [local(parameter.grad) for parameter in parameters]
+    gradients = [local(p.grad) for group in groups for p in group["params"] if p.grad is not None]
     for device in {gradient.device for gradient in gradients}:
         here = [gradient for gradient in gradients if gradient.device == device]
         foreach_mul_(here, scale.to(device).reshape(()).reciprocal())

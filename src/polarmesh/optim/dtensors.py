@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from polarmesh._compat import local_part
+
 Box = tuple[range, ...]
 """The indices along each dimension."""
 
@@ -42,18 +44,19 @@ def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, or the tensor itself. Call it without gradients enabled."""
     if not is_dtensor(tensor):
         return tensor  # type: ignore[no-any-return]
-    part = tensor.to_local()
+    part: Any = local_part(tensor)
     return part.wait() if hasattr(part, "trigger_wait") else part  # type: ignore[no-any-return]
 
 
-def wrapped(part: Tensor, like: Any) -> Tensor:
-    """This rank's part as a tensor that lies on the mesh as `like` does."""
+def wrapped(part: Tensor, like: Any, shape: Sequence[int] | None = None) -> Tensor:
+    """This rank's part as a tensor that lies on the mesh as `like` does, or has this `shape`."""
     if not is_dtensor(like):
         return part
     from torch.distributed.tensor import DTensor
 
+    whole = like if shape is None else torch.empty(shape, device="meta")
     return DTensor.from_local(
-        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        part, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
     )
 
 

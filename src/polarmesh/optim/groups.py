@@ -15,11 +15,37 @@ from polarmesh.ortho.schedule import PUBLISHED, Schedule, ScheduleLike, as_sched
 
 Group = dict[str, Any]
 
+FORMAT_VERSION = 2
+"""Of saved state. A group that uses nothing newer says 1, so that older releases can load it."""
+LATER_OPTIONS = {"rule": "muon", "cautious_decay": False, "state_bits": 32}
 OPTIONS = (
     "lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps",
-    "adjust_lr_fn", "schedule", "use_muon", "adamw_betas", "adamw_eps",
+    "adjust_lr_fn", "schedule", "use_muon", "adamw_betas", "adamw_eps", *LATER_OPTIONS,
 )  # fmt: skip
-_MUON, _ADAMW = rules.Muon(), rules.AdamW()
+_FIRST_ADJUSTMENTS = None, "original", "match_rms_adamw"
+_SAVED_FUNCTION = "a function"
+
+
+class _Group(dict[str, Any]):
+    """A group that answers for the later options without holding them as keys.
+
+    torch.distributed.checkpoint needs every key of a group in the checkpoint. So an option at its
+    default is no key, and neither is `state_bits`, since state of any width must load.
+    """
+
+    state_bits = 32
+
+    def __missing__(self, key: str) -> Any:
+        return self.state_bits if key == "state_bits" else LATER_OPTIONS[key]
+
+
+def option(group: Mapping[str, Any], name: str) -> Any:
+    """One of the later options, of a group that may be a plain dict."""
+    return group.get(name, getattr(group, name, LATER_OPTIONS[name]))
+
+
+def later_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: option(group, name) for name in LATER_OPTIONS}
 
 
 def settings_of(group: Mapping[str, Any]) -> Settings:
@@ -39,16 +65,18 @@ def settings_of(group: Mapping[str, Any]) -> Settings:
             group["ns_steps"],
         ),
         group["adjust_lr_fn"],
+        option(group, "cautious_decay"),
+        option(group, "state_bits"),
         rules_of(group),
     )
 
 
 def rules_of(group: Mapping[str, Any]) -> tuple[rules.Rule | None, rules.Rule]:
     """The group's rule for matrices, if it has one, and its rule for other tensors."""
-    rule = group.get("rule", _MUON)
+    rule = rules.as_rule(option(group, "rule"))
     if not rule.on_matrices:
         return None, rule
-    return rule if group["use_muon"] else None, _ADAMW
+    return rule if group["use_muon"] else None, rules.as_rule("adamw")
 
 
 def schedule_as_text(schedule: ScheduleLike) -> str:
@@ -67,9 +95,10 @@ def _schedule(text: str, coefficients: tuple[float, ...] | None, steps: int | No
 
 def complete(group: Group, defaults: Mapping[str, Any]) -> Group:
     """A checked copy of the group, with every option filled in."""
-    options = dict(group)
+    options = {**(later_options(group) if isinstance(group, _Group) else {}), **group}
+    is_adamw = options.get("use_muon") is False or options.get("rule") == "adamw"
     # A group in torch.optim.AdamW's terms: its eps is AdamW's.
-    if "eps" in options and (options.get("use_muon") is False or "betas" in options):
+    if "eps" in options and (is_adamw or "betas" in options):
         options.setdefault("adamw_eps", options["eps"])
     if "schedule" in options:
         options["schedule"] = schedule_as_text(options["schedule"])
@@ -78,12 +107,28 @@ def complete(group: Group, defaults: Mapping[str, Any]) -> Group:
             options.setdefault("ns_steps", None)
     if options.get("ns_coefficients") is not None or options.get("ns_steps") is not None:
         options.setdefault("schedule", "default")
-    options = {**defaults, **options}
-    _check(options)
-    return options
+    completed = _Group({**defaults, **options})
+    _check(completed)
+    completed.state_bits = completed.pop("state_bits", 32)
+    if not completed["cautious_decay"]:
+        completed.pop("cautious_decay", None)
+    if rules_of(completed) == rules_of({"use_muon": completed["use_muon"]}):
+        completed.pop("rule", None)
+    return completed
 
 
-def restore(saved: Mapping[str, Any], current: Sequence[Group], version: int) -> list[Group]:
+def exported(group: Group) -> Group:
+    """A state dict's group as plain data, with the oldest format that can hold it."""
+    plain = {key: value for key, value in group.items() if key != "state_bits"}
+    if "rule" in plain:
+        plain["rule"] = rules.as_text(rules.as_rule(plain["rule"]))
+    if callable(plain["adjust_lr_fn"]):
+        plain["adjust_lr_fn"] = _SAVED_FUNCTION
+    is_first = not plain.keys() & LATER_OPTIONS and plain["adjust_lr_fn"] in _FIRST_ADJUSTMENTS
+    return plain | {"state_format": 1 if is_first else FORMAT_VERSION}
+
+
+def restore(saved: Mapping[str, Any], current: Sequence[Group]) -> list[Group]:
     """A state dict's groups, checked. Options that torch's optimizers lack keep their values."""
     if "state" not in saved or "param_groups" not in saved:
         raise ValueError(
@@ -98,15 +143,42 @@ def restore(saved: Mapping[str, Any], current: Sequence[Group], version: int) ->
         )
     restored = []
     for group, own in zip(saved["param_groups"], current, strict=True):
-        if group.get("state_format", version) > version:
+        if group.get("state_format", 1) > FORMAT_VERSION:
             raise ValueError(
                 f"the state has format {group['state_format']}, and this polarmesh reads up to "
-                f"{version}; upgrade polarmesh"
+                f"{FORMAT_VERSION}; upgrade polarmesh"
             )
-        kept = {key: own[key] for key in (*OPTIONS, "state_format", "cuts")}
-        restored.append(complete({"use_muon": own["use_muon"], **group}, kept))
+        kept = {key: own[key] for key in (*OPTIONS, "state_format", "cuts") if key in own}
+        loaded = {"use_muon": own["use_muon"], **group, **_own_code(group, own)}
+        restored.append(complete(loaded, kept | later_options(own)))
         restored[-1]["cuts"] = restored_record(restored[-1]["cuts"])
     return restored
+
+
+def _own_code(saved: Group, own: Group) -> dict[str, Any]:
+    """The options that a state dict names but cannot hold: a user's rule, and a function."""
+    kept: dict[str, Any] = {"state_bits": option(own, "state_bits")}
+    ours, theirs = rules.as_rule(option(own, "rule")), saved.get("rule", "muon")
+    theirs = theirs if isinstance(theirs, str) else rules.as_text(theirs)
+    use_muon = saved.get("use_muon", own["use_muon"])
+    built_in = rules.BUILT_IN.get(name := theirs.partition(" ")[0])
+    if not use_muon and (built_in is None or built_in.on_matrices) and name != ours.name:
+        name = "adamw"
+    if name != (ours.name if use_muon or not ours.on_matrices or name == ours.name else "adamw"):
+        raise ValueError(
+            f"the saved state is that of the rule {name!r}, and this optimizer's group has "
+            f"{ours.name!r}; build it with the rule that it was saved with, or load only the model"
+        )
+    if type(ours) is not built_in:
+        kept["rule"] = option(own, "rule")
+    if saved.get("adjust_lr_fn") == _SAVED_FUNCTION:
+        if not callable(own["adjust_lr_fn"]):
+            raise ValueError(
+                "the state was saved with a function as adjust_lr_fn, which a state dict cannot "
+                "hold; build the optimizer with that function, and then load it"
+            )
+        kept["adjust_lr_fn"] = own["adjust_lr_fn"]
+    return kept
 
 
 def _check(group: Group) -> None:
@@ -124,11 +196,18 @@ def _check(group: Group) -> None:
         raise ValueError(f"adamw_betas is {betas!r}; pass a pair such as (0.9, 0.999)")
     for beta in betas:
         _check_range("one of adamw_betas", beta, 1.0, "a number from 0 to below 1")
-    if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
+    adjust = group["adjust_lr_fn"]
+    if not callable(adjust) and adjust not in (*_FIRST_ADJUSTMENTS, "spectral", "none"):
         raise ValueError(
-            f"unknown adjust_lr_fn {group['adjust_lr_fn']!r}; pass None, 'original' or "
-            "'match_rms_adamw'"
+            f"unknown adjust_lr_fn {adjust!r}; pass None, 'original', 'match_rms_adamw', "
+            "'spectral', 'none' or a function of (rows, cols)"
         )
+    bits, cautious = option(group, "state_bits"), option(group, "cautious_decay")
+    if type(bits) is not int or bits not in (8, 16, 32):
+        raise ValueError(f"state_bits is {bits!r}; pass 32, 16 or 8")
+    if not isinstance(cautious, bool):
+        raise TypeError(f"cautious_decay is {cautious!r}; pass True or False")
+    rules.check(rules.as_rule(option(group, "rule")))
     if not isinstance(group["use_muon"], bool):
         raise TypeError(f"use_muon is {group['use_muon']!r}; pass True or False")
     _check_iteration(group["ns_coefficients"], group["ns_steps"], group["schedule"])

@@ -1,10 +1,9 @@
 """The Muon optimizer, with AdamW built in for the parameters that are not hidden matrices."""
 
-import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from numbers import Real
-from typing import Any, Self, overload
+from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +11,25 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from polarmesh._compat import is_fsdp1_flattened
 from polarmesh.comm import Communicator
-from polarmesh.optim import groups, routing
+from polarmesh.optim import checkpoints, groups, routing
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
-from polarmesh.optim.dispatch import Dispatcher
+from polarmesh.optim.describe import describe
+from polarmesh.optim.dispatch import CUT_SHORT, Dispatcher
 from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
-from polarmesh.optim.plan import Plan, PlanRow
-from polarmesh.optim.rules.base import Settings, State
-from polarmesh.optim.state import saving, tensors
-from polarmesh.optim.state.tensors import Options
-from polarmesh.ortho.api import check_backend, check_plain_float
+from polarmesh.optim.options import check_options, default_group
+from polarmesh.optim.plan import Plan
+from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
+from polarmesh.optim.state import saving
+from polarmesh.optim.state.members import Options, Request, Scaling, members_in, members_of
+from polarmesh.ortho.api import check_plain_float
 from polarmesh.ortho.schedule import ScheduleLike
+
+# What a pickle of an older release lacks, and what a copy does not take along.
+_DEFAULTS = {
+    "comm": None, "buffer_mib": None, "wire_bits": 16, "shard_state": False,
+    "max_grad_norm": None, "track_stats": False, "_later": groups.LATER_OPTIONS,
+}  # fmt: skip
 
 
 class Muon(Optimizer):
@@ -40,14 +47,23 @@ class Muon(Optimizer):
         ns_coefficients, ns_steps: one (a, b, c) triple and how often to apply it. Giving either
             replaces `schedule`, and the other takes torch's default.
         eps: while a gradient is all zeros, the update fades once the momentum's norm is below this.
-        adjust_lr_fn: f is sqrt(max(1, rows / cols)) for None or "original", and
-            0.2 sqrt(max(rows, cols)) for "match_rms_adamw" (arXiv 2502.16982).
+        adjust_lr_fn: f is sqrt(max(1, rows / cols)) for None or "original",
+            0.2 sqrt(max(rows, cols)) for "match_rms_adamw" (arXiv 2502.16982), sqrt(rows / cols)
+            for "spectral" and 1 for "none". It may also be a function of (rows, cols).
         schedule, backend: as in `orthogonalize`.
         comm: the ranks that hold equal weights and gradients. They divide the matrices among them,
-            and each must call `step`. DTensors need none: they bring their mesh.
+            and each must call `step`. DTensors need none: they bring their mesh. "auto"
+            takes torch.distributed's default group, if there is one at the first step.
         buffer_mib: the most memory that a step may borrow for traffic between ranks. None allows
             2 GiB, or what the largest matrix needs.
         adamw_betas, adamw_eps: AdamW's. It takes `lr` and `weight_decay` from its group.
+        rule: "muon", "normuon", "dion2", "adamw", "lion", or an object from `polarmesh.rules`.
+        cautious_decay: decay only the weights that the update moves towards 0 as well.
+        state_bits: 32, 16 or 8 for each value of the state, and of 16-bit weights' residual.
+        shard_state: with `comm`, keep each parameter's state on one rank, which steps it.
+        max_grad_norm: step as if `clip_grad_norm_` had been called. `.grad` stays as it is.
+        track_stats: measure what `stats()` returns.
+        wire_bits: 32 sends matrices between ranks in the precision in which they are computed.
     """
 
     # GradScaler then hands over its scale and overflow flag on the device, without waiting.
@@ -63,25 +79,37 @@ class Muon(Optimizer):
         ns_coefficients: tuple[float, float, float] | None = None,
         eps: float = 1e-7,
         ns_steps: int | None = None,
-        adjust_lr_fn: str | None = None,
+        adjust_lr_fn: AdjustLr = None,
         *,
         schedule: ScheduleLike = "default",
         backend: str = "auto",
-        comm: Communicator | None = None,
+        comm: Communicator | Literal["auto"] | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.999),
         adamw_eps: float = 1e-8,
         buffer_mib: float | None = None,
+        rule: str | Rule = "muon",
+        cautious_decay: bool = False,
+        state_bits: int = 32,
+        shard_state: bool = False,
+        max_grad_norm: float | None = None,
+        track_stats: bool = False,
+        wire_bits: int = 16,
     ) -> None:
-        check_backend(backend)
-        if not isinstance(comm, Communicator | None):
-            raise TypeError(f"comm is {comm!r}; pass what polarmesh.init() returned, or None")
-        if buffer_mib is not None and not (
-            isinstance(buffer_mib, Real) and 0 < float(buffer_mib) < math.inf
-        ):
-            raise ValueError(f"buffer_mib is {buffer_mib!r}; pass a positive number, or None")
-        self.backend = backend
-        self.comm = comm
-        self.buffer_mib = buffer_mib
+        self.backend, self.comm, self.buffer_mib, self.wire_bits = (
+            backend,
+            comm,
+            buffer_mib,
+            wire_bits,
+        )
+        self.shard_state, self.max_grad_norm, self.track_stats = (
+            shard_state,
+            max_grad_norm,
+            track_stats,
+        )
+        self._owners_only = False
+        self._checked: Options | None = None
+        self._options(may_resolve=False)
+        self._later = {"rule": rule, "cautious_decay": cautious_decay, "state_bits": state_bits}
         self._decisions = routing.Decisions()
         self._dispatcher = Dispatcher()
         defaults = {
@@ -98,9 +126,10 @@ class Muon(Optimizer):
             "adamw_betas": adamw_betas,
             "adamw_eps": adamw_eps,
             # In the groups, because checkpoint libraries drop other top-level keys.
-            "state_format": tensors.FORMAT_VERSION,
+            "state_format": 1,
         }
-        super().__init__(params, groups.complete(defaults, {}))
+        groups.complete(self._later, defaults := dict(groups.complete(defaults, {})))
+        super().__init__(params, defaults)
 
     @classmethod
     def for_model(
@@ -113,7 +142,7 @@ class Muon(Optimizer):
         per_head: bool = False,
         adamw_lr: float | None = None,
         adamw_weight_decay: float | None = None,
-        adjust_lr_fn: str | None = "match_rms_adamw",
+        adjust_lr_fn: AdjustLr = "match_rms_adamw",
         **options: Any,
     ) -> Self:
         """Muon for the model's hidden matrices; AdamW for embeddings, heads, norms and biases.
@@ -146,15 +175,13 @@ class Muon(Optimizer):
         """Add parameters, with options of their own. On an error nothing has changed."""
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group is a dict, not a {type(param_group).__name__}")
-        group = groups.complete(param_group, self.defaults)
+        group = groups.complete(param_group, self.defaults | self._later)
         super().add_param_group(group)
         try:
             if len(set(group["params"])) != len(group["params"]):
                 raise ValueError("a parameter appears twice in one group; pass tied weights once")
             cuts, options = [], {key: group.pop(key) for key in CUT_OPTIONS if key in group}
-            for member in tensors.members_in(
-                len(self.param_groups) - 1, group | {"use_muon": False}
-            ):
+            for member in members_in(len(self.param_groups) - 1, group | {"use_muon": False}):
                 name, parameter = member.name, member.parameter
                 _refuse_flattened(name, parameter)
                 with torch.no_grad():
@@ -176,41 +203,88 @@ class Muon(Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient. On a GPU, it returns without waiting.
 
-        Ranks that share parameters must all call it, and wait for one another once.
+        Ranks that share parameters must all call it. If they differ, it changes nothing and raises
+        on all: on NCCL, the next call does.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._warn_if_cut_short()
         with torch.no_grad():
-            scaling = tensors.LossScaling(
-                getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+            scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+            options = self._options()
+            self.comm = options.comm
+            self._dispatcher(
+                Request(self.param_groups, self.state, self._settings(), scaling, options)
             )
-            given = self.param_groups, self.state, self._settings(), scaling, self._options()
-            self._dispatcher(tensors.Request(*given))
         return loss
 
     def _settings(self) -> list[Settings]:
         return [groups.settings_of(group) for group in self.param_groups]
 
-    def _options(self) -> Options:
-        return Options(self.backend, self.comm, self.buffer_mib)
+    def _options(self, may_resolve: bool = True) -> Options:
+        comm = self.comm
+        if isinstance(comm, str) and comm == "auto":
+            comm = None
+            if (
+                may_resolve
+                and torch.distributed.is_available()
+                and torch.distributed.is_initialized()
+            ):
+                first = next((p for group in self.param_groups for p in group["params"]), None)
+                comm = self.comm = default_group(first)
+        own = (
+            self.buffer_mib,
+            self.wire_bits,
+            self.shard_state,
+            self.max_grad_norm,
+            self.track_stats,
+        )
+        options = Options(self.backend, comm, *own, self._owners_only)
+        if options != self._checked:
+            check_options(options)
+            self._checked = options
+        return options
 
+    def _warn_if_cut_short(self) -> None:
+        if self._dispatcher.was_cut_short:
+            warnings.warn(CUT_SHORT, RuntimeWarning, stacklevel=3)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm of all finite gradients, before clipping, on their device.
+
+        It is None unless `max_grad_norm` or `track_stats` is set.
+        """
+        return self._dispatcher.grad_norm
+
+    def stats(self) -> dict[str, dict[str, float]]:
+        """For each parameter that had a gradient in the last step, over the whole of it:
+
+        "grad_norm" before clipping, "update_rms" of what the step changed, decay included, and
+        "weight_rms" after it. This waits for the GPU, and involves no other rank.
+        """
+        if not self.track_stats:
+            raise RuntimeError(
+                "stats() needs measurements; build the optimizer with track_stats=True"
+            )
+        found = {name: own for each in self._dispatcher.stats for name, own in each.read().items()}
+        return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
+
+    def wait_for_weights(self) -> None:
+        """Wait for the weights that are still on their way from their owners.
+
+        That happens only where a `GradientAverager` has `overlap_weights=True`.
+        """
+        self._dispatcher.wait_for_weights()
+
+    @torch.no_grad()
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
-        members, rows = tensors.members_of(self.param_groups), []
-        with torch.no_grad():
-            shared = self._dispatcher.owners(members, self._settings(), self._options())
-        for member in members:
-            parameter, cut = member.parameter, member.cut
-            shape, owners = tuple(parameter.shape), tuple(shared.get(parameter, ()))
-            plain = routing.Decision(None, _plain_reason(shape, cut), cut)
-            decision = self._decisions.of(member.name, cut) or plain
-            reason = decision.reason + ("" if parameter.requires_grad else "; frozen")
-            matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(owners), None)
-            row = member.name, shape, member.rule.name, matrices, reason, owner, owners
-            rows.append(PlanRow(*row, decision.role, decision.guess))
-        return Plan(tuple(rows))
+        members = self._dispatcher.members(self.param_groups, options := self._options())
+        layouts = self._dispatcher.layouts(members, self._settings(), options)
+        return describe(members, layouts, self._decisions)
 
     def skipped_steps(self) -> dict[str, int]:
         """For each parameter that had any, the updates skipped for a gradient that was not finite.
@@ -220,35 +294,44 @@ class Muon(Optimizer):
         """
         counts = {
             member.name: int(self.state.get(member.parameter, {}).get("skipped", 0))
-            for member in tensors.members_of(self.param_groups)
+            for member in members_of(self.param_groups)
         }
         return {name: count for name, count in counts.items() if count}
 
     def state_dict(self) -> dict[str, Any]:
         """The state, with zeros for trainable parameters that have not stepped yet.
 
-        It involves no other rank. A replica's state is whole, and a DTensor's is a DTensor.
+        It involves no other rank. A DTensor's state is a DTensor. A replica's is whole, or with
+        `shard_state`, this rank's share.
         """
+        self._dispatcher.settle()
+        self._warn_if_cut_short()
         # torch.distributed.checkpoint silently loads only the keys that it finds here.
-        blanks: dict[Tensor, State] = {}
         with torch.no_grad():
-            for member in tensors.members_of(self.param_groups):
-                if member.parameter.requires_grad and not self.state.get(member.parameter):
-                    tensors.ready(member, blanks.setdefault(member.parameter, {}))
-        kept, self.state = self.state, defaultdict(dict, {**self.state, **blanks})
+            exported = {
+                member.parameter: saving.exported(member, self.state.get(member.parameter, {}))
+                for member in self._dispatcher.members(self.param_groups, self._options())
+                if member.parameter.requires_grad or self.state.get(member.parameter)
+            }
+
+        def make_plain(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            return saved | {"param_groups": [*map(groups.exported, saved["param_groups"])]}
+
+        kept, self.state = self.state, defaultdict(dict, {**self.state, **exported})
         try:
-            return super().state_dict()
+            with self.register_state_dict_post_hook(make_plain, prepend=True):
+                return super().state_dict()
         finally:
             self.state = kept
 
     def full_state_dict(self) -> dict[str, Any]:
         """`state_dict()` with every tensor whole and on the CPU, to load on any number of ranks.
 
-        With DTensor parameters, every rank must call it.
+        With DTensor parameters or `shard_state`, every rank must call it.
         """
-        saved = self.state_dict()
+        saved, comm = self.state_dict(), self._options().comm
         saved["state"] = {
-            index: {key: saving.gathered(own[key]) for key in sorted(own)}
+            index: {key: saving.gathered(own[key], comm) for key in sorted(own)}
             for index, own in sorted(saved["state"].items())
         }
         return saved
@@ -256,23 +339,20 @@ class Muon(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or torch.optim.Muon's. On an error nothing has changed."""
         restored: dict[Tensor, State] = {}
+        self._dispatcher.wait_for_weights()
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            ours = routing.regrouped(
-                self.param_groups, saved.get("param_groups", ()), self._decisions
+            owners = self._dispatcher.owners.copy()
+            loaded = checkpoints.load(
+                saved, self.param_groups, self._decisions, owners, self._options()
             )
-            saved_groups = groups.restore(saved, ours, tensors.FORMAT_VERSION)
-            for index, theirs in enumerate(saved_groups):
-                cutting = {"cuts": theirs["cuts"], "use_muon": theirs["use_muon"]}
-                members = tensors.members_in(index, ours[index] | cutting)
-                for member, key in zip(members, theirs["params"], strict=True):
-                    if (own := saved["state"].get(key)) and (own := saving.restore(own, member)):
-                        restored[member.parameter] = own
-            self.param_groups = ours
-            return {"state": {}, "param_groups": saved_groups}
+            self.param_groups, self._dispatcher.owners = loaded.current, owners
+            restored.update(loaded.states)
+            return {"state": {}, "param_groups": loaded.groups}
 
         def put_state(_: Optimizer) -> None:
             self.state = defaultdict(dict, restored)
+            self._dispatcher.was_cut_short = False
 
         # Between the user's own hooks, so that they see what they would with any optimizer.
         with (
@@ -283,8 +363,8 @@ class Muon(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"backend": self.backend, "buffer_mib": self.buffer_mib}
-        return super().__getstate__() | own | {"_decisions": self._decisions}
+        own = {name: getattr(self, name) for name in ("backend", "_decisions", *_DEFAULTS)}
+        return super().__getstate__() | own | {"comm": None}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__(saved)
@@ -292,9 +372,9 @@ class Muon(Optimizer):
             self._decisions = routing.pickled_decisions(
                 self.param_groups, vars(self).pop("_reasons")
             )
-        self.__dict__.setdefault("comm", None)
-        self.__dict__.setdefault("buffer_mib", None)
-        self.__dict__.setdefault("_dispatcher", Dispatcher())
+        fresh = {"_dispatcher": Dispatcher(), "_owners_only": False, "_checked": None}
+        for name, value in (_DEFAULTS | fresh).items():
+            vars(self).setdefault(name, value)
 
 
 def _refuse_flattened(name: str, parameter: Tensor) -> None:
@@ -303,11 +383,3 @@ def _refuse_flattened(name: str, parameter: Tensor) -> None:
             f"{name} was flattened by FullyShardedDataParallel, so Muon cannot see its matrices; "
             "shard the model with fully_shard (FSDP2)"
         )
-
-
-def _plain_reason(shape: tuple[int, ...], cut: Cut | None) -> str:
-    if cut is None:
-        return "under 2-D" if len(shape) < 2 else "use_muon=False"
-    if len(shape) == 2:
-        return "matrix"
-    return "stack of matrices" if cut.stacked else "flattened after the first dimension"

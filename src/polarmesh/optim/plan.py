@@ -1,8 +1,8 @@
 """What the optimizer decided for each parameter, as plain data."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import overload
 
 from polarmesh.comm.agreement import name_ranks
@@ -27,6 +27,8 @@ class PlanRow:
     """What it does in the model, such as "attention"; None if `for_model` did not route it."""
     guess: bool = False
     """Whether the evidence for its role or its matrices was weak."""
+    state_bytes: int = 0
+    """Of its state on this rank."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +36,8 @@ class Plan(Sequence[PlanRow]):
     """A row for each parameter. It prints as a table."""
 
     rows: tuple[PlanRow, ...]
+    state_bytes: Mapping[int, int] = field(default_factory=dict, hash=False)
+    """Of the state on each rank, once every trainable parameter has stepped."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,7 +63,17 @@ class Plan(Sequence[PlanRow]):
             what = row.name, _sides(row.shape), row.algorithm, row.role or "", matrices
             lines.append((*what, _owners(row.owners), row.reason + " (a guess)" * row.guess))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join([*table, _state_line(self.state_bytes)])
+
+
+def _state_line(state_bytes: Mapping[int, int]) -> str:
+    if len(state_bytes) < 2:
+        return f"state: {sum(state_bytes.values()):,} bytes"
+    if len(state_bytes) > 8:
+        least, most = min(state_bytes.values()), max(state_bytes.values())
+        return f"state: {least:,} to {most:,} bytes on each of {len(state_bytes)} ranks"
+    return f"state, in bytes: {'; '.join(f'{n:,} on rank {r}' for r, n in state_bytes.items())}"
 
 
 def _owners(owners: Sequence[int | None]) -> str:

@@ -3,43 +3,50 @@
 The GPU idles while the host checks a step, and this takes a fraction of the time of a full check.
 """
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from polarmesh.optim.groups import Group
-from polarmesh.optim.rules.base import Settings, State
+from polarmesh._compat import layout_of, local_part
+from polarmesh.optim.state.members import Request
+
+_PLAIN = Tensor, nn.Parameter
 
 
 class Signature(NamedTuple):
     traits: list[object]
     """All that a step's launches and tables assume. It keeps no tensor alive."""
-    parameters: list[Tensor]
-    """Those with a gradient."""
+    stepped: list[Tensor]
+    """The parameters with a gradient, and the parts of those that are DTensors."""
     gradients: list[int]
-    """Their gradients' addresses."""
+    """For every parameter, its gradient's address or 0."""
 
 
-def signature_of(
-    groups: Sequence[Group], states: Mapping[Tensor, State], settings: Sequence[Settings]
-) -> Signature | None:
+def signature_of(request: Request) -> Signature | None:
     """None if something has no address, such as a sparse gradient or a user's note in the state."""
-    traits: list[object] = []
-    parameters, gradients = [], []
+    traits: list[object] = [request.options]
+    stepped, gradients, states = [], [], request.states
     try:
-        for group, own in zip(groups, settings, strict=True):
-            traits += own.rules, group["cuts"], own.schedule, own.adjust_lr_fn
-            for p in group["params"]:
-                if (g := p.grad) is None:
-                    traits.append(None)
-                    continue
-                parameters.append(p)
-                gradients.append(g.data_ptr())
-                traits += id(p), p.data_ptr(), p.shape, p.stride(), p.dtype
-                traits += type(g), gradients[-1] % 16, g.shape, g.stride(), g.dtype
-                for key, tensor in states[p].items():
-                    traits += key, id(tensor), tensor.data_ptr()
+        for group, own in zip(request.groups, request.settings, strict=True):
+            traits += group["cuts"], own.schedule, own.adjust_lr_fn, own.cautious_decay
+            traits += own.state_bits, own.rules, len(group["params"])
+            for whole in group["params"]:
+                p, g, state = whole, whole.grad, states.get(whole, {})
+                traits += id(p), p.requires_grad
+                if g is not None:
+                    stepped.append(p)
+                if type(p) not in _PLAIN:
+                    traits += layout_of(p), g is None or layout_of(g)
+                    p, g = local_part(p), None if g is None else local_part(g)
+                    stepped += [p] * (g is not None)
+                traits += p.data_ptr(), p.shape, p.stride(), p.dtype
+                gradients.append(0 if g is None else g.data_ptr())
+                traits.append(
+                    g is None or (type(g), gradients[-1] % 16, g.shape, g.stride(), g.dtype)
+                )
+                for key, tensor in state.items():
+                    part = tensor if type(tensor) is Tensor else local_part(tensor)
+                    traits += key, id(tensor), part.data_ptr()
     except (RuntimeError, AttributeError):
         return None
-    return Signature(traits, parameters, gradients)
+    return Signature(traits, stepped, gradients)

@@ -1,13 +1,39 @@
 """What surrounds every rule's stages in torch: loss scaling, skipping, decay and the residual."""
 
 import contextlib
+import math
 from collections.abc import Iterator
+from numbers import Real
 
 import torch
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Settings, State
-from polarmesh.optim.state.tensors import LossScaling
+from polarmesh.optim.rules.base import AdjustLr, Context, Rule, Settings, State
+from polarmesh.optim.state.members import Scaling
+
+_FACTORS = {
+    None: lambda rows, cols: math.sqrt(max(1.0, rows / cols)),
+    "match_rms_adamw": lambda rows, cols: 0.2 * math.sqrt(max(rows, cols)),
+    "spectral": lambda rows, cols: math.sqrt(rows / cols),
+    "none": lambda rows, cols: 1.0,
+}
+
+
+def shape_factor(adjust_lr_fn: AdjustLr, outputs: int, inputs: int) -> float:
+    """What multiplies the learning rate for a matrix of this shape."""
+    function = (
+        adjust_lr_fn if callable(adjust_lr_fn) else _FACTORS.get(adjust_lr_fn, _FACTORS[None])
+    )
+    factor = function(outputs, inputs)
+    if not isinstance(factor, Real | Tensor) or not 0.0 <= float(factor) < math.inf:
+        raise ValueError(
+            f"adjust_lr_fn({outputs}, {inputs}) is {factor!r}; return a finite number, 0 or more"
+        )
+    return float(factor)
+
+
+def weight_decay_of(settings: Settings, rule: Rule) -> float:
+    return settings.weight_decay if rule.decays else 0.0
 
 
 def context_of(settings: Settings, device: torch.device, factor: float = 1.0) -> Context:
@@ -15,19 +41,11 @@ def context_of(settings: Settings, device: torch.device, factor: float = 1.0) ->
     return Context(settings, lr.to(device) if isinstance(lr, Tensor) else lr, factor)
 
 
-def unscaled(gradient: Tensor, dtype: torch.dtype, scaling: LossScaling) -> Tensor:
+def unscaled(gradient: Tensor, dtype: torch.dtype, scaling: Scaling) -> Tensor:
     gradient = gradient.to(dtype)
     if scaling.scale is None:
         return gradient
-    return gradient / scaling.scale.reshape(()).to(gradient.device)
-
-
-def decide(finite: Tensor, scaling: LossScaling) -> tuple[Tensor, Tensor]:
-    """Which matrices take the step, and which skip it for a gradient of their own."""
-    if scaling.overflowed is None:
-        return finite, ~finite
-    wanted = scaling.overflowed.to(finite.device, non_blocking=not finite.is_cpu).reshape(()) == 0
-    return finite & wanted, ~finite & wanted
+    return gradient / scaling.scale.reshape(()).to(gradient.device, dtype)
 
 
 @contextlib.contextmanager
@@ -45,18 +63,38 @@ def commit(stored: State, state: State, live: Tensor) -> None:
             value.copy_(state[key].where(live, value))
 
 
-def decay(context: Context, live: Tensor, dtype: torch.dtype) -> Tensor:
-    return 1.0 - live.to(dtype) * (context.lr * context.options.weight_decay)
+def flush_idle(state: State, idle: Tensor) -> None:
+    """State that no gradient feeds decays into subnormals, which slow a CPU down many times."""
+    if idle.is_cpu and idle.any():
+        for value in state.values():
+            if value.ndim == idle.ndim or not idle.ndim:
+                value.masked_fill_(idle & (value.abs() < 2**20 * torch.finfo(value.dtype).tiny), 0)
 
 
 def descend(
-    weights: Tensor, residual: Tensor | None, decay: Tensor | float, change: Tensor, size: float = 1
+    weights: Tensor,
+    residual: Tensor | None,
+    decay: Tensor | float,
+    change: Tensor,
+    size: float = 1,
+    *,
+    cautious: bool,
+    stats: Tensor | None,
 ) -> None:
-    if residual is None:
-        weights.mul_(decay).sub_(change, alpha=size)
-        return
-    whole = residual + weights
-    # A residual that no longer rounds away belongs to a weight that the user has overwritten.
-    whole = whole.where(whole.to(weights.dtype) == weights, weights).mul_(decay)
+    """weights <- decay * weights - size * change. `stats` gets its and the result's squares."""
+    whole = weights
+    if residual is not None:
+        whole = residual + weights
+        # A residual that no longer rounds away belongs to a weight that the user has overwritten.
+        whole = whole.where(whole.to(weights.dtype) == weights, weights)
+    before = whole.clone() if stats is not None else whole
+    if cautious:
+        whole.copy_(whole.where(change.sign() * whole.sign() < 0, whole * decay))
+    else:
+        whole.mul_(decay)
     whole.sub_(change, alpha=size)
-    residual.copy_(whole.sub_(weights.copy_(whole)))
+    if stats is not None:
+        squares = torch.stack([(whole - before).square().sum(), whole.square().sum()])
+        stats[:, 0] += squares.to(stats)
+    if residual is not None:
+        residual.copy_(whole.sub_(weights.copy_(whole)))

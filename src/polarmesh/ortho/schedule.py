@@ -50,6 +50,8 @@ PUBLISHED: dict[str, tuple[Step, ...]] = {
         (3.2866, -2.4647, 0.5074),
         (2.2737, -1.6447, 0.4162),
     ),
+    # DeepSeek-V4's.
+    "deepseek_v4": ((3.4445, -4.7750, 2.0315),) * 8 + ((2.0, -1.5, 0.5),) * 2,
 }
 DESIGNED = ("default", "accurate")
 

@@ -161,8 +161,7 @@ class QKClip:
         self._current_ranks(scaling).maximum(joined)
         self._last, outcome = joined.tensor_split([-2 * len(outcomes)])
         spared = outcome[0::2] > outcome[1::2]
-        states = [optimizer.state for optimizer in self._optimizers]
-        scaling.apply(self._last, self._threshold, spared, states)
+        scaling.apply(self._last, self._threshold, spared, list(self._optimizers))
         for part in maxima:
             part.fill_(-math.inf)
 
@@ -217,7 +216,7 @@ class QKClip:
         parameters = [target.parameter for target in scaling.targets]
         comm = self._comm
         if comm is None:
-            shared = (it for it in self._optimizers if it.comm is not None)
+            shared = (it for it in self._optimizers if isinstance(it.comm, Communicator))
             comm = next((it.comm for it in shared if _holds(it, parameters)), None)
         if self._ranks is None or self._ranks.replicas != comm:
             modules = self._model.modules()

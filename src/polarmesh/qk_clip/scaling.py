@@ -1,7 +1,7 @@
 """Turns the heads' largest logits into a factor for each row, and scales this rank's rows."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from polarmesh._compat import has_own_memory
 from polarmesh.kernels.attention import torch_twin
 from polarmesh.kernels.runtime.probe import probe
+from polarmesh.optim import Muon
 from polarmesh.optim.dtensors import box_of, local
+from polarmesh.optim.state import encodings
 from polarmesh.qk_clip.layouts import Layout
 
 
@@ -71,7 +73,7 @@ class Scaling:
         maxima: Tensor,
         threshold: float,
         spared: Tensor,
-        states: Sequence[Mapping[Tensor, Any]],
+        optimizers: Sequence[Muon],
     ) -> None:
         """`maxima` has every layer's heads. `spared` says which layers to leave alone."""
         largest = maxima.new_full(self._layer_of_group.shape, threshold)
@@ -81,16 +83,45 @@ class Scaling:
         gamma = (threshold / largest).where(clips, 1.0)
         table = torch.stack([torch.ones_like(gamma), gamma.sqrt(), gamma], 1).flatten()
         by_target = table[self._entry_of_row].split_with_sizes(self._rows)
+        for optimizer in optimizers:
+            optimizer.wait_for_weights()
         for target, factors in zip(self.targets, by_target, strict=True):
-            held = (it[target.parameter] for it in states if target.parameter in it)
-            if local(target.parameter).numel():
-                scale_rows(target.parameter, target.dim, factors, next(held, {}))
+            stepping = next((it for it in optimizers if target.parameter in it.state), None)
+            state = stepping.state[target.parameter] if stepping else {}
+            residual = local(state["residual"]) if "residual" in state else None
+            shared = bool(stepping and stepping.shard_state and stepping.comm)
+            if not local(target.parameter).numel():
+                continue
+            if residual is None or (residual.itemsize >= 4 and not shared):
+                scale_rows(target.parameter, target.dim, factors, residual)
+            else:
+                _scale_with_encoded(target, factors, residual, shared)
 
 
-def scale_rows(parameter: Tensor, dim: int, factors: Tensor, state: Mapping[str, Any]) -> None:
-    """Scale the true weight in place. It alone here knows how Muon's `state` keeps the residual."""
+def _scale_with_encoded(target: Target, factors: Tensor, stored: Tensor, shared: bool) -> None:
+    """A `shared` state's residual is on one rank, so there it must not tip how a weight rounds."""
+    weights = local(target.parameter)
+    if stored.shape != weights.shape:
+        scale_rows(target.parameter, target.dim, factors, None)
+        return
+    residual = encodings.decode(stored, "residual", weights)
+    if shared:
+        rows, column = _rows(residual, target.dim), factors.to(weights.device)[:, None]
+        exact = (rows + _rows(weights, target.dim)) * column
+        scale_rows(target.parameter, target.dim, factors, None)
+        left = encodings.rounding_away(
+            exact - _rows(weights, target.dim), _rows(weights, target.dim)
+        )
+        rows.copy_(left.where(column != 1, rows))
+    else:
+        scale_rows(target.parameter, target.dim, factors, residual)
+    encodings.encode(residual, stored, "residual", weights)
+
+
+def scale_rows(parameter: Tensor, dim: int, factors: Tensor, residual: Tensor | None) -> None:
+    """Scale the true weight in place: the stored one plus its fp32 residual."""
     weights = _rows(parameter, dim)
-    residual = _rows(state["residual"], dim) if "residual" in state else None
+    residual = None if residual is None else _rows(residual, dim)
     factors = factors.to(weights.device)
     alike = residual is None or residual.stride() == weights.stride()
     if alike and weights.itemsize <= 4 and has_own_memory(weights) and probe(weights.device).usable:

@@ -54,12 +54,12 @@ def chains(kernel_device, monkeypatch):
                 return gluon_stand_in.run(self, seed=len(launches))
         return launch_for_real(self)
 
-    def scratch(x, elements, allocate=triton_path._scratch):
+    def scratch(x, elements, allocate=triton_path.scratch_for):
         return allocate(x, elements).fill_(-1)  # NaNs, to show any read of what was never written
 
     monkeypatch.setattr(KernelCall, "__call__", launch)
     monkeypatch.setattr(sizes, "suits", lambda *arguments: True)
-    monkeypatch.setattr(triton_path, "_scratch", scratch)
+    monkeypatch.setattr(triton_path, "scratch_for", scratch)
     torch.manual_seed(0)
     triton_path._recipe.cache_clear()
     triton_path._kept_graph.cache_clear()

@@ -135,7 +135,7 @@ def test_the_chain_and_the_other_lanes_share_one_limit(monkeypatch, kinds, mib):
     hopper, default = tiling.Gpu(90, 132), pm.Schedule.named("default")
     monkeypatch.setattr(triton_path, "gpu_of", lambda device: hopper)
     layouts = [
-        (triton_path.layout_for(kernel_plan(default, shape), shape, count, None), count)
+        (triton_path.layout_for(kernel_plan(default, shape), shape, count, hopper), count)
         for shape, count in kinds.items()
     ]
     branches = workspace.spread(layouts, hopper)

@@ -12,9 +12,9 @@ pytest.importorskip("triton")
 
 COMPILE = """
 import subprocess, sys, triton
-from ahead_of_time import compile_launch
+from ahead_of_time import compile_call
 from polarmesh.kernels.runtime import link
-kernel = compile_launch(link.transfer_launch(link.transfer_table([], 1.0), 16), 90)
+kernel = compile_call(link.transfer_call(link.transfer_table([], 1.0), 16), 90)
 with open(sys.argv[1], "wb") as file:
     file.write(kernel.asm["cubin"])
 subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", sys.argv[1]], check=True)
@@ -37,7 +37,7 @@ def test_targets_get_repeats_of_their_sources_and_nothing_else_changes(kernel_de
             link.Copy(target.data_ptr(), len(target) - 1, source.data_ptr(), len(source), ~2)
             for target, source in zip(targets, sources, strict=True)
         ]
-        link.transfer_launch(link.transfer_table(copies, 1e-6).to(kernel_device), 3)()
+        link.transfer_call(link.transfer_table(copies, 1e-6).to(kernel_device), 3)()
     for target, source in zip(targets, sources, strict=True):
         assert target.tolist() == [*(source & ~2).repeat(20)[: len(target) - 1].tolist(), -1]
     assert next(clock) == (3 * 1100 if kernel_device == "cpu" else 0)

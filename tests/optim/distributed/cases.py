@@ -1,7 +1,6 @@
 """The cases of Muon across ranks. The reference is always one process with whole tensors."""
 
 import functools
-import io
 import itertools
 import math
 import os
@@ -9,17 +8,19 @@ import sys
 import warnings
 from pathlib import Path
 
+import interpreter
 import models
+import option_cases  # noqa: F401
 import pytest
 import rank_cases
+import steady_cases  # noqa: F401
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import traffic
 from matrices import FINE, error
-from models import LAYOUTS, MODELS, Meshes, Split, whole
-from optim.rules_for_tests import Preconditioned
-from optim_helpers import give_gradients, parameters
+from models import LAYOUTS, MODELS, Split, whole
+from pairs import CASES, FP16_ROUNDING, MIXED, Pair, World, case, every_placement, through_a_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -33,84 +34,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import polarmesh as pm
-from polarmesh.optim.distributed import step as shared_step
+from polarmesh.optim import device_step
+from polarmesh.optim.distributed import consistency
 from polarmesh.ortho.backends import torch_path
 from polarmesh.ortho.planning import precision
-
-CASES = {}
-FP16_ROUNDING = 1.5e-2
-"""As for one process on the kernels."""
-
-
-def case(function):
-    CASES[function.__name__] = function
-    return function
-
-
-class World:
-    def __init__(self, comm, device, folder):
-        self.comm, self.device, self.folder = comm, device, folder
-        self.rank, self.size, self.meshes = comm.rank, comm.size, Meshes(device)
-        self.is_last = self.rank == self.size - 1
-
-    def check_identical(self, tensors):
-        flat = torch.cat([whole(t).flatten().view(torch.uint8) for t in tensors])
-        assert (self.comm.all_gather(flat[None]) == flat).all(), "the ranks hold different bits"
-
-
-class Pair:
-    """The same parameters, spread over the ranks and whole, each with its optimizer.
-
-    A spec is (shape, placements, group options); None for placements gives a replica under `comm`.
-    """
-
-    def __init__(self, world, specs, dtype=torch.float64, mesh=None, **options):
-        self.world, self.mesh = world, mesh or world.meshes.line
-        self.twins = parameters(*(spec[0] for spec in specs), device=world.device, dtype=dtype)
-        self.start = [whole(twin).double() for twin in self.twins]
-        self.params = [
-            nn.Parameter(self.spread(twin.detach(), spec[1]))
-            for twin, spec in zip(self.twins, specs, strict=True)
-        ]
-        comm = world.comm if any(spec[1] is None for spec in specs) else None
-        ours, theirs = (
-            [{"params": [p], **dict(*spec[2:])} for p, spec in zip(side, specs, strict=True)]
-            for side in (self.params, self.twins)
-        )
-        self.optimizer = pm.Muon(ours, 0.05, comm=comm, **options)
-        self.reference = pm.Muon(theirs, 0.05, schedule=options.get("schedule", "default"))
-
-    def spread(self, tensor, placements):
-        if placements is None:
-            return tensor.clone()
-        return distribute_tensor(tensor.clone(), self.mesh, placements, src_data_rank=None)
-
-    def give_gradients(self, step, scale=1.0):
-        give_gradients(self.twins, step, scale)
-        for param, twin in zip(self.params, self.twins, strict=True):
-            param.grad = self.spread(twin.grad, getattr(param, "placements", None))
-
-    def step(self):
-        self.optimizer.step()
-        self.reference.step()
-
-    def run(self, steps, scale=1.0):
-        for step in steps:
-            self.give_gradients(step, scale)
-            self.step()
-        return self
-
-    def check(self, tolerance=1e-9):
-        for index, (param, twin) in enumerate(zip(self.params, self.twins, strict=True)):
-            ours = self.exact(self.optimizer, param) - self.start[index]
-            theirs = self.exact(self.reference, twin) - self.start[index]
-            distance = error(ours, theirs) if theirs.any() else ours.abs().max()
-            assert distance < tolerance, (index, distance)
-        self.world.check_identical(self.params)
-
-    def exact(self, optimizer, param):
-        residual = optimizer.state.get(param, {}).get("residual")
-        return whole(param).double() + (0 if residual is None else whole(residual))
 
 
 @functools.cache
@@ -173,30 +100,6 @@ def model_cases(device):
     }
 
 
-CUTS = [
-    ((18, 10), {}),
-    ((2, 9), {}),
-    ((48, 16), {"split": (32, 8, 8)}),
-    ((16, 48), {"split": 3, "transposed": True}),
-    ((16, 24), {"split": 2, "split_axis": "in"}),
-    ((4, 16, 32), {}),
-    ((2, 3, 8, 12), {"stacked": True, "split": 2}),
-    ((6, 5, 3, 3), {}),
-    ((16, 1, 3, 3), {"split": 2}),
-    ((7, 6), {"use_muon": False}),
-    ((2,), {}),
-]
-
-
-def every_placement(axes):
-    for shape, options in CUTS:
-        choices = [Replicate(), *map(Shard, range(len(shape)))]
-        for placements in itertools.product(choices, repeat=axes):
-            yield shape, placements, options
-        if axes == 1:
-            yield shape, None, options
-
-
 @case
 def every_cut_under_every_placement(world):
     Pair(world, list(every_placement(1))).run(range(2)).check()
@@ -206,13 +109,6 @@ def every_cut_under_every_placement(world):
 def every_cut_on_a_grid(world):
     specs = list(every_placement(2))  # unless there are four ranks, one axis has a single rank
     Pair(world, specs[:: 1 if world.size == 4 else 7], mesh=world.meshes.grid).run([0]).check()
-
-
-@case
-def a_rule_that_only_the_tests_know(world):
-    rule = {"rule": Preconditioned()}
-    specs = [((18, 10), [Shard(0)], rule), ((2, 9), [Shard(0)], rule), ((8, 8), None, rule)]
-    Pair(world, specs).run(range(2)).check()
 
 
 @case
@@ -298,12 +194,6 @@ def a_small_budget_means_more_rounds_and_then_the_gram_path(world):
         Pair(world, specs, buffer_mib=1e-4).run([0])
 
 
-MIXED = [
-    ((2, 9), [Shard(0)]), ((18, 10), [Shard(1)], {"split": 2}), ((8, 8), None),
-    ((8, 8), [Replicate()]), ((2,), [Shard(0)]), ((9,), None), ((8, 8), [Shard(0)]),
-]  # fmt: skip
-
-
 @case
 def a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(world):
     for dtype, tolerance in (torch.float64, 1e-9), (torch.float32, FP16_ROUNDING):
@@ -337,7 +227,7 @@ def a_gradient_that_one_rank_lacks_is_skipped_on_all_and_counted(world):
 @case
 def gradients_come_and_go(world):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shared_step, "PATIENCE", 1)
+        patch.setattr(device_step, "PATIENCE", 1)
         pair = Pair(world, MIXED, torch.float32)
         for step, present in enumerate([[0, 4], [], [1, 2], [1], [1], [5], range(7)]):
             pair.give_gradients(step)
@@ -398,10 +288,6 @@ def ranks_that_differ_all_get_the_same_error(world):
         pair = Pair(world, theirs if world.is_last else ours)
         with pytest.raises(pm.CommunicationError, match=message):
             pair.run([0])
-    pair = Pair(world, MIXED).run([0])
-    pair.params[0].requires_grad_(not world.is_last)
-    with pytest.raises(pm.CommunicationError, match="frozen"):
-        pair.optimizer.step()
 
 
 @case
@@ -411,11 +297,6 @@ def gradients_that_nobody_averaged_get_a_warning(world):
     with pytest.warns(RuntimeWarning, match="average the gradients"):
         pair.optimizer.step()
     world.check_identical(pair.params)
-
-
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @case
@@ -542,7 +423,12 @@ def load_whole(model, saved):
 
 
 def main():
-    device, folder = torch.device(sys.argv[1]), Path(sys.argv[2])
+    device, folder, backend = sys.argv[1], Path(sys.argv[2]), "auto"
+    if device == "interpreter":  # the kernels, and the protocol that NCCL gets, on Gloo
+        device, backend = "cpu", "triton"
+        interpreter.start()
+        consistency._defers = lambda comms: True
+    device = torch.device(device)
     precision.cpu_has_fast_bf16 = lambda: False  # the same on every processor
     warnings.filterwarnings("error", "the replicas of")
     if device.type == "cuda":
@@ -551,7 +437,9 @@ def main():
         os.environ["LOCAL_RANK"] = "0"  # the ranks share one GPU
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     with pm.init("nccl" if device.type == "cuda" else "gloo", timeout=120.0, device=device) as comm:
-        rank_cases.run_all(model_cases(device) | CASES, World(comm, device, folder), comm.barrier)
+        rank_cases.run_all(
+            model_cases(device) | CASES, World(comm, device, folder, backend), comm.barrier
+        )
     dist.destroy_process_group()
 
 

@@ -11,7 +11,14 @@ CASES = Path(__file__).with_name("cases.py")
 
 def run(ranks, device, folder, **env):
     backend = "nccl" if device == "cuda" else "gloo"
-    job = multirank.run([CASES, device, folder], ranks, backend=backend, timeout=550, env=env)
+    job = multirank.run(
+        [CASES, device, folder],
+        ranks,
+        backend=backend,
+        timeout=550,
+        env=env,
+        fresh=device == "interpreter",
+    )
     print(*(line for line in job.stdouts[0].splitlines() if line[:1].isalpha()), sep="\n")
     rank_cases.check(job, ranks)
 
@@ -20,6 +27,13 @@ def test_every_case_on_2_then_3_then_4_ranks(tmp_path):
     """In one test, because each job resumes from the checkpoints of those before it."""
     for ranks in 2, 3, 4:
         run(ranks, "cpu", tmp_path)
+
+
+def test_the_kernels_and_nccls_protocol_in_the_interpreter(tmp_path):
+    pytest.importorskip("triton")
+    wanted = "every_rule_(un|sk)|clipping|narrow|sharded_state|after_steady|every_rank_takes"
+    wanted += "|returns_on|partial_gradient_|rounds_overlap"
+    run(2, "interpreter", tmp_path, POLARMESH_TEST_CASES=wanted, TRITON_INTERPRET="1")
 
 
 @pytest.mark.gpu

@@ -260,7 +260,7 @@ def test_overrides_by_name():
     ("overrides", "message"),
     [
         ({"layr.weight": "adamw"}, "'layr.weight' matches no parameter.*'layer.weight'"),
-        ({"layer": "adam"}, "'adam'; pass 'muon', 'adamw'"),
+        ({"layer": "adam"}, "'adam'; pass 'muon', .*'adamw'"),
         ({"layer": {"splits": 2}}, "splits.*'split'"),
         ({"layer.bias": "muon"}, "under 2-D"),
         ({"layer": {"split": [4, 5]}}, r"8 outputs of layer.weight \(8, 4\) by \[4, 5\]"),

@@ -18,8 +18,8 @@ from polarmesh.optim.cut import Cut
 from polarmesh.optim.distributed.geometry import geometry_of
 from polarmesh.optim.dtensors import Sharding
 from polarmesh.ortho.schedules.program import STORED_NORM
-from polarmesh.ortho.sharded.compute import compute_batches
-from polarmesh.ortho.sharded.exchange import Exchange
+from polarmesh.ortho.sharded.compute import compute_batch
+from polarmesh.ortho.sharded.exchange import Exchange, shuffle_in_torch
 from polarmesh.ortho.sharded.method import method_for
 from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.plan import BudgetTooSmall, plan_mesh
@@ -81,6 +81,10 @@ def run_on_threads(plan, tasks, inputs):
     def work(rank):
         exchange, results = Exchange(plan, rank), []
 
+        def compute(number, source, target):
+            for batch in (route := exchange.routes[number]).batches:
+                compute_batch(route, batch, source, target, comms[rank])
+
         def pack(number, buffer):
             buffer.fill_(math.nan)
             for matrix, block, sent, _ in exchange.routes[number].pieces:
@@ -93,7 +97,9 @@ def run_on_threads(plan, tasks, inputs):
                 results.append((matrix, block, buffer[at:][: math.prod(block[2:])].clone()))
 
         with ONE_AT_A_TIME:
-            exchange(comms[rank], inputs[0].device, pack, compute_batches, unpack)
+            stages = SimpleNamespace(pack=pack, compute=compute, unpack=unpack)
+            stages.shuffle = lambda number, *arguments: shuffle_in_torch(*arguments)
+            exchange(comms[rank], inputs[0].new_empty(exchange.nbytes, dtype=torch.uint8), stages)
         return results, exchange
 
     with ThreadPoolExecutor(len(ranks)) as pool:
@@ -106,7 +112,7 @@ def check_results(plan, tasks, dtype, device, tolerance, backend="torch"):
     inputs = [(STORED_NORM / x.norm() * x).to(device) for x in inputs]
     expected = [pm.orthogonalize(x, backend=backend) for x in inputs]
     for rank, (results, exchange) in run_on_threads(plan, tasks, inputs).items():
-        assert sum(exchange.slot_bytes) <= plan.nbytes
+        assert exchange.nbytes <= plan.nbytes
         wholes = [torch.full_like(x, math.nan) for x in inputs]
         for matrix, block, values in results:
             wholes[matrix][block.within(tasks[matrix].distribution.whole)] = values.view(block[2:])

@@ -85,7 +85,7 @@ class GpuLink:
         with torch.cuda.stream(self._stream):
             table = table.pin_memory().to(self._device, non_blocking=True)
             self._stream.wait_stream(issuing)
-            self._kernel.transfer_launch(table, self._multiprocessors)()
+            self._kernel.transfer_call(table, self._multiprocessors)()
         return _GpuWork(self._stream.record_event(), pairs)
 
     def measure_gb_s(self, ranks: int) -> float:

@@ -42,7 +42,7 @@ def chain_calls(
         "tall": int(tall),
         "guessed": int(guessed),
     }
-    arguments |= epilogue_arguments(entries, norms)
+    arguments |= epilogue_arguments(entries)
     options = {"num_warps": 4, "maxnreg": kernel.REGISTERS}
     return [
         KernelCall(commands.write_commands, 1, tables | {"program": program}, {"num_warps": 1}),

@@ -28,7 +28,6 @@ def chain(
     commands: gl.tensor,
     counters: gl.tensor,
     entries: gl.tensor,
-    decisions: gl.tensor,
     guesses: gl.tensor,
     products: gl.tensor,
     count: gl.tensor,
@@ -54,7 +53,7 @@ def chain(
     problem = Problem(
         commands, counters, guesses, products, count, group, rows, cols, tall, guessed
     )
-    target = Target(entries, decisions, target_rows, target_cols)
+    target = Target(entries, target_rows, target_cols)
     gl.warp_specialize(
         [
             (multiply, (target, queue, first, common, first_staged, 0, epilogue, access)),

@@ -18,7 +18,6 @@ _SINGLE_ACCESSES = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]
 
 class Target(NamedTuple):
     entries: Any
-    decisions: Any
     rows: Any
     cols: Any
 

@@ -95,3 +95,9 @@ def unpack_call(packed: Tensor, side: int, out: Tensor) -> KernelCall:
     count, padded, _ = out.shape
     arguments = {"packed": packed, "out": out, "side": side, "padded": padded, "tile": 64}
     return KernelCall(triangle.unpack, count * (-(-padded // 64)) ** 2, arguments)
+
+
+def unpack_squares_call(packed: Tensor, side: int, out: Tensor) -> KernelCall:
+    """The same for the chain's squares."""
+    arguments = {"packed": packed, "out": out, "side": side, "squares": len(out) // len(packed)}
+    return KernelCall(triangle.unpack_squares, 8 * len(out), arguments)

@@ -168,7 +168,6 @@ def product(
     twin_weight0: tl.tensor,
     twin_weight1: tl.tensor,
     entries: tl.tensor,
-    decisions: tl.tensor,
     guesses: tl.tensor,
     packed: tl.tensor,
     target_rows: tl.tensor,
@@ -245,9 +244,7 @@ def product(
                 triangle.store(packed, at, target_rows, value)
             elif out is None:
                 place = at[1] + tl.arange(0, height), first + tl.arange(0, thin)
-                epilogue(
-                    (entries, decisions, target_rows, target_cols), index, place, value, access
-                )
+                epilogue((entries, target_rows, target_cols), index, place, value, access)
             else:
                 _emit(out, out_mirror, at, shape, value, tma)
             if twin is not None:

@@ -37,3 +37,15 @@ def unpack(
         tl.store(out + down[:, None].to(tl.int64) * padded + along[None, :], value, inside)
         if left < top:
             tl.store(out + along[:, None].to(tl.int64) * padded + down[None, :], value.T, inside.T)
+
+
+@triton.jit(do_not_specialize=["side", "squares"])
+def unpack_squares(packed: tl.tensor, out: tl.tensor, side: tl.tensor, squares: tl.tensor) -> None:
+    """The same for the chain, which keeps the 128 x 128 `squares` of the lower triangle."""
+    square, part = tl.program_id(0) // 8, tl.program_id(0) % 8
+    line = ((tl.sqrt(8.0 * (square % squares) + 2.0) - 1.0) * 0.5).to(tl.int32)
+    down, along = part * 16 + tl.arange(0, 16)[:, None], tl.arange(0, 128)[None, :]
+    top, left = line * 128 + down, (square % squares - line * (line + 1) // 2) * 128 + along
+    row, col = tl.maximum(top, left), tl.minimum(top, left)
+    value = tl.load(packed + _offsets(square // squares, row, col, side), row < side, other=0.0)
+    tl.store(out + square.to(tl.int64) * 128 * 128 + down * 128 + along, value.to(tl.float16))

@@ -6,7 +6,11 @@ import triton.language as tl
 
 @triton.jit
 def direction(
-    numbers: tl.tensor, gradient: tl.tensor, momentum: tl.tensor, updated: tl.constexpr
+    numbers: tl.tensor,
+    gradient: tl.tensor,
+    momentum: tl.tensor,
+    updated: tl.constexpr,
+    selected: tl.tensor,
 ) -> tl.tuple:
     """The direction and the new momentum. It may be given one that is `updated` already."""
     beta, share = tl.load(numbers), tl.load(numbers + 1)

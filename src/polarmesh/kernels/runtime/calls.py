@@ -22,9 +22,9 @@ class KernelCall:
     arguments: dict[str, Any]
     options: dict[str, int] = field(default_factory=dict)
 
-    def __call__(self) -> Any:
-        """Returns the compiled kernel, or None in the interpreter."""
-        return self.kernel[(self.programs,)](**self.arguments, **self.options)
+    def __call__(self) -> None:
+        if self.programs:
+            self.kernel[(self.programs,)](**self.arguments, **self.options)
 
     def variant(self) -> tuple[object, ...]:
         """Equal for launches that share a binary. A mistake here costs only time."""

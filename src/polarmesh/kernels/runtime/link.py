@@ -58,7 +58,7 @@ def transfer_table(copies: Sequence[Copy], seconds: float) -> Tensor:
     return torch.tensor([round(seconds * 1e9), len(copies), *fields], dtype=torch.int64)
 
 
-def transfer_launch(table: Tensor, multiprocessors: int) -> KernelCall:
+def transfer_call(table: Tensor, multiprocessors: int) -> KernelCall:
     """Makes the table's copies, then holds its multiprocessors until the table's time is up."""
     arguments = {"table": table, "BLOCK": _BLOCK}
     return KernelCall(transfer, multiprocessors, arguments, {"num_warps": _WARPS, "num_stages": 1})

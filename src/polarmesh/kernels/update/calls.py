@@ -1,4 +1,4 @@
-"""Turns tables into calls of the elementwise kernels."""
+"""Turns tables into calls of the kernels before and after a batch's products."""
 
 import math
 from collections.abc import Sequence
@@ -10,17 +10,15 @@ from torch import Tensor
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.table import Entries
-from polarmesh.kernels.update import elementwise, normalise, step
+from polarmesh.kernels.update import normalise, step
 
-BLOCK = 2048
-"""The elements that one program takes of a whole tensor or a piece."""
 _TILE_ELEMENTS = 2048
 # A smaller batch is still in L2 when it is read again.
 _GUESS_FROM_BYTES = 2**25
 # A prime, so that the sample does not fall in one column of tiles.
 _SAMPLE_EVERY = 61
 _REDO_PROGRAMS = 1024
-_WIDTHS = table.DECISION_WIDTH.value, table.GUESS_WIDTH.value
+_ADDING_UP = {"num_warps": 8}
 
 
 def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
@@ -33,20 +31,23 @@ def describe_batch(rows: Tensor, source: Tensor, target: Tensor) -> None:
 class Norms(NamedTuple):
     """What normalising a batch works out."""
 
-    decisions: Tensor
     guesses: Tensor
     sums: Tensor
 
 
 def norms_bytes(shape: Sequence[int], padded: Sequence[int]) -> int:
     """The scratch memory for one matrix's norms."""
-    return 4 * sum(_WIDTHS) + 8 * _tile_count(padded, _tile_of(shape))
+    return 4 * int(table.GUESS_WIDTH) + 8 * _tile_count(padded, _tile_of(shape))
 
 
 def norms_in(memory: Tensor, count: int) -> Norms:
-    numbers, lengths = memory.view(torch.float32), [count * width for width in _WIDTHS]
-    decisions, guesses, sums = numbers.split_with_sizes([*lengths, len(numbers) - sum(lengths)])
-    return Norms(decisions, guesses, sums.view(torch.float64))
+    guesses, sums = memory.view(torch.float32).tensor_split([count * int(table.GUESS_WIDTH)])
+    return Norms(guesses, sums.view(torch.float64))
+
+
+def tile_squares(norms: Norms, count: int, shape: Sequence[int]) -> Tensor:
+    """What the first launch leaves for strips: a row for each."""
+    return norms.sums[: count * _tile_count(shape, _tile_of(shape))].view(count, -1)
 
 
 def _tile_of(shape: Sequence[int]) -> tuple[int, int]:
@@ -68,9 +69,12 @@ def guesses_norms(entries: Entries) -> bool:
 
 
 def normalise_calls(
-    entries: Entries, norms: Norms, x: Tensor, norm: float | None
+    entries: Entries, norms: Norms, x: Tensor, norm: float | None, strips: bool = False
 ) -> list[KernelCall]:
-    """Fill the padded fp16 batch `x` with the entries' matrices, scaled to `norm` if given."""
+    """Fill the padded fp16 batch `x` with the entries' matrices, scaled to `norm` if given.
+
+    For `strips`, the caller puts each whole matrix's squares first in the sums, after one launch.
+    """
     rows, cols = entries.shape
     count, padded_rows, padded_cols = x.shape
     tile_rows, tile_cols = tile = _tile_of(entries.shape)
@@ -85,26 +89,24 @@ def normalise_calls(
         "tile_cols": tile_cols,
     }
     padding = {"x": x, "padded_rows": padded_rows, "padded_cols": padded_cols}
-    writing = reading | padding | dict.fromkeys(("guesses", "sums", "splits"))
+    writing = reading | padding | {"guesses": norms.guesses, "sums": None, "splits": None}
 
     def prepare(programs: int, **special: object) -> KernelCall:
-        arguments = writing | {"decisions": norms.decisions} | special
-        return KernelCall(normalise.prepare, count * programs, arguments)
+        return KernelCall(normalise.prepare, count * programs, writing | special)
 
-    def add_up(parts: int, target: float, reviews: bool) -> KernelCall:
-        summing = {"parts": parts, "norm": target, "block": 4096, "reviews": reviews}
-        return KernelCall(
-            normalise.conclude, count, tables | norms._asdict() | summing, {"num_warps": 8}
-        )
+    def conclude(parts: int, target: float, reviews: bool) -> KernelCall:
+        summing = {"parts": parts, "norm": target, "reviews": reviews}
+        return KernelCall(normalise.conclude, count, tables | norms._asdict() | summing, _ADDING_UP)
 
     if norm is None:
-        return [prepare(padded_tiles, decisions=None)]
-    every = _SAMPLE_EVERY if guesses_norms(entries) else 1
+        return [prepare(padded_tiles, guesses=None)]
+    every = _SAMPLE_EVERY if guesses_norms(entries) and not strips else 1
     samples = -(-tiles // every)
-    read = samples if entries.settings is None else tiles
     launches = [
-        KernelCall(normalise.measure, count * read, reading | {"sums": norms.sums, "every": every}),
-        add_up(read, norm * math.sqrt(samples / tiles), reviews=False),
+        KernelCall(
+            normalise.sample, count * samples, reading | {"sums": norms.sums, "every": every}
+        ),
+        conclude(1 if strips else samples, norm * math.sqrt(samples / tiles), reviews=False),
     ]
     if every == 1:
         return [*launches, prepare(padded_tiles)]
@@ -112,33 +114,17 @@ def normalise_calls(
     return [
         *launches,
         prepare(padded_tiles, sums=norms.sums),
-        add_up(padded_tiles, norm, reviews=True),
-        prepare(splits, splits=splits, guesses=norms.guesses),
+        conclude(padded_tiles, norm, reviews=True),
+        prepare(splits, splits=splits),
     ]
 
 
-def epilogue_arguments(entries: Entries, norms: Norms) -> dict[str, Any]:
-    """How a batch's last product delivers its result."""
+def epilogue_arguments(entries: Entries) -> dict[str, Any]:
+    """How a batch's result is delivered."""
     return {
         "epilogue": step.store_result if entries.settings is None else step.step_weights,
         "access": entries.target,
         "entries": entries.rows,
-        "decisions": norms.decisions,
         "target_rows": entries.shape[0],
         "target_cols": entries.shape[1],
     }
-
-
-def elementwise_calls(entries: Entries, blocks: Tensor) -> list[KernelCall]:
-    """`blocks` has an int32 row (entry, block) for every `BLOCK` elements of each entry."""
-    decisions = blocks.new_empty(len(entries.rows), table.DECISION_WIDTH.value, dtype=torch.float32)
-    flags = blocks.new_zeros(len(entries.rows))
-    tables = {"entries": entries.rows, "settings": entries.settings, "decisions": decisions}
-    reading = {"entries": entries.rows, "blocks": blocks, "source": entries.source, "block": BLOCK}
-    rule = {"rule": entries.rule.update, "states": entries.rule.STATES, "target": entries.target}
-    deciding = tables | {"flags": flags, "begin": entries.rule.begin}
-    return [
-        KernelCall(elementwise.inspect, len(blocks), reading | {"flags": flags}),
-        KernelCall(elementwise.advance, len(entries.rows), deciding, {"num_warps": 1}),
-        KernelCall(elementwise.update, len(blocks), tables | reading | rule),
-    ]

@@ -6,7 +6,10 @@
 import triton
 import triton.language as tl
 
-from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime import columns, table
+from polarmesh.kernels.update import encodings
+
+_SLOTS = tl.constexpr(columns.STATS_SLOTS)
 
 
 @triton.jit
@@ -23,69 +26,89 @@ def unscaling(own: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decide(entry: tl.tensor, own: tl.tensor, decision: tl.tensor, finite: tl.tensor) -> tl.tensor:
-    """Write whether the entry takes this step, its decay and its step size. Returns the first."""
-    wanted = (tl.load(entry + table.SOURCE) != 0) & (tl.load(own + table.OVERFLOWED) == 0)
-    if wanted & (finite == 0):
+def squares(tile: tl.tensor) -> tl.tensor:
+    """Their sum, in float64 so that no fp32 value overflows or vanishes."""
+    wide = tile.to(tl.float64)
+    return tl.sum(wide * wide)
+
+
+@triton.jit
+def add_up(values: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The sum of `count` float64 values, in a fixed order."""
+    total = tl.zeros((2048,), tl.float64)
+    for start in range(0, count, 2048):
+        at = start + tl.arange(0, 2048)
+        total += tl.load(values + at, at < count, other=0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def root_of(norm: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """The root of what takes `size` to `norm`. That factor can overflow fp32; its root cannot."""
+    return tl.sqrt(norm / tl.where(size == 0, 1.0, size))
+
+
+@triton.jit
+def count_skip(entry: tl.tensor) -> None:
+    if tl.load(entry + table.SKIPPED) != 0:
         tl.atomic_add(table.pointer(entry, table.SKIPPED, tl.float32, False), 1.0)
-    live, lr = wanted & finite, tl.load(own + table.LR)
-    shape_factor = tl.load(entry + table.SHAPE_FACTOR).to(tl.float64, bitcast=True)
-    tl.store(decision + table.LIVE, live)
-    tl.store(decision + table.DECAY, 1.0 - lr * tl.load(own + table.WEIGHT_DECAY))
-    tl.store(decision + table.STEP_SIZE, lr * shape_factor)
-    return live
 
 
 @triton.jit
 def descend(
     entry: tl.tensor,
-    decision: tl.tensor,
     offsets: tl.tensor,
-    mask: tl.tensor,
+    inside: tl.tensor,
     update: tl.tensor,
+    slots: tl.tensor,
     access: tl.constexpr,
 ) -> None:
-    """Decay the weights and take the step. 16-bit weights keep what rounding takes from them."""
-    change = tl.load(decision + table.STEP_SIZE) * update
-    mask &= table.is_live(decision)
-    decay = tl.load(decision + table.DECAY)
+    """Decay the weights and take the step. 16-bit weights keep what rounding takes from them.
+
+    `slots` says where each row of the tile adds its statistics.
+    """
+    # The weights are asked for before the decision is known, so that the two loads overlap.
+    inside &= tl.load(entry + table.SOURCE) > table.UNUSABLE
     weights = table.pointer(entry, table.TARGET, access.dtype, access.aligned) + offsets
-    value = tl.load(weights, mask).to(tl.float32)
+    before = tl.load(weights, inside).to(tl.float32)
     if access.dtype != tl.float32:
-        residual = table.pointer(entry, table.RESIDUAL, tl.float32, access.aligned) + offsets
-        whole = value + tl.load(residual, mask)
+        whole = before + encodings.load_residual(entry, offsets, inside, before, access)
         # A residual that no longer rounds away belongs to a weight that the user has overwritten.
-        value = tl.where(whole.to(access.dtype).to(tl.float32) == value, whole, value)
-    value = decay * value - change
-    rounded = value.to(access.dtype)
-    tl.store(weights, rounded, mask)
+        before = tl.where(whole.to(access.dtype).to(tl.float32) == before, whole, before)
+    live = table.decided(entry, table.LIVE) != 0
+    kept = table.decided(entry, table.DECAY) * before
+    if access.cautious:
+        opposed = ((update > 0) & (before < 0)) | ((update < 0) & (before > 0))
+        kept = tl.where(opposed, before, kept)
+    after = kept - table.decided(entry, table.STEP_SIZE) * update
+    rounded = after.to(access.dtype)
+    tl.store(weights, rounded, inside & live)
     if access.dtype != tl.float32:
-        tl.store(residual, value - rounded.to(tl.float32), mask)
-
-
-@triton.jit
-def _target_tile(
-    target: tl.tuple, index: tl.tensor, place: tl.tuple, access: tl.constexpr
-) -> tl.tuple:
-    entry = target[0] + index.to(tl.int64) * table.ENTRY_WIDTH
-    offsets = table.tile_offsets(entry, table.TARGET_STRIDE, place[0], place[1], access)
-    return entry, offsets, table.inside(place[0], place[1], (target[2], target[3]), access)
+        stored = rounded.to(tl.float32)
+        encodings.store_residual(entry, offsets, inside & live, stored, after - stored, access)
+    if access.stats:
+        after = tl.where(inside, tl.where(live, after, before), 0.0)
+        moved = tl.where(inside & live, after - before, 0.0)
+        stats = table.pointer(entry, table.STATS, tl.float32, False) + slots % _SLOTS
+        tl.atomic_add(stats, tl.sum(moved * moved, 1), sem="relaxed")
+        tl.atomic_add(stats + _SLOTS, tl.sum(after * after, 1), sem="relaxed")
 
 
 @triton.jit
 def store_result(
     target: tl.tuple, index: tl.tensor, place: tl.tuple, tile: tl.tensor, access: tl.constexpr
 ) -> None:
-    """`target` is (entries, decisions, rows, cols), and `place` the tile's rows and columns."""
-    entry, offsets, mask = _target_tile(target, index, place, access)
+    """`target` is (entries, rows, cols), and `place` the tile's rows and columns."""
+    entry, shape = target[0] + index.to(tl.int64) * table.ENTRY_WIDTH, (target[1], target[2])
+    offsets, inside = table.tile_offsets(entry, table.TARGET_STRIDE, place, shape, access)
     address = table.pointer(entry, table.TARGET, access.dtype, access.aligned) + offsets
-    tl.store(address, tile.to(access.dtype), mask)
+    tl.store(address, tile.to(access.dtype), inside)
 
 
 @triton.jit
 def step_weights(
     target: tl.tuple, index: tl.tensor, place: tl.tuple, tile: tl.tensor, access: tl.constexpr
 ) -> None:
-    entry, offsets, mask = _target_tile(target, index, place, access)
-    decision = target[1] + index.to(tl.int64) * table.DECISION_WIDTH
-    descend(entry, decision, offsets, mask, tile, access)
+    entry, shape = target[0] + index.to(tl.int64) * table.ENTRY_WIDTH, (target[1], target[2])
+    offsets, inside = table.tile_offsets(entry, table.TARGET_STRIDE, place, shape, access)
+    descend(entry, offsets, inside, tile, place[0], access)

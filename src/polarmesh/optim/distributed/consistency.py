@@ -1,80 +1,215 @@
-"""The ranks' check, before a step, that they are about to make the same collective calls.
+"""Keeps the ranks on one plan, without making a steady step wait for the GPU.
 
-It starts with a message of fixed size, so it cannot itself go wrong when they differ.
+Every step starts with a *header*: one small all-reduce whose size never changes. It says whether
+the ranks' plans and options are the same, and whether any asks for a new plan. If all ask, they
+wait and make one. Otherwise the step runs the agreed plan's collectives, whatever has changed, and
+a difference stops every update on the device. The host reads the header at the next step.
+
+On the host's own back ends, reading it costs nothing, so that happens at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
 from polarmesh.comm.control import control_device, gather_json
 from polarmesh.errors import CommunicationError
-from polarmesh.optim.distributed.sharing import Sharing
+from polarmesh.optim.distributed.placement import Layout
 from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.transfers import Download, upload
+
+# The header has each word and its negative, so that a maximum gives the extremes. The words from
+# _RANK on have a digest of them all in their upper half, so each extreme is one rank's whole text.
+_PLAN, _OPTIONS, _OVERFLOWED, _ASKS, _RANK, _CHANGE, _TEXT, _WORDS = 0, 1, 2, 3, 4, 5, 261, 1024
+_PLANS_DIFFER = (
+    "the ranks' Muon plans differ: {}. Build the same model and optimizer on every rank, on the "
+    "same kind of processor"
+)
+_OPTIONS_DIFFER = (
+    "the ranks' Muon options differ: {}. Set them, and step any scheduler, alike on every rank"
+)
 
 
-class Presence(NamedTuple):
-    """Of one parameter."""
+class Wish(NamedTuple):
+    """What a rank would like the plan to be. Parameters are given by their place in the layout."""
 
-    has_gradient: bool
-    lacks_gradient: bool
-    needs_reducing: bool
-    """Its gradient is placed unlike its weights, such as Partial."""
-    is_ready: bool
-    """Its gradient is placed as its weights are."""
-    is_recent: bool
-    """It has lately had a gradient, and so stays in the plan."""
-
-    @property
-    def is_complete(self) -> bool:
-        return not self.lacks_gradient and self.needs_reducing != self.is_ready
+    chosen: frozenset[int]
+    """The optional ones that take part."""
+    gradients: Mapping[int, int]
+    """A code for the placements of each gradient that is placed unlike its weights."""
 
 
-def check_ranks(
-    sharing: Sharing, settings: Sequence[Settings], mine: Sequence[Presence]
-) -> Sequence[Presence]:
-    """Each flag, set if it is on any rank that shares the parameter. Raises if the plans differ."""
-    groups = dict.fromkeys(one.group for one in sharing.shared)
-    options = [line for group in groups for line in _describe(settings[group])]
-    marks = [sharing.fingerprint, fingerprint(options), fingerprint(b"".join(map(bytes, mine)))]
-    same_plan, same_options, same_flags = (a == b for a, b in _extremes(sharing.comms, marks))
-    if not same_plan:
-        raise CommunicationError(
-            f"the ranks' Muon plans differ: {_difference(sharing.comms, sharing.lines)}. Build the "
-            "same model and optimizer on every rank, on the same kind of processor"
-        )
-    if not same_options:
-        raise CommunicationError(
-            f"the ranks' Muon options differ: {_difference(sharing.comms, options)}. Set them, "
-            "and step any scheduler, alike on every rank"
-        )
-    if same_flags:
-        return mine
-    flags = torch.tensor(mine, dtype=torch.int64)
-    for comm in sharing.comms:
-        on_axis = torch.tensor([comm in one.mesh.comms for one in sharing.shared])
-        flags = _highest([comm], flags).where(on_axis[:, None], flags)
-    return [Presence(*row) for row in flags.bool().tolist()]
+class Agreement(NamedTuple):
+    fingerprint: int
+    lines: Sequence[str]
+    comms: Sequence[Communicator]
+    wish: Wish
+
+
+class Consistency:
+    def __init__(self, compares: bool = True) -> None:
+        self._compares = compares
+        self.agreement: Agreement | None = None
+        self.error: CommunicationError | None = None
+        """What a past step found. That step changed nothing."""
+        self._unread: Download | None = None
+        self._must_ask = False
+
+    def settle(self) -> None:
+        """Read the last step's header, which the GPU has usually long finished."""
+        if self._unread is not None:
+            header, self._unread = self._unread.read(), None
+            self._must_ask, self.error = bool(header[0, _ASKS]), _error_in(header)
+
+    def raise_error(self) -> None:
+        """Every rank does so at the same step, and then starts afresh."""
+        self.settle()
+        if (error := self.error) is not None:
+            self.error = self.agreement = None
+            raise error
+
+    def begin(
+        self,
+        layout: Layout,
+        settings: Sequence[Settings],
+        wish: Wish,
+        asks: bool,
+        overflowed: Tensor | None,
+    ) -> Tensor | None:
+        """Settle `agreement`, which stays the old layout's if other ranks have gone on with that.
+
+        Returns what is not 0 if this step must change nothing.
+        """
+        old = self.agreement if self.agreement and self.agreement.comms == layout.comms else None
+        same = old is not None and old.fingerprint == layout.fingerprint
+        if not (layout.comms and self._compares) or (same and not layout.talks):
+            if asks or not same:
+                self.agreement = Agreement(layout.fingerprint, layout.lines, layout.comms, wish)
+            return overflowed
+        asks = asks or self._must_ask or not same
+        change = _first_change(old.lines, layout.lines) if old and not same else ""
+        header = _exchange(layout, settings, asks, change, overflowed)
+        stop = header[:, :_ASKS].sum()
+        defers, self._must_ask = _defers(layout.comms), False
+        if defers and not asks:
+            self._unread = Download(header)
+            return stop
+        values = header.cpu().numpy()
+        if values[1, _ASKS] or (values[0, _ASKS] and not defers):
+            self.agreement = None
+            self.agreement = _agree(layout, wish, values)
+        elif defers and old is not None:
+            self._unread = Download(header)
+        elif error := _error_in(values):
+            raise error
+        elif old is None:
+            raise CommunicationError(
+                "this rank's Muon is taking its first step, and other ranks' is not; build a new "
+                "optimizer on every rank or on none"
+            )
+        return stop if layout.talks or self._unread else overflowed
+
+
+def _defers(comms: Sequence[Communicator]) -> bool:
+    return all(control_device(comm).type != "cpu" for comm in comms)
+
+
+def _exchange(
+    layout: Layout, settings: Sequence[Settings], asks: bool, change: str, overflowed: Tensor | None
+) -> Tensor:
+    lines = [line for group in layout.groups for line in _describe(settings[group])]
+    lines.append(f"max_grad_norm={layout.options.max_grad_norm}")
+    header = np.zeros((2, _WORDS), dtype=np.int64)
+    words = header[0]
+    # Short enough that the differences between the extremes add up without overflowing.
+    words[:_CHANGE] = (
+        layout.fingerprint >> 2,
+        fingerprint(lines) >> 2,
+        0,
+        asks,
+        _job_rank(layout.comms),
+    )
+    _write(words[_CHANGE:_TEXT], change)
+    _write(words[_TEXT:], "\n".join(dict.fromkeys(lines)))
+    words[_RANK:] |= (int(words[_PLAN] ^ words[_OPTIONS]) >> 30) << 32
+    header[1] = -words
+    tensor = upload(header, control_device(layout.comms[0]))
+    if overflowed is not None:
+        tensor[0, _OVERFLOWED] = overflowed.reshape(()) != 0
+    return _highest(layout.comms, tensor)
 
 
 def _describe(settings: Settings) -> list[str]:
-    values = settings._asdict() | {
-        "rules": [rule and rule.name for rule in settings.rules],
-        "schedule": f"#{fingerprint(settings.schedule.forms)}",
-    }
+    values = settings._asdict() | {"schedule": f"#{hash(settings.schedule.forms)}"}
     if isinstance(settings.lr, Tensor):  # reading it would wait for the GPU
         values["lr"] = "a tensor"
+    del values["rules"], values["adjust_lr_fn"]  # the plan has them
     return [f"{name}={value}" for name, value in values.items()]
+
+
+def _write(words: NDArray[np.int64], text: str) -> None:
+    room = 4 * len(words)
+    words[:] = np.frombuffer(text.encode()[:room].ljust(room, b"\0"), dtype="<u4")
+
+
+def _read(words: NDArray[np.int64]) -> list[str]:
+    return words.astype("<u4").tobytes().rstrip(b"\0").decode(errors="replace").splitlines()
+
+
+def _first_change(old: Sequence[str], new: Sequence[str]) -> str:
+    pairs = zip([*old, "nothing more"], [*new, "nothing more"], strict=False)
+    return "\n".join(line[:500] for line in next(pair for pair in pairs if pair[0] != pair[1]))
+
+
+def _error_in(header: NDArray[np.int64]) -> CommunicationError | None:
+    versions = header[0], -header[1]
+    ranks = [int(words[_RANK]) % 2**32 for words in versions]
+    if versions[0][_PLAN] != versions[1][_PLAN]:
+        changes = [_read(words[_CHANGE:_TEXT]) for words in versions]
+        before = next((change[0] for change in changes if change), "a plan")
+        lines = [change[-1] if change else before for change in changes]
+        if lines[0] != lines[1] or versions[0][_OPTIONS] == versions[1][_OPTIONS]:
+            return CommunicationError(_PLANS_DIFFER.format(_versus(ranks, lines)))
+    if versions[0][_OPTIONS] != versions[1][_OPTIONS]:
+        first, second = (_read(words[_TEXT:]) for words in versions)
+        lines = _first_change(first, second).splitlines() if first != second else ["an option"] * 2
+        return CommunicationError(_OPTIONS_DIFFER.format(_versus(ranks, lines)))
+    return None
+
+
+def _versus(ranks: Sequence[int], lines: Sequence[str]) -> str:
+    if lines[0] == lines[1]:
+        return f"ranks {min(ranks)} and {max(ranks)} disagree about {lines[0]}"
+    return ", where ".join(
+        f"rank {r} has {line}" for r, line in sorted(zip(ranks, lines, strict=True))
+    )
+
+
+def _agree(layout: Layout, wish: Wish, header: NDArray[np.int64]) -> Agreement:
+    """Every rank is here, waiting. A parameter takes part if any rank wishes it."""
+    comms = layout.comms
+    if header[0, _PLAN] != -header[1, _PLAN]:
+        raise CommunicationError(_PLANS_DIFFER.format(_difference(comms, layout.lines)))
+    if error := _error_in(header):
+        raise error
+    shared = range(layout.shared)
+    mine = torch.tensor([[k in wish.chosen, wish.gradients.get(k, 0)] for k in shared])
+    theirs = list(zip(shared, _highest(comms, mine).tolist(), strict=True))
+    chosen = frozenset(k for k, (wanted, _) in theirs if wanted)
+    gradients = {k: code for k, (_, code) in theirs if code}
+    return Agreement(layout.fingerprint, layout.lines, comms, Wish(chosen, gradients))
 
 
 def _highest(comms: Sequence[Communicator], values: Tensor) -> Tensor:
     for comm in comms:
-        values = comm.all_reduce(values.to(control_device(comm), copy=True), "max")
-    return values.cpu()
+        values = comm.all_reduce(values.to(control_device(comm)), "max")
+    return values
 
 
 def _extremes(comms: Sequence[Communicator], values: Sequence[int]) -> list[tuple[int, int]]:
@@ -91,8 +226,7 @@ def _difference(comms: Sequence[Communicator], lines: Sequence[str]) -> str:
     holders = {lines[index]: _job_rank(comms)}
     for comm in comms:
         holders = {line: rank for own in gather_json(comm, holders) for line, rank in own.items()}
-    versions = sorted((rank, line) for line, rank in holders.items())
-    return ", where ".join(f"rank {rank} has {line}" for rank, line in versions[:2])
+    return _versus([*holders.values()][:2], [*holders][:2])
 
 
 def _job_rank(comms: Sequence[Communicator]) -> int:

@@ -28,7 +28,7 @@ class Geometry:
     """Matrices are numbered as `Cut.shapes` lists them, and oriented as they are stored."""
 
     def __init__(self, shape: tuple[int, ...], cut: Cut, sharding: Sharding) -> None:
-        self._shape, self._cut, self._sharding = shape, cut, sharding
+        self.shape, self.cut, self._sharding = shape, cut, sharding
         self._stack = shape[:-2] if cut.stacked else ()
         self._depth = math.prod(self._stack)
         self._parts = _parts(cut, shape)
@@ -55,7 +55,9 @@ class Geometry:
         """Whether every matrix lies on one rank alone."""
 
     def holding(self, rank: Coordinate) -> Holding:
-        box = self._sharding.box(self._shape, rank)
+        return self.holding_of(self._sharding.box(self.shape, rank))
+
+    def holding_of(self, box: Box) -> Holding:
         if box not in self._holdings:
             self._holdings[box] = self._holding(box)
         return self._holdings[box]
@@ -68,24 +70,28 @@ class Geometry:
         # Permuting columns commutes with orthogonalising, so a flattened box can be one range.
         left, cols = 0, 1
         for done, indices in enumerate(rest, start=len(self._stack) + 2):
-            left += indices.start * cols * math.prod(self._shape[done:])
+            left += indices.start * cols * math.prod(self.shape[done:])
             cols *= len(indices)
         return Holding(tuple(layers), Block(rows.start, left, len(rows), cols))
 
-    def locate(self, holding: Holding, matrix: int, block: Block) -> tuple[int, slice, slice]:
-        """The index of a matrix's block in a tensor of the holding's shape."""
+    def offset(self, holding: Holding, matrix: int, block: Block) -> int:
+        """Where a matrix's block starts in a contiguous tensor of the holding's shape."""
         part, layer = self._parts[matrix // self._depth], matrix % self._depth
-        stored = block._replace(top=block.top + part.top, left=block.left + part.left)
-        return holding.layers.index(layer), *stored.within(holding.block)
+        held = holding.block
+        top, left = block.top + part.top - held.top, block.left + part.left - held.left
+        return (holding.layers.index(layer) * held.rows + top) * held.cols + left
+
+    def matrices_in(self, holding: Holding) -> list[int]:
+        """The numbers of those that it has some of, in the order of `local_cut`'s."""
+        parts = (k for k, part in enumerate(self._parts) if part.overlap(holding.block))
+        return [part * self._depth + layer for part in parts for layer in holding.layers]
 
     def local_cut(self, holding: Holding) -> Cut:
         """How to cut a rank's tensor, when it holds whole matrices."""
-        if self._cut.split is None:
-            return self._cut
-        sizes = zip(self._cut.split, self._parts, strict=True)
-        return replace(
-            self._cut, split=tuple(n for n, part in sizes if part.overlap(holding.block))
-        )
+        if self.cut.split is None:
+            return self.cut
+        sizes = zip(self.cut.split, self._parts, strict=True)
+        return replace(self.cut, split=tuple(n for n, part in sizes if part.overlap(holding.block)))
 
 
 geometry_of = functools.lru_cache(maxsize=1024)(Geometry)

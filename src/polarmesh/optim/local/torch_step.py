@@ -5,7 +5,7 @@ can branch, and its ordinary steps take a shortcut with far fewer passes over me
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,45 +15,79 @@ from torch import Tensor
 
 from polarmesh._compat import has_own_memory
 from polarmesh.optim import stages
-from polarmesh.optim.cut import shape_factor
 from polarmesh.optim.rules.base import Context, Rule, Settings, State
-from polarmesh.optim.state.tensors import LossScaling, Work, wide_dtype
+from polarmesh.optim.state.encodings import wide_dtype
+from polarmesh.optim.state.members import Scaling
+from polarmesh.optim.state.slots import small_views
+from polarmesh.optim.state.tensors import Work, widened
 from polarmesh.ortho.api import orthogonalize_with_floor
 from polarmesh.ortho.backends.arena import Arena
 from polarmesh.ortho.backends.torch_path import batch_size, norms_of, run
 from polarmesh.ortho.planning.precision import choose
 from polarmesh.ortho.schedules.program import STORED_NORM
 
+# Narrow state is decoded for about this many weights at a time.
+_WIDE_ELEMENTS = 2**25
+
+
+class Job(NamedTuple):
+    work: Work
+    wanted: Tensor | None
+    """For each of its matrices, or for the tensor: whether it may step. None if all may."""
+    stats: Tensor | None
+
 
 class _Part(NamedTuple):
-    """Views of shape (count, outputs, inputs)."""
+    """Views of shape (count, outputs, inputs), or that broadcast against it."""
 
     weights: Tensor
     gradient: Tensor
     state: State
     residual: Tensor | None
     skipped: Tensor
+    wanted: Tensor
+    stats: Tensor | None
 
 
 def torch_step(
-    works: Sequence[Work], settings: Sequence[Settings], scaling: LossScaling, backend: str
+    jobs: Sequence[Job], settings: Sequence[Settings], scaling: Scaling, backend: str
 ) -> None:
     """`backend` is for the Newton-Schulz of rules that have no kernels of their own."""
-    batches: dict[tuple[int, Rule, torch.Size, torch.dtype], list[_Part]] = defaultdict(list)
-    for work in works:
-        if work.cut is None:
-            _elementwise(work, settings[work.group], scaling)
-            continue
-        for part in _parts(work):
-            batches[work.group, work.rule, part.weights.shape, part.weights.dtype].append(part)
     arena = Arena()
-    for (group, rule, shape, _), parts in batches.items():
+    for chunk in _chunks(jobs):
+        with widened([job.work for job in chunk]) as works:
+            wide = [job._replace(work=work) for job, work in zip(chunk, works, strict=True)]
+            _step(wide, settings, scaling, backend, arena)
+
+
+def _chunks(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    chunk: list[Job] = []
+    elements = 0
+    for job in jobs:
+        chunk.append(job)
+        elements += job.work.weights.numel() * (job.work.member.bits < 32)
+        if elements >= _WIDE_ELEMENTS:
+            yield chunk
+            chunk, elements = [], 0
+    yield chunk
+
+
+def _step(
+    jobs: Sequence[Job], settings: Sequence[Settings], scaling: Scaling, backend: str, arena: Arena
+) -> None:
+    batches: dict[tuple[int, torch.Size, torch.dtype], list[_Part]] = defaultdict(list)
+    for job in jobs:
+        group = job.work.member.group
+        if job.work.cut is None:
+            _elementwise(job, settings[group], scaling)
+        elif job.work.weights.numel():
+            for part in _parts(job):
+                batches[group, part.weights.shape, part.weights.dtype].append(part)
+    for (group, shape, _), parts in batches.items():
         own, device = settings[group], parts[0].weights.device
-        factor = shape_factor(own.adjust_lr_fn, *shape[1:])
-        context, size = (
-            stages.context_of(own, device, factor),
-            batch_size(len(parts), shape, device),
-        )
+        rule, size = own.rules[0], batch_size(len(parts), shape, device)
+        assert rule is not None
+        context = stages.context_of(own, device, stages.shape_factor(own.adjust_lr_fn, *shape[1:]))
         for start in range(0, len(parts), size):
             batch = parts[start : start + size]
             plain = device.type == "cpu" and all(has_own_memory(p.weights) for p in batch)
@@ -63,65 +97,104 @@ def torch_step(
                 _matrices(rule, batch, context, scaling, "torch" if rule.kernels else backend)
 
 
-def _parts(work: Work) -> list[_Part]:
-    assert work.cut is not None
-    cut, residual = work.cut.matrices, work.residual
-    state = {key: cut(work.state[key]) for key in work.rule.state}
-    return [
-        _Part(
-            weights,
-            gradient,
+def _wanted(job: Job, count: int) -> Tensor:
+    device = job.work.weights.device
+    if job.wanted is None:
+        return torch.ones(count, dtype=torch.bool, device=device)
+    return job.wanted.to(device, non_blocking=device.type == "cuda").expand(count)
+
+
+def _parts(job: Job) -> Iterator[_Part]:
+    work, cut = job.work, job.work.cut
+    assert cut is not None
+    assert work.gradient is not None
+    state = {
+        key: cut.matrices(work.state[key])
+        if spec.extent == "weight"
+        else small_views(work.state[key], spec, cut, work.weights.shape)
+        for key, spec in work.rule.state.items()
+    }
+    weights, gradients = cut.matrices(work.weights), cut.matrices(work.gradient)
+    residuals = None if work.residual is None else cut.matrices(work.residual)
+    wanted = _wanted(job, len(weights) * len(weights[0])).view(len(weights), -1, 1, 1)
+    for k, own in enumerate(weights):
+        views, residual = (
             {key: views[k] for key, views in state.items()},
-            None if residual is None else cut(residual)[k],
-            work.state["skipped"],
+            residuals and residuals[k],
         )
-        for k, (weights, gradient) in enumerate(
-            zip(cut(work.weights), cut(work.gradient), strict=True)
-        )
-    ]
+        yield _Part(own, gradients[k], views, residual, work.state["skipped"], wanted[k], job.stats)  # type: ignore[arg-type]
 
 
-def _elementwise(work: Work, settings: Settings, scaling: LossScaling) -> None:
-    rule, context = work.rule, stages.context_of(settings, work.weights.device)
+def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
+    work, rule = job.work, job.work.rule
+    assert work.gradient is not None
+    context = stages.context_of(settings, work.weights.device)
     gradient = stages.unscaled(work.gradient, wide_dtype(work.weights), scaling)
-    finite = gradient.abs().amax().isfinite() if work.not_finite is None else work.not_finite == 0
-    live, skipped = stages.decide(finite, scaling)
-    work.state["skipped"].add_(skipped)
+    largest = gradient.abs().amax() if gradient.numel() else gradient.new_ones(())
+    wanted = _wanted(job, 1)[0]
+    live = wanted & largest.isfinite()
+    work.state["skipped"].add_(wanted & ~live)
     with stages.updating({key: work.state[key] for key in rule.state}, live) as state:
         change = rule.apply(rule.direction(gradient, state, context), state, context)
-    decay = stages.decay(context, live, gradient.dtype)
-    stages.descend(work.weights, work.residual, decay, change.where(live, 0.0))
+        stages.flush_idle(state, largest == 0)
+    decay = 1.0 - live.to(gradient.dtype) * (context.lr * stages.weight_decay_of(settings, rule))
+    options = {"cautious": settings.cautious_decay, "stats": job.stats}
+    stages.descend(work.weights, work.residual, decay, change.where(live, 0.0), **options)  # type: ignore[arg-type]
 
 
 def _matrices(
-    rule: Rule, parts: Sequence[_Part], context: Context, scaling: LossScaling, backend: str
+    rule: Rule, parts: Sequence[_Part], context: Context, scaling: Scaling, backend: str
 ) -> None:
-    state = {key: torch.cat([part.state[key] for part in parts]) for key in rule.state}
-    wide = wide_dtype(parts[0].weights)
-    gradient = stages.unscaled(torch.cat([part.gradient for part in parts]), wide, scaling)
-    # With no gradient to feed the momentum, the update fades instead of staying full size.
-    floor = (gradient.abs().amax((1, 2), keepdim=True) == 0).to(wide) * context.options.eps
-    direction = rule.direction(gradient, state, context)
-    live, skipped = stages.decide(direction.abs().amax((1, 2), keepdim=True).isfinite(), scaling)
-    iterate = partial(orthogonalize_with_floor, context.options.schedule, backend, floor)
-    update = rule.transform(
-        direction.where(live, 0.0), state, replace(context, orthogonalize=iterate)
+    large, small = (
+        {
+            key: torch.cat([part.state[key] for part in parts])
+            for key, spec in rule.state.items()
+            if (spec.extent == "weight") == is_large
+        }
+        for is_large in (True, False)
     )
-    change = rule.apply(update, state, context).where(live, 0.0)
-    decay, count = stages.decay(context, live, wide), len(parts[0].weights)
+    settings, wide = context.options, wide_dtype(parts[0].weights)
+    gradient = stages.unscaled(torch.cat([part.gradient for part in parts]), wide, scaling)
+    idle = gradient.abs().amax((1, 2), keepdim=True) == 0
+    direction = rule.direction(gradient, large, context)
+    wanted = torch.cat([part.wanted for part in parts])
+    live = wanted & direction.abs().amax((1, 2), keepdim=True).isfinite()
+    # With no gradient to feed the momentum, the update fades instead of staying full size.
+    floor = idle.to(wide) * settings.eps
+    whole = replace(
+        context,
+        orthogonalize=partial(orthogonalize_with_floor, settings.schedule, backend, floor),
+        weights=torch.cat([_true_weights(p) for p in parts]) if rule.reads_weights else None,
+    )
+    update = rule.transform(direction.where(live, 0.0), small, whole)
+    change = rule.apply(update, large, context).where(live, 0.0)
+    stages.flush_idle(large, idle)
+    decay = 1.0 - live.to(wide) * (context.lr * stages.weight_decay_of(settings, rule))
+    count, cautious = len(parts[0].weights), settings.cautious_decay
     for index, part in enumerate(parts):
         own = slice(index * count, (index + 1) * count)
-        stages.commit(part.state, {key: value[own] for key, value in state.items()}, live[own])
-        part.skipped.add_(skipped[own].sum())
-        stages.descend(part.weights, part.residual, decay[own], change[own])
+        stages.commit(
+            part.state, {key: new[own] for key, new in (large | small).items()}, live[own]
+        )
+        part.skipped.add_((wanted & ~live)[own].sum())
+        stages.descend(
+            part.weights,
+            part.residual,
+            decay[own],
+            change[own],
+            cautious=cautious,
+            stats=part.stats,
+        )
+
+
+def _true_weights(part: _Part) -> Tensor:
+    return part.weights if part.residual is None else part.residual + part.weights
 
 
 def _ordinary_matrices(
-    rule: Any, parts: list[_Part], context: Context, scaling: LossScaling, arena: Arena
+    rule: Any, parts: list[_Part], context: Context, scaling: Scaling, arena: Arena
 ) -> list[_Part]:
     """`_matrices` on a CPU, for parts whose norms are ordinary. It returns the others untouched."""
-    if scaling.overflowed is not None and scaling.overflowed:
-        return parts
     settings, like = context.options, parts[0].weights
     (count, *shape), wide = like.shape, wide_dtype(like)
     choice = choose(settings.schedule, min(shape), max(shape), wide, like.device)
@@ -133,7 +206,8 @@ def _ordinary_matrices(
         gradient = stages.unscaled(part.gradient, wide, scaling)
         norms = norms_of(rule.preview(gradient, part.state, context, scratch))
         # Near `eps` the update may have to fade, and far from 1 the squares leave fp32's range.
-        if not all(max(settings.eps, 1e-12) < norm < 1e15 for norm in norms.flatten().tolist()):
+        usual = all(max(settings.eps, 1e-12) < norm < 1e15 for norm in norms.flatten().tolist())
+        if not (usual and part.wanted.all()):
             others.append(part)
             continue
         batch[len(ordinary)] = scratch.mul_(STORED_NORM / norms)
@@ -145,9 +219,11 @@ def _ordinary_matrices(
     if others:
         places = {number: place[: len(ordinary) * count] for number, place in places.items()}
     updates = run(choice.plan.program, places[0], places=places)
-    lr = float(context.lr)
-    decay, step_size = 1.0 - lr * settings.weight_decay, lr * context.factor
+    lr, cautious = float(context.lr), settings.cautious_decay
+    decay, size = 1.0 - lr * stages.weight_decay_of(settings, rule), lr * context.factor
     for part, update in zip(ordinary, updates.view(-1, count, *shape), strict=True):
         change = update if update.dtype == wide else scratch.copy_(update)
-        stages.descend(part.weights, part.residual, decay, change, step_size)
+        stages.descend(
+            part.weights, part.residual, decay, change, size, cautious=cautious, stats=part.stats
+        )
     return others

@@ -12,17 +12,17 @@ from polarmesh.optim.cut import CUT_OPTIONS
 from polarmesh.optim.routing.roles import ROLES
 from polarmesh.optim.routing.routes import Route
 from polarmesh.optim.routing.tree import is_matrix, without_wrappers
+from polarmesh.optim.rules import BUILT_IN
 
 Overrides = Mapping[str, Any]
 """Its values are a rule, a rule's name, or a dict of group options."""
 
-_ON_MATRICES = {"muon": True, "adamw": False, "normuon": True, "dion2": True, "lion": False}
-
 
 def rule_options(rule: object) -> dict[str, Any] | None:
     """The group options that choose this rule, or the rule of this name; None if it is neither."""
-    is_name = isinstance(rule, str)
-    on_matrices = _ON_MATRICES.get(str(rule)) if is_name else getattr(rule, "on_matrices", None)
+    on_matrices = getattr(
+        BUILT_IN.get(rule) if isinstance(rule, str) else rule, "on_matrices", None
+    )
     return None if on_matrices is None else {"use_muon": on_matrices, "rule": rule}
 
 
@@ -91,11 +91,10 @@ def _options(what: str, choice: object, known: Collection[str]) -> dict[str, Any
             if chosen and choice.get("use_muon", chosen["use_muon"]) != chosen["use_muon"]:
                 raise ValueError(f"{what} has a use_muon that its rule contradicts; remove it")
             return {**choice, **chosen}
-    elif (chosen := rule_options(choice)) and ("rule" in known or choice in ("muon", "adamw")):
+    elif chosen := rule_options(choice):
         return chosen
-    names = list(_ON_MATRICES)[: None if "rule" in known else 2]
     raise ValueError(
-        f"{what} is {choice!r}; pass {', '.join(map(repr, names))} or a dict with keys from "
+        f"{what} is {choice!r}; pass {', '.join(map(repr, BUILT_IN))} or a dict with keys from "
         f"{sorted(known)}"
     )
 

@@ -13,10 +13,15 @@ class AdamW(Rule):
 
     name = "adamw"
     on_matrices = False
-    state = {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec(), "step": StateSpec("scalar")}  # noqa: RUF012
+    state = {  # noqa: RUF012
+        "exp_avg": StateSpec(),
+        "exp_avg_sq": StateSpec(squares=True),
+        "step": StateSpec("scalar"),
+    }
     kernels = "adamw"
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
+        """Update the moments, and return their ratio."""
         beta1, beta2 = context.options.adamw_betas
         mean, variance = state["exp_avg"], state["exp_avg_sq"]
         count = state["step"].add_(1).to(mean.dtype)
@@ -28,10 +33,12 @@ class AdamW(Rule):
         return torch.div(mean, spread, out=spread)
 
     def apply(self, update: Tensor, state: State, context: Context) -> Tensor:
+        """Scale by the learning rate and the first moment's bias correction."""
         count = state["step"].to(update.dtype)
         return update.mul_(context.lr / _bias(context.options.adamw_betas[0], count))
 
     def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
+        """The betas and eps."""
         return *options.adamw_betas, options.adamw_eps
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from numbers import Real
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
@@ -10,10 +11,14 @@ from polarmesh.ortho.api import orthogonalize
 from polarmesh.ortho.schedule import Schedule
 
 State = dict[str, Tensor]
+Extent = Literal["weight", "output", "input", "long_side", "scalar"]
+AdjustLr = str | Callable[[int, int], float] | None
+
+_STAGES = {"direction", "accumulate", "transform", "apply", "state", "selects"}
 
 
 class Settings(NamedTuple):
-    """One group's values for one step. Schedulers change them between steps."""
+    """One group's options for one step. Schedulers change them between steps."""
 
     lr: float | Tensor
     weight_decay: float
@@ -23,50 +28,87 @@ class Settings(NamedTuple):
     adamw_betas: tuple[float, float]
     adamw_eps: float
     schedule: Schedule
-    adjust_lr_fn: str | None
+    adjust_lr_fn: AdjustLr
+    cautious_decay: bool
+    state_bits: int
     rules: tuple["Rule | None", "Rule"]
+    """For matrices, if they have one of their own, and for the other tensors."""
 
 
 @dataclass(frozen=True)
 class StateSpec:
-    """One tensor of a rule's state. It starts as zeros."""
+    """One tensor of a rule's state. It starts as zeros.
 
-    extent: Literal["weight", "scalar"] = "weight"
+    Args:
+        extent: "weight" for a value for each weight. For each matrix: "output", "input" or
+            "long_side" for one along that side, or "scalar" for one in all.
+        squares: whether it is a mean of squares, which `state_bits` must keep over a wide range.
+    """
+
+    extent: Extent = "weight"
+    squares: bool = False
+
+    def __post_init__(self) -> None:
+        if self.extent not in get_args(Extent):
+            raise ValueError(f"extent is {self.extent!r}; pass one of {get_args(Extent)}")
+
+    def shape_for(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """Its shape for one matrix, against which it broadcasts."""
+        side = self.extent
+        if side == "long_side":
+            side = "output" if outputs >= inputs else "input"
+        shapes = {"weight": (outputs, inputs), "output": (outputs, 1), "input": (1, inputs)}
+        return shapes.get(side, (1, 1))
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a stage is told about this step."""
+    """What a rule's stage is told about this step."""
 
     options: Settings
+    """The group's, such as `momentum` and `nesterov`."""
     lr: float | Tensor
     factor: float = 1.0
     """The `adjust_lr_fn` of the whole matrix's shape."""
     orthogonalize: Callable[[Tensor], Tensor] = orthogonalize
     """For `transform`: Newton-Schulz, with the group's schedule."""
+    weights: Tensor | None = None
+    """For `transform`, if the rule `reads_weights`: the whole matrices."""
+    selected: Tensor | None = None
+    """For `direction`, if the rule `selects`: which entries it did, once that is known."""
 
 
 class Rule:
-    """The maths of an update, in three stages. Each may change `state` in place.
+    """The maths of an update, in three stages. Subclass it, and override those that you need.
 
-    Skipping, weight decay, loss scaling and the residual of 16-bit weights are not a rule's job.
+    A stage may change `state`, in place or by assigning to it. `direction` and `apply` see the
+    state that has the weights' shape, and `transform` sees the rest. They may be called more than
+    once in a step, on copies. Skipping, weight decay, loss scaling, sharding and the residual of
+    16-bit weights are not a rule's job.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "rule"
+    """In `plan()` and in saved state. By default, the class's in lower case."""
+    state: Mapping[str, StateSpec] = {}
     on_matrices: ClassVar[bool] = True
     """False for an elementwise rule, which takes any tensor and has no `transform`."""
-    state: Mapping[str, StateSpec] = {}
+    reads_weights: ClassVar[bool] = False
+    """Whether `transform` needs `context.weights`, which then travel with the direction."""
+    decays: ClassVar[bool] = True
+    """Whether `weight_decay` applies."""
     kernels: ClassVar[str | None] = None
     """Its Triton form: a module of `polarmesh.kernels.rules`."""
 
     def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
         # A faster form is the twin of one class's maths, and would ignore a subclass's.
-        if vars(cls).keys() & {"direction", "accumulate", "transform", "apply", "state"}:
+        if vars(cls).keys() & _STAGES:
             for name in {"kernels", "preview"} - vars(cls).keys():
                 setattr(cls, name, None)
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
-        """Elementwise, on any part of the gradient: what to transform."""
+        """Elementwise, on any part of the gradient, which it leaves alone: what to transform."""
         return gradient
 
     def transform(self, direction: Tensor, state: State, context: Context) -> Tensor:
@@ -75,8 +117,23 @@ class Rule:
 
     def apply(self, update: Tensor, state: State, context: Context) -> Tensor:
         """Elementwise, on any part of the update: what to subtract from the weights."""
-        return update.mul_(context.lr * context.factor)
+        return update * (context.lr * context.factor)
+
+    def selects(self, outputs: int, inputs: int) -> tuple[int, int] | None:
+        """(axis, count), if only that many slices are transformed: the largest in L1 norm."""
+        return None
 
     def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
-        """What the Triton form needs of the group's options."""
+        """What the Triton form needs of the group's options and the rule's own."""
         return ()
+
+
+def has_transform(rule: Rule) -> bool:
+    """Whether it does more to a whole matrix than orthogonalise it."""
+    return type(rule).transform is not Rule.transform
+
+
+def checked_beta(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0.0 <= float(value) < 1.0:
+        raise ValueError(f"{name} is {value!r}; pass a number from 0 to below 1")
+    return float(value)

@@ -18,9 +18,11 @@ class Muon(Rule):
     kernels = "muon"
 
     def accumulate(self, gradient: Tensor, state: State, context: Context) -> Tensor:
+        """Update the momentum, and return it."""
         return state["momentum_buffer"].lerp_(gradient, 1.0 - context.options.momentum)
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
+        """The momentum, or with Nesterov, its next value if the gradient stayed."""
         momentum, options = self.accumulate(gradient, state, context), context.options
         return gradient.lerp(momentum, options.momentum) if options.nesterov else momentum
 
@@ -30,4 +32,5 @@ class Muon(Rule):
         return torch.lerp(gradient, state["momentum_buffer"], share, out=out)
 
     def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
+        """The momentum's decay, and its share of the direction."""
         return options.momentum, options.momentum if options.nesterov else 1.0

@@ -1,24 +1,70 @@
-"""A parameter's state on its way into a state dict, and back."""
+"""A parameter's state on its way into a state dict, and back.
 
+It is saved under the same keys and shapes whatever its width or placement, so any loads as any.
+"""
+
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local, wrapped
+from polarmesh.comm import Communicator
+from polarmesh.comm.control import control_device
+from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state.tensors import Member, keys_of, wide_dtype
+from polarmesh.optim.state import encodings
+from polarmesh.optim.state._compat import StateShare
+from polarmesh.optim.state.members import Member, Share
+from polarmesh.optim.state.slots import Slot, local_shape, slots_of
+from polarmesh.optim.state.tensors import own_weights, placed
 
 _OPTIONAL = ("residual", "skipped")
 
 
-def gathered(value: Any) -> Any:
-    """A copy on the CPU, whole. For a DTensor, every rank of its mesh must call this."""
+def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
+    """With zeros for what is not there yet, which step as no state does."""
+    saved, weights = dict(state), own_weights(member)
+    for slot in slots_of(member):
+        value, dtype = state.get(slot.key), _saved_dtype(slot)
+        if value is None:
+            shape = local_shape(slot, member, weights.shape)
+            value = placed(slot, member, torch.zeros(shape, dtype=dtype, device=weights.device))
+        elif slot.kind and not value.is_floating_point():
+            decoded = encodings.decode(local(value), slot.kind, weights)
+            value = placed(slot, member, decoded.bfloat16().contiguous())
+        if member.share is not None and slot.placement != "everywhere":
+            span = _span(slot, member.share)
+            value = value[span.start : span.stop] if value.shape == slot.shape else value
+            value = StateShare(value, slot.shape, span.start, member.share)
+        saved[slot.key] = value
+    return saved
+
+
+def gathered(value: Any, comm: Communicator | None) -> Any:
+    """A copy on the CPU, whole. For a part of a tensor, every rank that has one must call this."""
+    if isinstance(value, StateShare):
+        assert comm is not None
+        whole = torch.zeros(value.shape, dtype=value.dtype, device=control_device(comm))
+        whole[value.start : value.start + len(value.part)] = value.part
+        bounds = value.share.bounds
+        for rank, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            if start < stop:
+                comm.broadcast(whole if stop - start == bounds[-1] else whole[start:stop], rank)
+        return whole.cpu()
     if not isinstance(value, Tensor):
         return value
-    whole: Any = value
-    return (whole.full_tensor() if is_dtensor(value) else value).to("cpu", copy=True)
+    part: Any = value
+    if is_dtensor(part):  # an offloaded one's mesh may only work on its own device
+        part = part.to(part.device_mesh.device_type).full_tensor()
+    return part.to("cpu", copy=True)
+
+
+def saved_share(saved: Mapping[str, Any]) -> Share | None:
+    """If this is one rank's share of the state, whose it was."""
+    values = map(StateShare.from_saved, saved.values())
+    return next((value.share for value in values if isinstance(value, StateShare)), None)
 
 
 def restore(saved: Mapping[str, Any], member: Member) -> State:
@@ -26,39 +72,75 @@ def restore(saved: Mapping[str, Any], member: Member) -> State:
 
     Empty for the zeros of a plain parameter that has never stepped, so that they take no memory.
     """
-    buffers, counters = keys_of(member)
-    wanted = [key for key in (*buffers, *counters) if key not in _OPTIONAL]
+    slots = slots_of(member)
+    wanted = [slot.key for slot in slots if slot.key not in _OPTIONAL]
     if not all(key in saved for key in wanted):
         raise ValueError(
             f"the saved state of {member.name} holds {sorted(saved)}, and "
-            f"{type(member.rule).__name__} needs {wanted}; build the optimizer with the "
+            f"{type(member.rule).__name__} needs {wanted}; build the optimizer with the rule, "
             "groups and overrides that it was saved with"
         )
-    state, device = dict(saved), local(member.parameter).device
-    for key, value in saved.items():
-        if key in counters:
-            state[key] = torch.as_tensor(local(value)).to(device, torch.float32, copy=True)
-        elif key in (*buffers, "residual"):
-            state[key] = _buffer(f"the saved {key} of {member.name}", value, member)
-    is_blank = not is_dtensor(member.parameter) and all(map(_is_zero, state.values()))
-    return {} if is_blank else state
+    if "residual" in saved and member.parameter.itemsize >= 4:
+        slots.append(
+            Slot("residual", tuple(member.parameter.shape), torch.float32, "residual", "weights")
+        )
+    state, weights = dict(saved), own_weights(member)
+    parts = {s.key: _own_part(s, saved[s.key], member) for s in slots if s.key in saved}
+    plain = not is_dtensor(member.parameter) and member.share is None
+    if plain and all(map(_is_zero, (state | parts).values())):
+        return {}
+    for slot in slots:
+        if (value := parts.get(slot.key)) is None:
+            continue
+        # A residual waits for the first step, since its weights may not have been loaded yet.
+        if slot.dtype.itemsize < 4 and slot.kind in ("signed", "squares"):
+            value = encodings.encode(
+                value, encodings.zeros(slot.dtype, weights), slot.kind, weights
+            )
+        state[slot.key] = placed(slot, member, value)
+    return state
+
+
+def _saved_dtype(slot: Slot) -> torch.dtype:
+    return slot.dtype if slot.dtype.is_floating_point else torch.bfloat16
 
 
 def _is_zero(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_meta or not value.any())
 
 
-def _buffer(what: str, value: object, member: Member) -> Tensor:
-    parameter, weights = member.parameter, local(member.parameter)
-    if not isinstance(value, Tensor) or value.shape != parameter.shape:
+def _span(slot: Slot, share: Share) -> range:
+    if slot.placement == "matrices" and len(slot.shape) == 1:
+        return range(slot.shape[0] if share.length else 0)
+    return range(share.own.start, share.own.stop)
+
+
+def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:
+    what, weights = f"the saved {slot.key} of {member.name}", own_weights(member)
+    dtype = _saved_dtype(slot)
+    if not slot.shape and slot.kind is None:
+        return torch.as_tensor(local(value)).to(weights.device, dtype, copy=True)
+    value = StateShare.from_saved(value)
+    if not isinstance(value, Tensor) or value.shape != slot.shape:
         found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise ValueError(
-            f"{what} is {found}, and the parameter is {tuple(parameter.shape)}; load the state of "
-            "this model"
+            f"{what} is {found}, and the parameter needs {slot.shape}; load the state of this model"
         )
-    if not weights.numel():
-        return wrapped(weights.new_empty(weights.shape, dtype=wide_dtype(weights)), parameter)
-    has, needs = box_of(what, value), box_of(member.name, parameter)
+    shape = local_shape(slot, member, weights.shape)
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=weights.device)
+    whole = tuple(map(range, slot.shape))
+    if isinstance(value, StateShare):
+        has, value = (range(value.start, value.start + len(value.part)), *whole[1:]), value.part
+    else:
+        has = box_of(what, value)
+    if slot.placement == "everywhere":
+        needs = whole
+    elif member.share is not None:
+        needs = _span(slot, member.share), *whole[1:]
+    else:
+        box = box_of(member.name, member.parameter)
+        needs = box if slot.kind else (*box[: len(whole) - 1], whole[-1])
     pairs = list(zip(has, needs, strict=True))
     if not all(held.start <= needed.start and needed.stop <= held.stop for held, needed in pairs):
         raise ValueError(
@@ -67,8 +149,8 @@ def _buffer(what: str, value: object, member: Member) -> Tensor:
             "torch.distributed.checkpoint"
         )
     index = tuple(slice(n.start - held.start, n.stop - held.start) for held, n in pairs)
-    part = local(value)[index].to(weights.device, wide_dtype(weights), copy=True)
-    return wrapped(part.contiguous() if is_dtensor(parameter) else part, parameter)
+    part = local(value)[index].to(weights.device, dtype, copy=True)
+    return part.contiguous() if is_dtensor(member.parameter) or not slot.kind else part
 
 
 def _spell(box: Box) -> str:

@@ -1,158 +1,160 @@
-"""What the optimizer keeps for each parameter, and the tensors that one step works on."""
+"""Makes a parameter's state, and gathers the tensors that one step works on."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime.graphs import is_capturing
-from polarmesh.optim.cut import Cut, recorded_cuts
+from polarmesh.optim.cut import Cut
 from polarmesh.optim.dtensors import is_dtensor, local, wrapped
-from polarmesh.optim.groups import Group, rules_of
-from polarmesh.optim.rules.base import Rule, Settings, State
-
-FORMAT_VERSION = 1
-PATIENCE = 100
-"""A parameter with no gradient stays in a step's plan this many steps, as experts come and go."""
-
-
-class Member(NamedTuple):
-    """One parameter of the optimizer."""
-
-    parameter: Tensor
-    group: int
-    position: int
-    given_name: str | None
-    cut: Cut | None
-    """None under an elementwise rule."""
-    rule: Rule
-
-    @property
-    def name(self) -> str:
-        return self.given_name or f"group{self.group}.param{self.position}"
+from polarmesh.optim.rules.base import Rule, State
+from polarmesh.optim.state import encodings
+from polarmesh.optim.state.members import Member
+from polarmesh.optim.state.slots import Slot, local_shape, slots_of
 
 
 class Work(NamedTuple):
-    """This rank's part of one parameter in one step. Gradient and buffers lie as the weights do."""
+    """This rank's part of one parameter in one step. Gradient and state lie as the weights do."""
 
-    parameter: Tensor
+    member: Member
     weights: Tensor
-    """The parameter, or a contiguous copy to write back if it has gaps or an odd order."""
-    gradient: Tensor
+    """Those whose state this rank keeps. A contiguous copy, if they have gaps or an odd order."""
+    gradient: Tensor | None
+    """The same part of it. With `shard_state`, the rest lies around it in memory."""
     state: State
-    group: int
     cut: Cut | None
-    rule: Rule
-    not_finite: Tensor | None = None
-    """On several ranks: not 0 if the gradient is not finite on any of them."""
+    """Of these weights, which may be some of the parameter's parts."""
+    original: Tensor | None = None
+    """If the weights are a copy, where to write them back."""
+    encoded: State | None = None
+    """If the state is a wide copy, where to write it back."""
+
+    @property
+    def rule(self) -> Rule:
+        return self.member.rule
 
     @property
     def residual(self) -> Tensor | None:
-        return self.state["residual"] if self.weights.itemsize < 4 else None
+        return self.state.get("residual") if self.weights.itemsize < 4 else None
 
 
-class LossScaling(NamedTuple):
-    """What GradScaler hands over, on the device, so that nobody has to wait for it."""
-
-    scale: Tensor | None
-    overflowed: Tensor | None
-
-
-class Options(NamedTuple):
-    """The optimizer's, as opposed to a group's."""
-
-    backend: str
-    comm: Communicator | None
-    buffer_mib: float | None
-
-
-class Request(NamedTuple):
-    """All that one step is given."""
-
-    groups: Sequence[Group]
-    states: Mapping[Tensor, State]
-    settings: Sequence[Settings]
-    scaling: LossScaling
-    options: Options
-
-
-def members_of(groups: Sequence[Group]) -> list[Member]:
-    return [member for index, group in enumerate(groups) for member in members_in(index, group)]
-
-
-def members_in(index: int, group: Group) -> list[Member]:
-    params, names = group["params"], group.get("param_names", ())
-    nothing: Sequence[None] = [None] * len(params)
-    on_matrices, other = rules_of(group)
-    cuts = recorded_cuts(group["cuts"], params) if on_matrices else nothing
-    rows = zip(params, names if len(names) == len(params) else nothing, cuts, strict=True)
-    return [
-        Member(param, index, k, name, cut, (cut and on_matrices) or other)
-        for k, (param, name, cut) in enumerate(rows)
-    ]
-
-
-def keys_of(member: Member) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of its buffers, which have its shape, and of its fp32 counters."""
-    extents = {key: spec.extent for key, spec in member.rule.state.items()} | {"skipped": "scalar"}
-    buffers = tuple(key for key, extent in extents.items() if extent == "weight")
-    counters = tuple(key for key in extents if key not in buffers)
-    return (*buffers, "residual") if member.parameter.itemsize < 4 else buffers, counters
-
-
-def wide_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.float64 if parameter.dtype == torch.float64 else torch.float32
-
-
-def prepare(member: Member, gradient: Tensor, state: State, contiguous: bool = False) -> Work:
+def prepare(
+    member: Member, gradient: Tensor | None, state: State, cut: Cut | None, contiguous: bool
+) -> Work:
     """Create what state is missing, and give all the tensors one memory layout."""
-    weights, own = ready(member, state, contiguous)
-    if gradient.stride() != weights.stride():
-        gradient = _laid_like(weights, gradient, gradient.dtype)
-    return Work(
-        local(member.parameter), weights, gradient, own, member.group, member.cut, member.rule
-    )
-
-
-def ready(member: Member, state: State, contiguous: bool = False) -> tuple[Tensor, State]:
-    """This rank's weights, and its part of the state, which is completed and laid out alike."""
-    parameter = member.parameter
-    weights, sharded = local(parameter), is_dtensor(parameter)
+    weights = original = local(member.parameter)
     if not weights.is_contiguous():
-        keeps = not contiguous and weights.ndim > 1 and (member.cut or Cut()).can_view(weights)
+        keeps = not contiguous and weights.ndim > 1 and (cut or Cut()).can_view(weights)
         weights = weights if keeps else weights.contiguous()
+    copied = weights is not original
+    if gradient is not None and (gradient.stride(), gradient.shape) != (
+        weights.stride(),
+        weights.shape,
+    ):
+        gradient = _laid_like(weights, gradient)
+    if member.share is not None:
+        own = member.share.own
+        weights, original = weights[own], original[own]
+        gradient = None if gradient is None else gradient[own]
+    own_state = ready(member, weights, state, small_only=gradient is None)
+    return Work(member, weights, gradient, own_state, cut, original if copied else None)
+
+
+def own_weights(member: Member) -> Tensor:
+    """The weights whose state this rank keeps."""
+    weights = local(member.parameter).detach()
+    return weights if member.share is None else weights[member.share.own]
+
+
+def ready(member: Member, weights: Tensor, state: State, small_only: bool = False) -> State:
+    """Complete the state, and lay it out like the weights. Returns this rank's part."""
+    sharded = is_dtensor(member.parameter)
     own = {key: local(value) for key, value in state.items()} if sharded else state
-    strides, device, wide = weights.stride(), weights.device, wide_dtype(weights)
-    buffers, counters = keys_of(member)
-    for key in buffers:
-        buffer = own.get(key)
-        if buffer is None:
-            _refuse_capture(member, device)
-            buffer = weights.new_empty_strided(weights.shape, strides, dtype=wide).zero_()
-        elif (buffer.stride(), buffer.dtype, buffer.device) != (strides, wide, device):
-            buffer = _laid_like(weights, buffer, wide)
-        elif buffer.shape != weights.shape:
-            raise _reshaped(buffer, weights)
-        else:
+    for slot in slots_of(member):
+        found = own.get(slot.key)
+        if slot.kind is None:
+            value = _small(slot, member, weights, found)
+        elif small_only:
             continue
-        state[key] = wrapped(buffer, parameter)
-        own[key] = local(state[key])
-    for key in counters:
-        counter = own.get(key)
-        if counter is None:
-            own[key] = state[key] = torch.zeros((), dtype=torch.float32, device=device)
-        elif (counter.device, counter.dtype) != (device, torch.float32):
-            own[key] = state[key] = counter.to(device, torch.float32)
-    return weights, own
+        else:
+            value = _large(slot, member, weights, found)
+        if value is not found:
+            if found is None and slot.kind is not None:
+                _refuse_capture(member, weights.device)
+            state[slot.key] = placed(slot, member, value)
+            own[slot.key] = local(state[slot.key])
+    return own
 
 
-def finish(works: Sequence[Work]) -> None:
-    """Write back the weights that were copies."""
-    for work in works:
-        if work.weights is not work.parameter:
-            work.parameter.copy_(work.weights)
+def placed(slot: Slot, member: Member, value: Tensor) -> Tensor:
+    """This rank's part of a slot, as a DTensor where it is a part of one."""
+    if slot.placement == "everywhere" or value.dtype == torch.uint8:
+        return value
+    return wrapped(value, member.parameter, None if slot.kind else slot.shape)
+
+
+def _small(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) -> Tensor:
+    shape = local_shape(slot, member, weights.shape)
+    if found is None:
+        return torch.zeros(shape, dtype=slot.dtype, device=weights.device)
+    if member.share is not None and found.shape != shape and found.shape == slot.shape:
+        found = (found[member.share.own] if len(shape) > 1 else found[: shape[0]]).clone()
+    if found.shape != shape and slot.shape:
+        raise _reshaped(found, weights)
+    return found.to(weights.device, slot.dtype)
+
+
+def _large(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) -> Tensor:
+    assert slot.kind is not None
+    if found is None:
+        return encodings.zeros(slot.dtype, weights)
+    if found.dtype == torch.uint8:
+        fits, laid = len(found) == encodings.blocks_length(weights.numel()), True
+    else:
+        if member.share and found.shape == member.parameter.shape != weights.shape:
+            found = found[member.share.own].clone()  # it was whole when it was made or loaded
+        fits = found.shape == weights.shape or not (found.numel() or weights.numel())
+        laid = (found.stride(), found.shape) == (weights.stride(), weights.shape)
+    if not fits:
+        raise _reshaped(found, weights)
+    if laid and (found.dtype, found.device) == (slot.dtype, weights.device):
+        return found
+    value = encodings.decode(found, slot.kind, weights)
+    return encodings.encode(value, encodings.zeros(slot.dtype, weights), slot.kind, weights)
+
+
+def widen(work: Work) -> Work:
+    """With narrow state decoded, until `finish`."""
+    if work.member.bits == 32 or work.encoded is not None or work.gradient is None:
+        return work
+    slots = (slot for slot in slots_of(work.member) if slot.kind)
+    wide = {
+        s.key: encodings.decode(work.state[s.key], s.kind or "signed", work.weights) for s in slots
+    }
+    return work._replace(state=work.state | wide, encoded=work.state)
+
+
+def finish(work: Work) -> None:
+    """Write back what was a copy."""
+    if work.encoded is not None:
+        for slot in slots_of(work.member):
+            if slot.kind:
+                pair = work.state[slot.key], work.encoded[slot.key]
+                encodings.encode(*pair, slot.kind, work.weights, work.state.get("step"))
+    if work.original is not None:
+        work.original.copy_(work.weights)
+
+
+@contextlib.contextmanager
+def widened(works: Sequence[Work]) -> Iterator[list[Work]]:
+    wide = [widen(work) for work in works]
+    yield wide
+    for before, after in zip(works, wide, strict=True):
+        if after is not before:
+            finish(after._replace(original=None))
 
 
 def _refuse_capture(member: Member, device: torch.device) -> None:
@@ -163,10 +165,10 @@ def _refuse_capture(member: Member, device: torch.device) -> None:
         )
 
 
-def _laid_like(weights: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _laid_like(weights: Tensor, tensor: Tensor) -> Tensor:
     if tensor.shape != weights.shape and (tensor.numel() or weights.numel()):
         raise _reshaped(tensor, weights)
-    laid = weights.new_empty_strided(weights.shape, weights.stride(), dtype=dtype)
+    laid = weights.new_empty_strided(weights.shape, weights.stride(), dtype=tensor.dtype)
     return laid.copy_(tensor) if tensor.numel() else laid
 
 

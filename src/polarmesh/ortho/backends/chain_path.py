@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from polarmesh.kernels.chain import commands, sizes
-from polarmesh.kernels.gemm.tiling import Gpu, gpu_of
+from polarmesh.kernels.gemm.tiling import Gpu
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.table import Entries
 from polarmesh.ortho.backends.workspace import Layout, Regions
@@ -22,19 +22,22 @@ def takes(program: Program, shape: Sequence[int], count: int, gpu: Gpu) -> bool:
     return fits and sizes.suits(gpu, count, min(shape), max(shape))
 
 
-def launches(layout: Layout, entries: Entries, regions: Regions, guessed: bool) -> list[KernelCall]:
+def launches(
+    layout: Layout, program: Program, entries: Entries, regions: Regions, gpu: Gpu, guessed: bool
+) -> list[KernelCall]:
+    """`program` is the layout's, or a part of it that ends with a product for X."""
     # Imported late: on a Triton that the chain does not know, the import itself may fail.
     from polarmesh.kernels.chain.calls import chain_calls
 
-    kinds = [product.kind for product in layout.plan.program]
-    program = tuple(
+    kinds = [product.kind for product in program]
+    words = tuple(
         _command(product, layout.slots, kinds[:index].count("apply"))
-        for index, product in enumerate(layout.plan.program)
+        for index, product in enumerate(program)
     )
-    grid = sizes.grid_for(gpu_of(regions.x.device), len(entries.rows), layout.side)
+    grid = sizes.grid_for(gpu, len(entries.rows), layout.side)
     memory = regions.x, regions.squares, regions.chain_tables
     return chain_calls(
-        program, entries, memory, regions.norms, grid, tall=layout.tall, guessed=guessed
+        words, entries, memory, regions.norms, grid, tall=layout.tall, guessed=guessed
     )
 
 

@@ -14,6 +14,9 @@ from polarmesh.ortho.schedules.program import STORED_NORM, Product, Program, las
 
 AddUp = Callable[[Tensor], None]
 
+FADED = 1e-6
+"""Below this share of its floor a matrix counts as zero: its products would be subnormal."""
+
 _LONGEST_SUM = {torch.float32: 1024, torch.float16: 2**16}
 
 
@@ -40,7 +43,8 @@ def normalise(x: Tensor, norm_floor: Tensor | None = None) -> Tensor:
     x, largest, norm = scaled_by_largest(x)
     norm = norm.clamp(min=1.0)
     if norm_floor is not None:
-        norm = torch.maximum(norm, norm_floor / largest.masked_fill(largest == 0, 1.0))
+        least = norm_floor / largest.masked_fill(largest == 0, 1.0)
+        norm = torch.maximum(norm, least).masked_fill(norm < FADED * least, math.inf)
     return x.mul_(STORED_NORM / norm)
 
 

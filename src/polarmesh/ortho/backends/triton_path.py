@@ -1,18 +1,24 @@
 """Runs a plan with the Triton kernels, in fp16 with fp32 sums."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from polarmesh.kernels.gemm.calls import Combination, product_call, unpack_call
-from polarmesh.kernels.gemm.tiling import gpu_of
+from polarmesh.kernels.gemm.calls import Combination, product_call
+from polarmesh.kernels.gemm.tiling import Gpu, gpu_of
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import compile_together
-from polarmesh.kernels.runtime.graphs import Action, can_capture, capture, run_in_turn
+from polarmesh.kernels.runtime.graphs import (
+    Action,
+    Branches,
+    capture,
+    is_capturing,
+    on_device,
+    run_in_turn,
+)
 from polarmesh.kernels.runtime.table import Access, Entries
 from polarmesh.kernels.update.calls import (
     describe_batch,
@@ -21,7 +27,6 @@ from polarmesh.kernels.update.calls import (
     normalise_calls,
 )
 from polarmesh.ortho.backends import chain_path
-from polarmesh.ortho.backends.torch_path import AddUp
 from polarmesh.ortho.backends.workspace import (
     Branch,
     Layout,
@@ -32,89 +37,100 @@ from polarmesh.ortho.backends.workspace import (
     spread,
 )
 from polarmesh.ortho.planning.planner import Plan
-from polarmesh.ortho.schedules.program import STORED_NORM
+from polarmesh.ortho.schedules.program import STORED_NORM, Product
 
 
-def layout_for(plan: Plan, shape: tuple[int, ...], count: int, device: torch.device) -> Layout:
+class Batches:
+    """Kinds of matrices, cut into batches and dealt to branches, with some multiprocessors idle."""
+
+    def __init__(
+        self, kinds: Sequence[tuple[Plan, Entries]], device: torch.device, idle: int = 0
+    ) -> None:
+        gpu = gpu_of(device)
+        self._gpu = gpu = replace(gpu, multiprocessors=max(1, gpu.multiprocessors - idle))
+        self._kinds = [
+            (layout_for(plan, own.shape, len(own.rows), gpu, own.transform is not None), own)
+            for plan, own in kinds
+        ]
+        self._branches = spread([(layout, len(own.rows)) for layout, own in self._kinds], gpu)
+        self.elements = sum(branch.elements for branch in self._branches)
+        """Of fp16 scratch memory."""
+
+    def calls(self, workspace: Tensor, normalised: bool = False) -> list[list[Action]]:
+        return _branch_calls(self._branches, self._kinds, workspace, self._gpu, normalised)
+
+
+def layout_for(
+    plan: Plan, shape: tuple[int, ...], count: int, gpu: Gpu, keeps: bool = False
+) -> Layout:
     """How `count` matrices of this shape lie in scratch memory, which depends on their kernel."""
-    gpu, tall = gpu_of(device), shape[0] > shape[1]
-    batch = min(count, largest_batch(layout_of(plan, shape, tall, True), gpu))
-    return layout_of(plan, shape, tall, chain_path.takes(plan.program, shape, batch, gpu))
+    tall = shape[0] > shape[1]
+    batch = min(count, largest_batch(layout_of(plan, shape, tall, True, keeps), gpu))
+    return layout_of(plan, shape, tall, chain_path.takes(plan.program, shape, batch, gpu), keeps)
 
 
-def branch_calls(
+def _branch_calls(
     branches: Sequence[Branch],
     kinds: Sequence[tuple[Layout, Entries]],
     workspace: Tensor,
-    normalised: bool = False,
+    gpu: Gpu,
+    normalised: bool,
 ) -> list[list[Action]]:
     """Everything from the entries' sources to their targets, branch by branch."""
     launches: list[list[Action]] = []
-    spaces = workspace.split_with_sizes([branch.elements for branch in branches])
-    for branch, space in zip(branches, spaces, strict=True):
+    sizes = [branch.elements for branch in branches]
+    for branch, space in zip(
+        branches, workspace[: sum(sizes)].split_with_sizes(sizes), strict=True
+    ):
         launches.append([])
         for kind, start, size in branch.batches:
             layout, entries = kinds[kind]
             batch = replace(entries, rows=entries.rows[start : start + size])
-            launches[-1] += _batch_calls(layout, batch, space, normalised)
+            launches[-1] += _batch_calls(layout, batch, layout.divide(space, size), gpu, normalised)
     return launches
 
 
 def _batch_calls(
-    layout: Layout,
-    entries: Entries,
-    workspace: Tensor,
-    normalised: bool,
-    add_up: AddUp | None = None,
+    layout: Layout, entries: Entries, regions: Regions, gpu: Gpu, normalised: bool
 ) -> Iterator[Action]:
-    count = len(entries.rows)
-    regions = layout.divide(workspace, count)
+    count, program = len(entries.rows), layout.plan.program
     norm = None if normalised else STORED_NORM
     yield from normalise_calls(entries, regions.norms, regions.x[:count], norm)
     guessed = guesses_norms(entries) and not normalised
-    if layout.chained:
-        yield from chain_path.launches(layout, entries, regions, guessed)
-    else:
-        yield from _product_calls(layout, entries, regions, guessed, add_up)
+    yield from product_calls(layout, program, entries, regions, gpu, guessed)
+    if entries.transform is not None:
+        matrices, last = layout.matrices(regions, count), program[-1]
+        spare = matrices[last.right].view(torch.float32)
+        yield from entries.transform(entries, matrices[last.outputs[0].target], spare)
 
 
-def _product_calls(
-    layout: Layout, entries: Entries, regions: Regions, guessed: bool, add_up: AddUp | None
+def product_calls(
+    layout: Layout,
+    products: tuple[Product, ...],
+    entries: Entries,
+    regions: Regions,
+    gpu: Gpu,
+    guessed: bool,
 ) -> Iterator[Action]:
-    count, program = len(entries.rows), layout.plan.program
-    matrices = layout.matrices(regions, count)
-    gpu, side = gpu_of(regions.x.device), entries.shape[layout.tall]
-    for product in program:
-        left, right = product.operands(matrices, layout.tall)
-        if add_up is not None and product.kind == "gram":
-            (output,) = product.outputs
-            packed = regions.x.new_empty(count, side * (side + 1) // 2, dtype=torch.float32)
-            own = [Combination(None, output.scale)]
-            yield product_call(gpu, left, right, [], own, triangular=True, packed=(packed, side))
-            yield functools.partial(add_up, packed)
-            yield unpack_call(packed, side, matrices[output.target])
-            continue
+    if layout.chained:
+        yield from chain_path.launches(layout, products, entries, regions, gpu, guessed)
+        return
+    matrices = layout.matrices(regions, len(entries.rows))
+    for product in products:
+        outs = [
+            Combination(matrices.get(out.target), out.scale, out.weights, out.identity)
+            for out in product.outputs
+        ]
         yield product_call(
             gpu,
-            left,
-            right,
+            *product.operands(matrices, layout.tall),
             [matrices[number] for number in product.addends],
-            [
-                Combination(matrices.get(out.target), out.scale, out.weights, out.identity)
-                for out in product.outputs
-            ],
+            outs,
             triangular=product.symmetric,
-            epilogue=epilogue_arguments(entries, regions.norms) if product is program[-1] else None,
+            epilogue=epilogue_arguments(entries) if outs[0].out is None else None,
             guesses=regions.norms.guesses,
             guessed_operands=guessed * (product.left, product.right).count(0),
         )
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device, whichever holds the tensors."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        return torch.cuda.device(device)
-    return contextlib.nullcontext()
 
 
 def orthogonalize_batch(
@@ -125,53 +141,57 @@ def orthogonalize_batch(
         if x.stride(1) == 1:
             return orthogonalize_batch(x.mT, plan).mT
         x = x.contiguous()
-    shape, device, aligned = x.shape, x.device, _is_aligned(x)
+    shape, device = x.shape, x.device
     layout, branches, elements = _recipe(plan, shape, device)
-    scratch = _scratch(x, elements)
+    scratch = scratch_for(x, elements)
     out = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
 
-    def launches() -> list[list[Action]]:
-        entries, workspace = _divide(scratch, x)
-        return branch_calls(branches, [(layout, entries)], workspace, normalised)
+    def launches() -> list[Branches]:
+        entries, workspace = divide_scratch(scratch, x)
+        kinds = [(layout, entries)]
+        return [_branch_calls(branches, kinds, workspace, gpu_of(device), normalised)]
 
     with on_device(device):
         describe_batch(scratch, x, out)
-        if not can_capture(device):
-            run_in_turn(launches())
-            return out
-        kept = _kept_graph(
-            layout, shape[0], x.dtype, aligned, normalised, device, scratch.data_ptr()
-        )
-        if kept.has_run:
-            kept.graph = kept.graph or capture(launches())
-            kept.graph.replay()
-        else:
-            compile_together(first := launches(), device)
-            run_in_turn(first)
-            kept.has_run = True
+        for _ in run_parts(launches, x, scratch, layout, normalised):
+            pass
     return out
 
 
-def orthogonalize_strips(x: Tensor, plan: Plan, out: Tensor, tall: bool, add_up: AddUp) -> None:
-    """The same for normalised strips. `add_up` adds the other strips' packed Gram matrices."""
-    layout = layout_of(plan, tuple(x.shape[1:]), tall, False)
-    scratch = _scratch(x, x.shape[0] * layout.elements)
-    with on_device(x.device):
-        describe_batch(scratch, x, out)
-        for launch in _batch_calls(layout, *_divide(scratch, x), True, add_up):
-            launch()
+def run_parts(
+    launches: Callable[[], Sequence[Branches]], x: Tensor, scratch: Tensor, *key: object
+) -> Iterator[None]:
+    """Run the parts of a call on `x`, pausing after each. A repeated call replays graphs."""
+    device = x.device
+    kept = None
+    if device.type == "cuda" and not is_capturing(device):
+        kept = _kept_graph(*key, x.shape, x.dtype, _is_aligned(x), device, scratch.data_ptr())
+        kept.calls += 1
+        if kept.calls == 2:
+            kept.graphs = [capture([part], device) for part in launches()]
+    if kept and kept.graphs and all(kept.graphs):
+        for graph in filter(None, kept.graphs):
+            graph.replay()
+            yield
+        return
+    parts = launches()
+    if kept:
+        compile_together([branch for part in parts for branch in part], device)
+    for part in parts:
+        run_in_turn(part)
+        yield
 
 
 @functools.lru_cache(maxsize=256)
 def _recipe(
     plan: Plan, shape: torch.Size, device: torch.device
 ) -> tuple[Layout, list[Branch], int]:
-    layout = layout_for(plan, tuple(shape[1:]), shape[0], device)
+    layout = layout_for(plan, tuple(shape[1:]), shape[0], gpu_of(device))
     branches = spread([(layout, shape[0])], gpu_of(device))
     return layout, branches, sum(branch.elements for branch in branches)
 
 
-def _scratch(x: Tensor, elements: int) -> Tensor:
+def scratch_for(x: Tensor, elements: int) -> Tensor:
     """The batch's table and then a workspace of `elements`, in one allocation."""
     return torch.empty((_table_elements(x) + elements) // 4, dtype=torch.int64, device=x.device)
 
@@ -180,7 +200,7 @@ def _table_elements(x: Tensor) -> int:
     return aligned_elements(8 * x.shape[0] * table.ENTRY_WIDTH.value)
 
 
-def _divide(scratch: Tensor, x: Tensor) -> tuple[Entries, Tensor]:
+def divide_scratch(scratch: Tensor, x: Tensor) -> tuple[Entries, Tensor]:
     rows = scratch[: x.shape[0] * table.ENTRY_WIDTH.value].view(x.shape[0], -1)
     access = Access(table.DTYPES[x.dtype], _is_aligned(x))
     entries = Entries(rows, tuple(x.shape[1:]), access, access)
@@ -194,8 +214,8 @@ def _is_aligned(x: Tensor) -> bool:
 
 @dataclass
 class _Kept:
-    has_run: bool = False
-    graph: torch.cuda.CUDAGraph | None = None
+    calls: int = 0
+    graphs: list[torch.cuda.CUDAGraph | None] = field(default_factory=list)
 
 
 @functools.lru_cache(maxsize=64)

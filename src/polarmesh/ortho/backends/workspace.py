@@ -38,15 +38,19 @@ class Layout:
     A batch has its norms, then its slots of X, then its slots of n x n matrices.
     """
 
-    def __init__(self, plan: Plan, shape: tuple[int, ...], tall: bool, chained: bool) -> None:
-        """`tall` is said of the whole matrix, if this is a strip."""
+    def __init__(
+        self, plan: Plan, shape: tuple[int, ...], tall: bool, chained: bool, keeps: bool = False
+    ) -> None:
+        """`tall` is said of the whole matrix, if this is a strip.
+
+        Unless it `keeps` the result for a transform, the last product delivers it.
+        """
         self.plan, self.tall, self.chained = plan, tall, chained
         multiple = sizes.BOX if chained else 16
         self._x = tuple(-(-side // multiple) * multiple for side in shape)
         self.side = side = self._x[tall]
         self._square = (sizes.squares_of(side), sizes.SIDE, sizes.SIDE) if chained else (side, side)
-        # The last product writes to the user's tensors, and needs no slot.
-        self._x_slots, self._square_slots = slots_of(plan.program, len(plan.program) - 1)
+        self._x_slots, self._square_slots = slots_of(plan.program, len(plan.program) - 1 + keeps)
         self.slots = self._x_slots | self._square_slots
         """For each matrix of the program, which slot of its kind it has."""
         self._sizes = [
@@ -68,11 +72,12 @@ class Layout:
         )
 
     def matrices(self, regions: Regions, count: int) -> dict[int, Tensor]:
-        """Each matrix of the program as a batch. The chain's triangles have no such view."""
-        kinds = (self._x_slots, regions.x), (self._square_slots, regions.squares)
+        """Each matrix of the program as a batch. For the chain, an n x n one is its squares."""
+        squares = count * math.prod(self._square[:-2])
+        kinds = (self._x_slots, regions.x, count), (self._square_slots, regions.squares, squares)
         return {
-            number: region.narrow(0, slot * count, count)
-            for slots, region in kinds
+            number: region.narrow(0, slot * size, size)
+            for slots, region, size in kinds
             for number, slot in slots.items()
         }
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +13,16 @@ from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import by_rank, fingerprint
 from polarmesh.comm.control import gather_integers, gather_json
 from polarmesh.errors import CommunicationError
-from polarmesh.ortho.api import check_matrices, orthogonalize
+from polarmesh.ortho.api import KERNEL_DTYPES, check_matrices, orthogonalize
 from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
 from polarmesh.ortho.schedules.program import STORED_NORM
-from polarmesh.ortho.sharded.compute import compute_batches, normalised_shards
+from polarmesh.ortho.sharded.compute import compute, compute_batch, normalised_shards
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution
-from polarmesh.ortho.sharded.exchange import Exchange
+from polarmesh.ortho.sharded.exchange import Exchange, Step, shuffle_in_torch
 from polarmesh.ortho.sharded.method import Method, method_for
 from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.plan import plan_mesh
+from polarmesh.ortho.sharded.route import Piece
 
 BACKENDS = ("auto", "gram", "gather", "cusolvermp")
 
@@ -85,20 +87,49 @@ def share(
     shape = (sum(sizes), batch.shape[2]) if axis == 1 else (batch.shape[1], sum(sizes))
     method = method_for(schedule, shape, batch.dtype, batch.device, "auto", compact=False)
     exchange, held = _exchange(method, shape, len(batch), axis, sizes, path, comm.rank)
-    source, result = normalised_shards(batch, comm, STORED_NORM), batch.new_empty(batch.shape)
-
-    def copy(number: int, buffer: Tensor, outwards: bool) -> None:
-        ours, theirs = [], []
-        for matrix, block, sent, received in exchange.routes[number].pieces:
-            ours.append((source if outwards else result)[matrix, *block.within(held)])
-            start = (sent or 0) if outwards else received
-            theirs.append(buffer[start : start + block.rows * block.cols].view(block[2:]))
-        if ours:
-            foreach_copy_(*((theirs, ours) if outwards else (ours, theirs)))
-
-    pack, unpack = (functools.partial(copy, outwards=outwards) for outwards in (True, False))
-    exchange([comm], batch.device, pack, compute_batches, unpack)
+    result, first = batch.new_empty(batch.shape), exchange.routes[0]
+    in_strips = first.pattern.by_gram and not first.pattern.moves
+    if in_strips and method.kernels and batch.dtype in KERNEL_DTYPES:  # nothing has to travel
+        compute(first.batches[0].task, batch.contiguous(), result, [comm], normalised=False)
+    else:
+        source = normalised_shards(batch, comm, STORED_NORM)
+        memory = batch.new_empty(exchange.nbytes, dtype=torch.uint8)
+        exchange([comm], memory, _Copies(exchange, [comm], held, source, result))
     return result
+
+
+class _Copies(NamedTuple):
+    """The exchange's stages for a normalised shard."""
+
+    exchange: Exchange
+    comms: list[Communicator]
+    held: Block
+    source: Tensor
+    result: Tensor
+
+    def pack(self, number: int, buffer: Tensor) -> None:
+        if pieces := self.exchange.routes[number].pieces:
+            foreach_copy_(*self._views(pieces, buffer, self.source, [p.sent or 0 for p in pieces]))
+
+    def shuffle(self, number: int, step: Step, source: Tensor, target: Tensor) -> None:
+        shuffle_in_torch(step, source, target)
+
+    def compute(self, number: int, source: Tensor, results: Tensor) -> None:
+        route = self.exchange.routes[number]
+        for batch in route.batches:
+            compute_batch(route, batch, source, results, self.comms)
+
+    def unpack(self, number: int, buffer: Tensor) -> None:
+        if pieces := self.exchange.routes[number].pieces:
+            theirs, ours = self._views(pieces, buffer, self.result, [p.received for p in pieces])
+            foreach_copy_(ours, theirs)
+
+    def _views(
+        self, pieces: list[Piece], buffer: Tensor, batch: Tensor, starts: list[int]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        ours = [batch[piece.matrix, *piece.block.within(self.held)] for piece in pieces]
+        pairs = zip(starts, ours, strict=True)
+        return [buffer[start : start + own.numel()].view(own.shape) for start, own in pairs], ours
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,28 +38,26 @@ def normalised_shards(batch: Tensor, comm: Communicator, norm: float = 1.0) -> T
     return scaled.mul_(largest / top * (norm / total))
 
 
-def compute_batches(
-    route: Route, buffer: Tensor, results: Tensor, comms: Sequence[Communicator]
+def compute_batch(
+    route: Route, batch: OwnedBatch, source: Tensor, results: Tensor, comms: Sequence[Communicator]
 ) -> None:
-    for batch in route.batches:
-        sharing = batch.task.distribution.sharing if route.pattern.by_gram else ()
-        peers = [comms[axis] for axis in sharing]
-        compute(batch.task, _matrices(batch, buffer), _matrices(batch, results), peers)
+    """Orthogonalise one of a route's batches, from one buffer into another."""
+    sharing = batch.task.distribution.sharing if route.pattern.by_gram else ()
+    compute(batch.task, batch.of(source), batch.of(results), [comms[axis] for axis in sharing])
 
 
-def _matrices(batch: OwnedBatch, buffer: Tensor) -> Tensor:
-    _, _, rows, cols = block = batch.block
-    offset = int(buffer.storage_offset()) + batch.offset
-    return buffer.as_strided((batch.size, rows, cols), (block.room, cols, 1), offset)
+def compute(
+    task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator], normalised: bool = True
+) -> None:
+    """Write the result for the batch `x` to `out`. The ranks of `comms` hold the other strips.
 
-
-def compute(task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator]) -> None:
-    """Write the result for the batch `x` to `out`. The ranks of `comms` hold the other strips."""
+    Only strips on the kernels need not be `normalised`.
+    """
     method = task.method
     if comms:
         size = max(1, _GRAM_ELEMENTS // method.short**2)
         for start in range(0, len(x), size):
-            _strips(task, x[start : start + size], out[start : start + size], comms)
+            _strips(task, x[start : start + size], out[start : start + size], comms, normalised)
     elif method.kernels:
         from polarmesh.ortho.backends import triton_path
 
@@ -71,18 +69,22 @@ def compute(task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator]) -
             out[start : start + size] = torch_path.run(method.plan.program, whole)
 
 
-def _strips(task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator]) -> None:
+def _strips(
+    task: Task, x: Tensor, out: Tensor, comms: Sequence[Communicator], normalised: bool
+) -> None:
     method, tall = task.method, task.distribution.is_tall
     add_up = partial(_add_up, comms=comms)
-    x = _widened(x, method.dtype, comms)
+    x = _widened(x, method.dtype, comms) if normalised else x
     if not x.numel():
+        if not normalised:
+            add_up(x.new_zeros(len(x), dtype=torch.float64))
         dtype = torch.promote_types(method.dtype, torch.float32)
         for _ in method.plan.passes:
             add_up(x.new_zeros(len(x), method.short * (method.short + 1) // 2, dtype=dtype))
     elif method.kernels:
-        from polarmesh.ortho.backends import triton_path
+        from polarmesh.ortho.backends.strips import orthogonalize_strips
 
-        triton_path.orthogonalize_strips(x, method.plan, out, tall, add_up)
+        orthogonalize_strips(x, method.plan, out, tall, add_up, normalised)
     else:
         out.copy_(torch_path.run(method.plan.program, x, tall, partial(_add_grams, comms=comms)))
 

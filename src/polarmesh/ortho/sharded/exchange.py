@@ -1,133 +1,240 @@
-"""Carries out a plan on one rank, with the rounds staggered so that transfers overlap products."""
+"""Moves matrices to their owners and back, by a plan. What happens to them is the caller's.
 
+The rounds are staggered, so that transfers overlap products. Every step and every buffer's place
+is fixed beforehand, so that kernels can be given their addresses once.
+"""
+
+import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from polarmesh._compat import foreach_copy_
-from polarmesh.comm import Communicator
+from polarmesh.comm import Communicator, Handle
+from polarmesh.kernels.runtime.graphs import own_stream
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.plan import MeshPlan
+from polarmesh.ortho.sharded.rounds import Round
 from polarmesh.ortho.sharded.route import Gather, Hop, Route, Shuffle, route_of
 
-Visit = Callable[[int, Tensor], None]
-"""Called with a round's number and its buffer."""
-Compute = Callable[[Route, Tensor, Tensor, Sequence[Communicator]], None]
-"""Reads a route's batches from the first buffer, and writes their results to the second."""
-Transfer = Generator[None, None, Tensor]
-"""Pauses while a collective is under way, and returns the buffer that it filled."""
+Kind = Literal["pack", "shuffle", "hop", "level", "copy", "gather", "wait", "compute", "unpack"]
+
+
+class Span(NamedTuple):
+    """A buffer's place in the exchange's memory."""
+
+    start: int
+    """In bytes."""
+    elements: int
+    dtype: torch.dtype
+
+    def of(self, memory: Tensor) -> Tensor:
+        return memory[self.start : self.start + self.elements * self.dtype.itemsize].view(
+            self.dtype
+        )
+
+
+class Step(NamedTuple):
+    kind: Kind
+    source: Span
+    target: Span
+    detail: Hop | Shuffle | Gather | None = None
+    inbound: bool = False
+    """For a shuffle: whether it copies into its order, or back."""
+
+
+class Stages(Protocol):
+    """What the caller does with a round, which is given by its number."""
+
+    def pack(self, number: int, buffer: Tensor) -> None:
+        """Write this rank's pieces."""
+
+    def shuffle(self, number: int, step: Step, source: Tensor, target: Tensor) -> None:
+        """Do what `shuffle_in_torch` does."""
+
+    def compute(self, number: int, source: Tensor, results: Tensor) -> None:
+        """Turn the batches that this rank owns into their results, which lie alike."""
+
+    def unpack(self, number: int, buffer: Tensor) -> None:
+        """Read the results for this rank's pieces."""
 
 
 class Exchange:
-    def __init__(self, plan: MeshPlan, rank: Coordinate) -> None:
-        self.routes = [route_of(each, plan.mesh, rank) for each in plan.rounds]
-        count = min(plan.in_flight, len(self.routes))
-        self.slot_bytes = [max(map(_slot_bytes, self.routes[k::count])) for k in range(count)]
+    def __init__(
+        self, plan: MeshPlan, rank: Coordinate, scattered: Callable[[Round], bool] = lambda _: False
+    ) -> None:
+        """`scattered` says in which rounds the owner can work on rows wherever they arrive."""
+        self.routes = [route_of(each, plan.mesh, rank, scattered(each)) for each in plan.rounds]
+        self._slots = count = min(plan.in_flight, len(self.routes))
+        sizes = [max(map(_slot_bytes, self.routes[k::count])) for k in range(count)]
+        slots = itertools.cycle(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        self.nbytes = sum(sizes)
+        self.steps = [
+            list(_steps(route, *slot)) for route, slot in zip(self.routes, slots, strict=False)
+        ]
+        self._order = list(self._staggered())
+
+    def _staggered(self) -> Iterator[tuple[int, Step]]:
+        """Each round runs until it would wait. All ranks wait alike, to stay in order."""
+        waiting = deque(enumerate(map(deque, self.steps)))
+        active: list[tuple[int, deque[Step]]] = []
+        while waiting or active:
+            if waiting and (not active or waiting[0][0] - active[-1][0] < self._slots):
+                active.insert(0, waiting.popleft())
+            # Newest first, so that its transfer is under way while an older one computes.
+            for number, steps in active:
+                yield number, steps.popleft()
+                while steps and steps[0].kind != "wait":
+                    yield number, steps.popleft()
+            active = [entry for entry in active if entry[1]]
 
     def __call__(
-        self,
-        comms: Sequence[Communicator],
-        device: torch.device,
-        pack: Visit,
-        compute: Compute,
-        unpack: Visit,
+        self, comms: Sequence[Communicator], memory: Tensor, stages: Stages, streams: bool = False
     ) -> None:
-        """`pack` writes a round's normalised pieces, and `unpack` reads their results.
+        """`comms` has one communicator for each axis of the mesh, and `memory` at least `nbytes`.
 
-        `comms` has one communicator for each axis of the mesh.
+        With `streams`, one round's products overlap the others' passes over memory. The stages must
+        then allocate nothing.
         """
-        # Reused from round to round: the allocator would not, while the host runs ahead of NCCL.
-        memory = [torch.empty(size, dtype=torch.uint8, device=device) for size in self.slot_bytes]
-        waiting = deque(enumerate(zip(self.routes, itertools.cycle(memory))))
-        active: deque[tuple[int, Iterator[None]]] = deque()
-        while waiting or active:
-            if waiting and (not active or waiting[0][0] - active[-1][0] < len(memory)):
-                number, (route, slot) = waiting.popleft()
-                active.appendleft(
-                    (number, _RoundInFlight(route, slot, comms).run(number, pack, compute, unpack))
-                )
-            # Newest first, so that its transfer is under way while an older one computes.
-            active = deque(entry for entry in active if next(entry[1], True) is None)
+        handles: dict[int, Handle[Tensor]] = {}
+        overlaps = streams and memory.is_cuda and self._slots > 1
+        with (
+            _Streams(memory.device, self._slots) if overlaps else contextlib.nullcontext() as queues
+        ):
+            for number, step in self._order:
+                if queues:
+                    queues.enter(number, step)
+                if step.kind == "wait":
+                    handles.pop(number).wait()
+                elif handle := _take(step, number, comms, memory, stages):
+                    handles[number] = handle
+                if queues:
+                    queues.leave(number)
 
 
-class _RoundInFlight:
-    """One round. Its buffers take the two ends of a slot in turn, each read as the next fills."""
-
-    def __init__(self, route: Route, slot: Tensor, comms: Sequence[Communicator]) -> None:
-        self._route, self._slot, self._comms = route, slot, comms
-        self._dtype, self._at_front = route.pattern.inbound, False
-
-    def run(self, number: int, pack: Visit, compute: Compute, unpack: Visit) -> Iterator[None]:
-        route = self._route
-        buffer = self._next(route.packed)
-        pack(number, buffer)
-        for step in route.inbound:
-            if isinstance(step, Hop):
-                buffer = yield from self._hop(buffer, step, sum(step.received))
-            else:
-                buffer = _shuffle(step, buffer, self._next(step.after), forwards=True)
-
-        self._dtype = route.pattern.outbound
-        results = self._next(route.assembled)
-        compute(route, buffer, results, self._comms)
-        buffer = results
-
-        for step in reversed(route.inbound):
-            if isinstance(step, Hop):
-                back = Hop(step.axis, step.received, step.sent)
-                buffer = yield from self._hop(buffer, back, sum(step.sent))
-            else:
-                buffer = _shuffle(step, self._next(step.before), buffer, forwards=False)
-        for gather in route.gathers:
-            buffer = yield from self._gather(buffer, gather)
-        unpack(number, buffer)
-
-    def _next(self, elements: int) -> Tensor:
-        self._at_front = not self._at_front
-        return self._end(elements, self._at_front)
-
-    def _end(self, elements: int, front: bool) -> Tensor:
-        slot = self._slot.view(self._dtype)
-        return slot[:elements] if front else slot[len(slot) - elements :]
-
-    def _hop(self, buffer: Tensor, hop: Hop, room: int) -> Transfer:
-        target = self._next(room)
-        handle = self._comms[hop.axis].all_to_all(
-            buffer, hop.sent, hop.received, out=target[: sum(hop.received)], async_op=True
+def _take(
+    step: Step, number: int, comms: Sequence[Communicator], memory: Tensor, stages: Stages
+) -> Handle[Tensor] | None:
+    source, target, detail = step.source.of(memory), step.target.of(memory), step.detail
+    if isinstance(detail, Hop):
+        arguments = source, detail.sent, detail.received
+        handle = comms[detail.axis].all_to_all(
+            *arguments, out=target[: sum(detail.received)], async_op=True
         )
-        yield
+        if step.kind == "hop":
+            return handle
         handle.wait()
-        return target
+    elif isinstance(detail, Gather):
+        return comms[detail.axis].all_gather(source, out=target, async_op=True)
+    elif step.kind == "pack":
+        stages.pack(number, target)
+    elif step.kind == "shuffle":
+        stages.shuffle(number, step, source, target)
+    elif step.kind == "compute":
+        stages.compute(number, source, target)
+    elif step.kind == "copy":
+        target[: len(source)] = source
+    else:
+        stages.unpack(number, source)
+    return None
 
-    def _gather(self, buffer: Tensor, gather: Gather) -> Transfer:
-        comm = self._comms[gather.axis]
+
+class _Streams:
+    """Packing stays on the caller's stream. Products get an urgent one, the rest its slot's."""
+
+    def __init__(self, device: torch.device, slots: int) -> None:
+        self._home = self._current = torch.cuda.current_stream(device)
+        self._compute = own_stream(device, "products", urgent=True)
+        self._slots = [own_stream(device, ("slot", slot)) for slot in range(slots)]
+        self._last: dict[int, tuple[torch.cuda.Stream, torch.cuda.Event]] = {}
+
+    def __enter__(self) -> "_Streams":
+        return self
+
+    def enter(self, number: int, step: Step) -> None:
+        """Go to the step's stream, behind the last step in its slot."""
+        slot = number % len(self._slots)
+        stream = {"pack": self._home, "compute": self._compute}.get(step.kind, self._slots[slot])
+        if stream is not self._current:
+            torch.cuda.set_stream(stream)
+            self._current = stream
+        if slot in self._last and self._last[slot][0] is not stream:
+            stream.wait_event(self._last[slot][1])
+
+    def leave(self, number: int) -> None:
+        event = self._current.record_event()
+        self._last[number % len(self._slots)] = self._current, event
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.set_stream(self._home)
+        for _stream, event in self._last.values():
+            self._home.wait_event(event)
+
+
+def _steps(route: Route, start: int, stop: int) -> Iterator[Step]:
+    """One round. Its buffers take the two ends of a slot in turn, each read as the next fills."""
+    dtype, at_front = route.pattern.inbound, False
+
+    def following(elements: int) -> Span:
+        nonlocal at_front
+        at_front = not at_front
+        return Span(start if at_front else stop - elements * dtype.itemsize, elements, dtype)
+
+    buffer = following(route.packed)
+    yield Step("pack", buffer, buffer)
+    for step in route.inbound:
+        source, buffer = (
+            buffer,
+            following(sum(step.received) if isinstance(step, Hop) else step.after),
+        )
+        if isinstance(step, Shuffle):
+            yield Step("shuffle", source, buffer, step, inbound=True)
+            continue
+        yield Step("hop", source, buffer, step)
+        yield Step("wait", source, buffer)
+
+    dtype = route.pattern.outbound
+    source, buffer = buffer, following(route.assembled)
+    yield Step("compute", source, buffer)
+    for step in reversed(route.inbound):
+        source, buffer = buffer, following(sum(step.sent) if isinstance(step, Hop) else step.before)
+        if isinstance(step, Shuffle):
+            yield Step("shuffle", source, buffer, step)
+            continue
+        yield Step("hop", source, buffer, Hop(step.axis, step.received, step.sent))
+        yield Step("wait", source, buffer)
+    for gather in route.gathers:
         if gather.levelling:
-            # Waited for at once: every rank must pause equally often, to keep its calls in order.
-            hop, share = gather.levelling, self._next(gather.chunk)
-            comm.all_to_all(buffer, hop.sent, hop.received, out=share[: sum(hop.received)])
-        elif self._at_front or len(buffer) == gather.chunk:
-            share = self._end(gather.chunk, self._at_front)
-        else:  # the padding must follow the contents, and at this end there is no room for it
-            share = self._next(gather.chunk)
-            share[: len(buffer)] = buffer
-        handle = comm.all_gather(share, out=self._next(gather.chunk * gather.ranks), async_op=True)
-        yield
-        return handle.wait()
+            source, buffer = buffer, following(gather.chunk)
+            yield Step("level", source, buffer, gather.levelling)
+        elif not at_front and buffer.elements != gather.chunk:  # padding has no room at this end
+            source, buffer = buffer, following(gather.chunk)
+            yield Step("copy", source, buffer)
+        source, buffer = (
+            buffer._replace(elements=gather.chunk),
+            following(gather.chunk * gather.ranks),
+        )
+        yield Step("gather", source, buffer, gather)
+        yield Step("wait", source, buffer)
+    yield Step("unpack", buffer, buffer)
 
 
-def _shuffle(shuffle: Shuffle, before: Tensor, after: Tensor, forwards: bool) -> Tensor:
-    """Copy between the two orders, and return the buffer that was written."""
+def shuffle_in_torch(step: Step, source: Tensor, target: Tensor) -> None:
+    """Copy into the shuffle's order on the way in, and back on the way out."""
+    assert isinstance(step.detail, Shuffle)
+    forwards = step.inbound
+    before, after = (source, target) if forwards else (target, source)
     starts = int(before.storage_offset()), int(after.storage_offset())
     sides: tuple[list[Tensor], list[Tensor]] = [], []
-    for rows, cols, source, target, stride in shuffle.moves:
-        sides[0].append(before.as_strided((rows, cols), (cols, 1), starts[0] + source))
-        sides[1].append(after.as_strided((rows, cols), (stride, 1), starts[1] + target))
-    if shuffle.moves:
+    for rows, cols, first, second, stride in step.detail.moves:
+        sides[0].append(before.as_strided((rows, cols), (cols, 1), starts[0] + first))
+        sides[1].append(after.as_strided((rows, cols), (stride, 1), starts[1] + second))
+    if sides[0]:
         foreach_copy_(sides[forwards], sides[not forwards])
-    return after if forwards else before
 
 
 def _slot_bytes(route: Route) -> int:

@@ -1,11 +1,13 @@
 """Decides who computes each matrix: one owner, or all its ranks by the Gram method."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution
@@ -15,11 +17,26 @@ from polarmesh.ortho.sharded.method import Method, for_strips
 _GRAM_ADVANTAGE = 1.1
 
 
+class Transform(NamedTuple):
+    """Says that a matrix needs more than Newton-Schulz, and so one owner for all of it."""
+
+    key: Hashable
+    """Equal for matrices that can share a batch."""
+    inbound: torch.dtype | None = None
+    outbound: torch.dtype | None = None
+    """What it travels in, if not as its method would have it."""
+
+
 class Task(NamedTuple):
     """One matrix to orthogonalise."""
 
     distribution: Distribution
     method: Method
+    transform: Transform | None = None
+
+    @property
+    def can_spread(self) -> bool:
+        return bool(self.distribution.sharing) and self.transform is None
 
     @property
     def long(self) -> int:
@@ -58,7 +75,7 @@ def too_slow_for_owners(counts: Mapping[Task, int], ranks: int) -> set[Task]:
         time = _GRAM_ADVANTAGE * gram_time + max(cost * math.ceil(count / ranks), left / ranks)
         if time < best_time:
             best, best_time = set(spread), time
-        if gram_time > best_time or not all(task.distribution.sharing for task in tasks):
+        if gram_time > best_time or not all(task.can_spread for task in tasks):
             break
         for task in tasks:
             where = task.distribution
@@ -84,22 +101,33 @@ def assign(
     def urgency(task: Task) -> tuple[bool, int, float]:
         return task not in by_gram, len(task.distribution.workers), -flops[task]
 
-    for task in sorted(indices, key=urgency):
-        where = task.distribution
-        ranks = np.ravel_multi_index(tuple(np.array(where.workers).T), mesh)
-        own = loads[ranks]
-        if task in by_gram:
-            striped = task.in_strips()
-            lengths = (strip.rows if where.is_tall else strip.cols for strip in where.strips)
-            own += [len(indices[task]) * striped.method.flops(n) if n else 0.0 for n in lengths]
-            for matrix in indices[task]:
-                parts = zip(where.strips, where.workers, strict=True)
-                units[matrix] = [Unit(matrix, striped, strip, rank) for strip, rank in parts]
-        else:
-            whole = where.whole
-            for matrix in indices[task]:
-                idlest = own.argmin()
-                own[idlest] += flops[task]
-                units[matrix] = [Unit(matrix, task, whole, where.workers[idlest])]
-        loads[ranks] = own
+    for _, equals in itertools.groupby(sorted(indices, key=urgency), urgency):
+        # Matrices of one cost go out in runs, so that an owner has few shapes and large batches.
+        peers: dict[tuple[Coordinate, ...], list[Task]] = {}
+        for task in equals:
+            peers.setdefault(tuple(task.distribution.workers), []).append(task)
+        for workers, alike in peers.items():
+            ranks = np.ravel_multi_index(tuple(np.array(workers).T), mesh)
+            own, owners = loads[ranks], []
+            for task in alike:
+                if task in by_gram:
+                    own += _spread(task, indices[task], units)
+                    continue
+                for _ in indices[task]:
+                    owners.append(idlest := own.argmin())
+                    own[idlest] += flops[task]
+            matrices = ((task, matrix) for task in alike for matrix in indices[task])
+            for owner, (task, matrix) in zip(sorted(owners), matrices, strict=False):
+                units[matrix] = [Unit(matrix, task, task.distribution.whole, workers[owner])]
+            loads[ranks] = own
     return units, loads
+
+
+def _spread(task: Task, matrices: Sequence[int], units: list[list[Unit]]) -> list[float]:
+    """Give each worker a strip of these matrices. Returns the FLOPs of each."""
+    where, striped = task.distribution, task.in_strips()
+    for matrix in matrices:
+        parts = zip(where.strips, where.workers, strict=True)
+        units[matrix] = [Unit(matrix, striped, strip, rank) for strip, rank in parts]
+    lengths = (strip.rows if where.is_tall else strip.cols for strip in where.strips)
+    return [len(matrices) * striped.method.flops(n) if n else 0.0 for n in lengths]

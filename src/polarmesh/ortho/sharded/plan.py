@@ -47,13 +47,13 @@ def plan_mesh(tasks: Sequence[Task], budget: int | None = None, path: str = "aut
     """
     mesh, counts = tasks[0].distribution.mesh, Counter(tasks)
     limit = DEFAULT_BUDGET if budget is None else budget
-    by_gram = {task for task in counts if path == "gram" and task.distribution.sharing}
+    by_gram = {task for task in counts if path == "gram" and task.can_spread}
     if path == "auto":
         by_gram = too_slow_for_owners(counts, int(np.prod(mesh)))
     needs = {task: _bytes_alone(task, task in by_gram) for task in counts}
     for task, need in needs.items():
         # Replicas receive the whole matrix on either path, so only a split one gains.
-        if need > limit and path == "auto" and task.distribution.splits:
+        if need > limit and path == "auto" and task.distribution.splits and task.can_spread:
             by_gram.add(task)
             needs[task] = _bytes_alone(task, by_gram=True)
     largest = max(needs, key=needs.__getitem__)

@@ -24,6 +24,8 @@ MOST_PADDING = 1.25
 # Enough rounds to hide all but the first and last transfers, and few enough to keep them large.
 _COLLECTIVES = 8
 _SMALLEST_ROUND_BYTES = 32 * 2**20
+# For each owner. With less, its batches are too small for the chain to keep a GPU busy.
+_SMALLEST_ROUND_FLOPS = 1e12
 
 
 class Pattern(NamedTuple):
@@ -47,10 +49,12 @@ class Round(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def pattern_of(task: Task, by_gram: bool) -> Pattern:
-    where, method = task
+    where, method, transform = task
     moves = () if by_gram and where.is_in_strips else where.splits
     inbound = method.wire if moves else method.dtype
     outbound = method.wire if moves or where.copies else method.dtype
+    if transform and transform.inbound and transform.outbound:
+        inbound, outbound = transform.inbound, transform.outbound
     return Pattern(moves, where.copies, inbound, outbound, by_gram)
 
 
@@ -113,18 +117,22 @@ class Timeline:
         flops = {task: task.method.flops(task.long) for task in tasks}
         clocks: dict[Coordinate, float] = defaultdict(float)
         timed = []
-        for units in sorted(matrices, key=lambda units: -flops[units[0].task]):
+        order = {task: (-flops[task], task.distribution.shape) for task in tasks}
+        for units in sorted(matrices, key=lambda units: order[units[0].task]):
             timed.append((clocks[units[0].owner], units))
             clocks[units[0].owner] += flops[units[0].task]
         timed.sort(key=lambda entry: entry[0])
         self._starts, self._matrices = [t for t, _ in timed], [units for _, units in timed]
         self._end = max(clocks.values())
+        self._on_kernels = all(task.method.kernels for task in tasks)
         self.nbytes = self._round(0, len(timed)).nbytes
 
     @property
     def even_count(self) -> int:
         moves, copies, _, _, by_gram = self._pattern
         wanted = 1 if by_gram else _COLLECTIVES // max(1, 2 * len(moves) + len(copies))
+        if self._on_kernels:
+            wanted = min(wanted, int(self._end // _SMALLEST_ROUND_FLOPS))
         return max(1, min(wanted, self.nbytes // _SMALLEST_ROUND_BYTES))
 
     def even_rounds(self) -> Iterator[Round]:

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from polarmesh.ortho.sharded.distribution import Axes, Block, Coordinate, aligned, along, project
 from polarmesh.ortho.sharded.owners import Task, Unit
 from polarmesh.ortho.sharded.rounds import MOST_PADDING, Pattern, Round
@@ -62,8 +64,13 @@ class OwnedBatch(NamedTuple):
 
     task: Task
     block: Block
-    size: int
+    matrices: list[int]
     offset: int
+
+    def of(self, buffer: Tensor) -> Tensor:
+        _, _, rows, cols = self.block
+        shape, offset = (len(self.matrices), rows, cols), int(buffer.storage_offset()) + self.offset
+        return buffer.as_strided(shape, (self.block.room, cols, 1), offset)
 
 
 class Route(NamedTuple):
@@ -76,6 +83,8 @@ class Route(NamedTuple):
     assembled: int
     """The size of the buffer that holds the batches."""
     gathers: list[Gather]
+    arrivals: dict[int, list[tuple[Block, int]]]
+    """For each matrix of the batches, its blocks of whole rows and their places in that buffer."""
 
 
 class _Located(NamedTuple):
@@ -84,7 +93,10 @@ class _Located(NamedTuple):
     block: Block
 
 
-def route_of(round_: Round, mesh: Sequence[int], rank: Coordinate) -> Route:
+def route_of(
+    round_: Round, mesh: Sequence[int], rank: Coordinate, scattered: bool = False
+) -> Route:
+    """With `scattered`, the owner can work on blocks of whole rows wherever they arrive."""
     pattern, moves = round_.pattern, round_.pattern.moves
     units = _by_kind(round_.units, pattern.by_gram)
     still = [axis for axis in range(len(mesh)) if axis not in moves]
@@ -126,16 +138,24 @@ def route_of(round_: Round, mesh: Sequence[int], rank: Coordinate) -> Route:
         rows, cols = located.block.within(whole)
         target = starts[located.unit] + rows.start * whole.cols + cols.start
         copies.append(Move(*located.block[2:], places[located], target, whole.cols))
-    inbound += _shuffle(copies, size, assembled)
+    arrivals: dict[int, list[tuple[Block, int]]] = defaultdict(list)
+    if scattered and all(move.cols == move.target_stride for move in copies):
+        assembled = size
+        for located in here:
+            arrivals[units[located.unit].matrix].append((located.block, places[located]))
+    else:
+        inbound += _shuffle(copies, size, assembled)
+        for index, start in starts.items():
+            arrivals[units[index].matrix].append((units[index].block, start))
 
     gathers, received = _gathers(supplies, pattern.copies, mesh, rank)
     pieces = [Piece(units[c.unit].matrix, c.block, sent.get(c), at) for c, at in received.items()]
-    return Route(pattern, pieces, packed, inbound, batches, assembled, gathers)
+    return Route(pattern, pieces, packed, inbound, batches, assembled, gathers, arrivals)
 
 
 def _kind(unit: Unit, by_gram: bool) -> Hashable:
     # Ranks that add up Gram matrices must batch alike, whatever the shapes of their own strips.
-    return unit.task if by_gram else (unit.task.method, unit.block)
+    return unit.task if by_gram else (unit.task.method, unit.task.transform, unit.block)
 
 
 def _by_kind(units: Sequence[Unit], by_gram: bool) -> list[Unit]:
@@ -178,7 +198,9 @@ def _batches(
     for _, group in itertools.groupby(mine, lambda index: _kind(units[index], by_gram)):
         indices = list(group)
         first = units[indices[0]]
-        batches.append(OwnedBatch(first.task, first.block, len(indices), offset))
+        batches.append(
+            OwnedBatch(first.task, first.block, [units[i].matrix for i in indices], offset)
+        )
         for index in indices:
             starts[index] = offset
             offset += first.block.room

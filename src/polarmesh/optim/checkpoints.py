@@ -1,0 +1,51 @@
+"""Fits a state dict to an optimizer's groups. It changes nothing of the optimizer's."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from polarmesh.optim import groups, routing
+from polarmesh.optim.groups import Group
+from polarmesh.optim.rules.base import State
+from polarmesh.optim.state import saving
+from polarmesh.optim.state.members import Options, members_in
+from polarmesh.optim.state.owners import StateOwners
+
+
+class Loaded(NamedTuple):
+    current: list[Group]
+    """The optimizer's groups, with their parameters routed as the saved ones were."""
+    groups: list[Group]
+    """The saved ones, checked."""
+    states: dict[Tensor, State]
+
+
+def load(
+    saved: Mapping[str, Any],
+    current: list[Group],
+    decisions: routing.Decisions,
+    owners: StateOwners,
+    options: Options,
+) -> Loaded:
+    """`owners` takes over those of a rank's own share, and gains any that the state needs."""
+    ours = routing.regrouped(current, saved.get("param_groups", ()), decisions)
+    restored = groups.restore(saved, ours)
+    members, found = [], {}
+    for index, (own, theirs) in enumerate(zip(ours, restored, strict=True)):
+        named = {key: own[key] for key in ("params", "param_names") if key in own}
+        of_group = members_in(index, theirs | groups.later_options(theirs) | named)
+        members += of_group
+        for member, key in zip(of_group, theirs["params"], strict=True):
+            if state := saved["state"].get(key):
+                found[member.parameter] = state
+    if options.shard_state and (comm := options.comm) is not None:
+        for parameter, state in found.items():
+            share = saving.saved_share(state)
+            if share and (share.rank, len(share.bounds)) == (comm.rank, comm.size + 1):
+                owners.adopt(parameter, share.bounds)
+        members = owners.assign(members, comm, also=found)
+    states = {
+        m.parameter: saving.restore(found[m.parameter], m) for m in members if m.parameter in found
+    }
+    return Loaded(list(ours), restored, {key: state for key, state in states.items() if state})

@@ -1,0 +1,246 @@
+"""One device's parameters from step to step: who takes part, and when to plan again."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from polarmesh._compat import has_own_memory
+from polarmesh.kernels.runtime.graphs import outside_capture
+from polarmesh.optim.distributed import drift, gradients
+from polarmesh.optim.distributed.broadcasts import WeightBroadcasts
+from polarmesh.optim.distributed.consistency import Agreement, Consistency, Wish
+from polarmesh.optim.distributed.placement import Layout, Meshes, is_channels_last, signature
+from polarmesh.optim.dtensors import is_dtensor, local
+from polarmesh.optim.program import Program
+from polarmesh.optim.rules.base import Settings, State
+from polarmesh.optim.state import tensors
+from polarmesh.optim.state.members import PATIENCE, Member, Options, Request
+from polarmesh.optim.state.tensors import Work
+from polarmesh.ortho.api import KERNEL_DTYPES
+
+
+class DeviceStep:
+    def __init__(self, device: torch.device, in_users_graph: "DeviceStep | None" = None) -> None:
+        """A step `in_users_graph` has tables of its own, and shares that step's scratch memory."""
+        self.device, self._ordinary = device, in_users_graph
+        self.consistency = Consistency(compares=in_users_graph is None)
+        self.program: Program | None = None
+        self.broadcasts: WeightBroadcasts | None = None
+        self.is_repeatable = False
+        self._meshes = Meshes(device)
+        self._signature: object = None
+        self._layout: Layout | None = None
+        self._present: frozenset[int] = frozenset()
+        self._codes: Mapping[int, int] = {}
+        self._absent_since: dict[int, int] = {}
+        self._drift: drift.DriftCheck | None = None
+        self._steps = self._agreed_at = 0
+
+    def layout_for(
+        self, members: Sequence[Member], settings: Sequence[Settings], options: Options
+    ) -> Layout:
+        # Freezing a layer changes a plan only where other ranks have to know of it.
+        frozen = [
+            not m.parameter.requires_grad
+            for m in members
+            if options.comm or is_dtensor(m.parameter)
+        ]
+        now = options, len(settings), frozen, [signature(m, settings[m.group]) for m in members]
+        if self._layout is None or now != self._signature:
+            self._layout = Layout(members, settings, options, self.device, self._meshes)
+            self._signature, self._absent_since, self._codes = now, {}, {}
+        return self._layout
+
+    def chosen(self, layout: Layout) -> frozenset[int]:
+        """The optional placements that take part now, or would in a first step."""
+        if self.program and self.program.plan.layout is layout:
+            return frozenset(self.program.plan.chosen)
+        return frozenset(
+            k for k, own in enumerate(layout.placements) if own.member.parameter.requires_grad
+        )
+
+    def settle(self) -> None:
+        """Read what the last step left for the host."""
+        self.consistency.settle()
+        if self._drift is not None:
+            check, self._drift = self._drift, None
+            check.warn()
+
+    def begin(
+        self,
+        members: Sequence[Member],
+        request: Request,
+        addresses: NDArray[np.int64] | None,
+        order: Mapping[int, int],
+    ) -> Tensor | None:
+        """Agree with the other ranks, and load the tensors. Returns what stops the step if not 0.
+
+        `addresses` are the gradients', if nothing else has changed since the last step.
+        """
+        self._steps += 1
+        repeats, self.is_repeatable = self.is_repeatable and addresses is not None, False
+        layout = self._layout if repeats and self._layout else self._survey(members, request)
+        if self._ordinary and layout.talks:
+            raise RuntimeError(
+                "a step on sharded weights or state reads the ranks' answers on the host, which a "
+                "CUDA graph cannot; call optimizer.step() outside the graph"
+            )
+        wish, asks = self._wish(layout)
+        shared = Wish(frozenset(k for k in wish if k < layout.shared), self._codes)
+        before = self.consistency.agreement
+        stop = self.consistency.begin(
+            layout, request.settings, shared, asks, request.scaling.overflowed
+        )
+        agreement = self.consistency.agreement
+        assert agreement is not None
+        if agreement is not before:
+            self._agreed_at, self._absent_since = self._steps, {}
+        follows = agreement.fingerprint != layout.fingerprint
+        chosen = agreement.wish.chosen | {k for k in wish if k >= layout.shared}
+        program = self.program
+        if not follows and (
+            not program or program.plan.layout is not layout or program.plan.chosen != chosen
+        ):
+            self.program = program = None  # so that its scratch memory can be reused
+            with self._for_real():
+                program = self.program = Program(layout, chosen, request.settings, self._spare())
+            repeats = False
+        if program is None:
+            raise RuntimeError("an earlier step failed on this rank alone; restart the job")
+
+        if not follows:
+            program.settings = request.settings
+        layout = program.plan.layout
+        checks = (self._steps - self._agreed_at) % drift.EVERY == 0
+        checks = checks and any(own.sharding.copies for own in layout.placements[: layout.shared])
+        due = program.launches is not None and program.launches.local.is_due(self._steps)
+        if repeats and addresses is not None and agreement is before and not checks and not due:
+            program.move_gradients(addresses[layout.order])
+        else:
+            repeats = self._load(program, agreement, None if follows else request.states, checks)
+            self.broadcasts = _broadcasts(program, order)
+        with self._for_real():
+            program.send()
+        self.is_repeatable = repeats
+        return stop
+
+    def _for_real(self) -> contextlib.AbstractContextManager[None]:
+        return outside_capture(self.device) if self._ordinary else contextlib.nullcontext()
+
+    def _spare(self) -> Tensor | None:
+        program = self._ordinary and self._ordinary.program
+        return program.launches.local.workspace if program and program.launches else None
+
+    def _survey(self, members: Sequence[Member], request: Request) -> Layout:
+        layout = self.layout_for(members, request.settings, request.options)
+        present, codes = set(), dict(self._codes)
+        for index, own in enumerate(layout.placements):
+            if own.member.parameter.grad is not None:
+                present.add(index)
+                codes[index] = gradients.code_of(own.member)
+        self._present, self._codes = frozenset(present), {k: c for k, c in codes.items() if c}
+        self._absent_since = {
+            index: self._absent_since.get(index, self._steps)
+            for index in layout.optional
+            if index not in present
+        }
+        return layout
+
+    def _wish(self, layout: Layout) -> tuple[frozenset[int], bool]:
+        """The optional placements that this rank wants in the plan, and whether to ask for that."""
+        program, agreement = self.program, self.consistency.agreement
+        planned = program.plan.chosen if program and program.plan.layout is layout else None
+        wanted = layout.optional & self._present
+        for index in layout.optional - self._present:
+            since = self._absent_since.setdefault(index, self._steps)
+            recent = self._steps - since <= PATIENCE and (planned is None or index in planned)
+            # Only an owner would know that a gradient has come back, which is too late.
+            if (recent or layout.options.owners_only) and layout.placements[
+                index
+            ].member.parameter.requires_grad:
+                wanted |= {index}
+        if agreement is None:
+            return wanted, True
+        asked = frozenset(k for k in wanted if k < layout.shared)
+        codes = agreement.wish.gradients
+        moved = any(
+            self._codes.get(k, 0) != codes.get(k, 0) for k in self._present & {*codes, *self._codes}
+        )
+        return wanted, moved or asked != agreement.wish.chosen
+
+    def _load(
+        self,
+        program: Program,
+        agreement: Agreement,
+        states: Mapping[Tensor, State] | None,
+        checks: bool,
+    ) -> bool:
+        """Without `states`, it only makes the plan's collectives. Returns whether it can repeat."""
+        layout, codes = program.plan.layout, agreement.wish.gradients
+        works: list[Work | None] = []
+        unusable, in_place = [], states is not None and not codes
+        for index, own in enumerate(layout.placements):
+            member, share = own.member, own.member.share
+            gradient = member.parameter.grad if states is not None else None
+            planned = index in program.plan.chosen or not own.is_optional
+            if gradient is not None and not (
+                planned and self._codes.get(index, 0) == codes.get(index, 0)
+            ):
+                unusable.append(index)
+                gradient = None
+            if index in codes:
+                moved = gradients.redistributed(member, codes[index], gradient is not None)
+                gradient = None if gradient is None else moved
+            elif gradient is not None:
+                gradient = local(gradient)
+            if states is None or (gradient is None and not (own.agreed or own.exchanged)):
+                works.append(None)
+                continue
+            if share and not share.length and layout.options.owners_only and planned:
+                gradient = local(member.parameter)  # none of it is read, but its steps are counted
+            if (
+                gradient is None
+                and index not in program.plan.chosen
+                and not member.parameter.requires_grad
+            ):
+                works.append(None)
+                continue
+            given = gradient
+            if (
+                own.fused
+                and gradient is not None
+                and not (gradient.dtype in KERNEL_DTYPES and has_own_memory(gradient))
+            ):
+                gradient = torch.empty_like(local(member.parameter), dtype=torch.float32).copy_(
+                    gradient
+                )
+            by_column = any(
+                spec.extent in ("input", "long_side") for spec in member.rule.state.values()
+            )
+            contiguous = by_column or (own.is_optional and not is_channels_last(member))
+            work = tensors.prepare(member, gradient, states[member.parameter], own.cut, contiguous)
+            if given is not None and work.gradient is not None:
+                in_place &= work.gradient.untyped_storage() is given.untyped_storage()
+            works.append(program.kernel_work(index, work))
+        with self._for_real():
+            program.load(works, unusable, self._steps)
+        if checks:
+            self._drift = drift.DriftCheck(layout, works, program.plan.device)
+            if self._steps == self._agreed_at or self.device.type == "cpu":
+                check, self._drift = self._drift, None
+                check.warn()
+        return in_place and not unusable and program.is_repeatable
+
+
+def _broadcasts(program: Program, order: Mapping[int, int]) -> WeightBroadcasts | None:
+    layout = program.plan.layout
+    members = [layout.placements[index].member for index in sorted(program.plan.chosen)]
+    if layout.options.comm is None or not (
+        shared := [member for member in members if member.share]
+    ):
+        return None
+    return WeightBroadcasts(layout.options.comm, shared, order)

@@ -1,0 +1,49 @@
+"""All of a device's launches for one plan. Importing it imports Triton."""
+
+from collections.abc import Collection, Sequence
+
+from torch import Tensor
+
+from polarmesh.kernels.runtime.calls import compile_together
+from polarmesh.kernels.runtime.graphs import Replay
+from polarmesh.optim.local.fused_step import FusedStep
+from polarmesh.optim.passes.fused_owner import FusedOwner
+from polarmesh.optim.passes.fused_passes import FusedPasses
+from polarmesh.optim.passes.plan import StepPlan
+from polarmesh.optim.passes.tables import Tables
+from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.state.tensors import Work
+
+
+class Launches:
+    def __init__(
+        self, plan: StepPlan, settings: Sequence[Settings], quadratic: bool, spare: Tensor | None
+    ) -> None:
+        """`spare` is scratch memory that another plan's steps use at other times."""
+        self.tables, self._quadratic = Tables(plan, settings), quadratic
+        self.owner, self.local = FusedOwner(self.tables), FusedStep(self.tables, spare)
+        self._passes: FusedPasses | None = None
+
+    @property
+    def passes(self) -> FusedPasses:
+        assert self._passes is not None
+        return self._passes
+
+    def load(
+        self,
+        works: Sequence[Work | None],
+        unusable: Collection[int],
+        stepped_here: Collection[int],
+        settings: Sequence[Settings],
+        step: int,
+    ) -> None:
+        """Point the tables at this step's tensors, and make whatever launches those need."""
+        self.tables.load(works, unusable)
+        new: list[Replay] = []
+        if self._passes is None or self._passes.forms != self.tables.forms:
+            self._passes = FusedPasses(self.tables, self.owner, self._quadratic)
+            new += *self._passes.replays, *self.owner.replays
+        if self.local.load(stepped_here, settings, step):
+            new.append(self.local.replay)
+        branches = [branch for replay in new for stage in replay.stages for branch in stage]
+        compile_together(branches, self.tables.plan.device)

@@ -1,0 +1,90 @@
+"""One rank's share of a tensor, through torch.distributed.checkpoint's unofficial protocol."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from polarmesh.optim.state.members import Share
+
+_ATEN = torch.ops.aten
+_LIKE = _ATEN.detach, _ATEN.alias, _ATEN.clone, _ATEN._to_copy, _ATEN.zeros_like, _ATEN.empty_like
+
+
+class StateShare(Tensor):
+    """It has the whole's shape, and holds `part`: this rank's range of the first dimension.
+
+    `torch.save` stores it as a dict, which loads with `weights_only=True`.
+    """
+
+    part: Tensor
+    start: int
+    share: Share
+
+    def __new__(cls, part: Tensor, shape: Sequence[int], start: int, share: Share) -> Self:
+        self: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
+        self.part, self.start, self.share = part, start, share
+        return self
+
+    @classmethod
+    def from_saved(cls, value: object) -> object:
+        if not isinstance(value, Mapping) or "bounds" not in value:
+            return value
+        share = Share(tuple(value["bounds"]), value["rank"])
+        return cls(value["part"], value["shape"], value["start"], share)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        saved = {"part": self.part, "shape": tuple(self.shape), "start": self.start}
+        return OrderedDict, (), None, None, iter((saved | self.share._asdict()).items())
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
+        return f"StateShare({tuple(self.shape)}, from {self.start}: {self.part})"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+        self, *rest = args
+        if function.overloadpacket in _LIKE:
+            return cls(
+                function(self.part, *rest, **kwargs or {}), self.shape, self.start, self.share
+            )
+        if (
+            function.overloadpacket is _ATEN.copy_
+            and isinstance(self, cls)
+            and isinstance(rest[0], cls)
+        ):
+            self.part.copy_(rest[0].part)
+            return self
+        raise TypeError(
+            f"with shard_state, a rank's state_dict() holds its share alone, so {function} cannot "
+            "work on it; use optimizer.full_state_dict()"
+        )
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        corner = torch.Size([self.start, *[0] * (self.ndim - 1)])
+        return [ChunkStorageMetadata(corner, self.part.shape)] * bool(self.part.numel())
+
+    def __create_write_items__(self, name: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        properties = TensorProperties.create_from_tensor(self.part)
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: object) -> Tensor:
+        return self.part

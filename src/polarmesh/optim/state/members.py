@@ -1,0 +1,100 @@
+"""The optimizer's parameters, each with its rule, and what one step is given."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from polarmesh.comm import Communicator
+from polarmesh.optim.cut import Cut, recorded_cuts
+from polarmesh.optim.groups import Group, option, rules_of
+from polarmesh.optim.rules.base import Rule, Settings, State
+
+PATIENCE = 100
+"""A parameter with no gradient stays in a step's plan this many steps, as experts come and go."""
+
+
+class Share(NamedTuple):
+    """With `shard_state`: rank r keeps the state of `parameter[bounds[r] : bounds[r + 1]]`."""
+
+    bounds: tuple[int, ...]
+    rank: int
+
+    @property
+    def own(self) -> slice:
+        return slice(self.bounds[self.rank], self.bounds[self.rank + 1])
+
+    @property
+    def length(self) -> int:
+        return self.bounds[self.rank + 1] - self.bounds[self.rank]
+
+
+class Member(NamedTuple):
+    """One parameter of the optimizer."""
+
+    parameter: Tensor
+    group: int
+    position: int
+    given_name: str | None
+    cut: Cut | None
+    """None under an elementwise rule."""
+    rule: Rule
+    bits: int
+    share: Share | None = None
+
+    @property
+    def name(self) -> str:
+        return self.given_name or f"group{self.group}.param{self.position}"
+
+
+class Scaling(NamedTuple):
+    """What GradScaler, clipping and the other ranks add to a step. Nobody has to wait for it."""
+
+    scale: Tensor | None = None
+    """What the gradients are divided by."""
+    overflowed: Tensor | None = None
+    """Not 0 to skip the whole step."""
+
+
+class Options(NamedTuple):
+    """The optimizer's, as opposed to a group's."""
+
+    backend: str = "auto"
+    comm: Communicator | None = None
+    buffer_mib: float | None = None
+    wire_bits: int = 16
+    shard_state: bool = False
+    max_grad_norm: float | None = None
+    track_stats: bool = False
+    owners_only: bool = False
+    """Whether only a state's owner has its gradient, as after a `GradientAverager` for it."""
+
+    @property
+    def wants_norms(self) -> bool:
+        return self.max_grad_norm is not None or self.track_stats
+
+
+class Request(NamedTuple):
+    """All that one step is given."""
+
+    groups: Sequence[Group]
+    states: Mapping[Tensor, State]
+    settings: Sequence[Settings]
+    scaling: Scaling
+    options: Options
+
+
+def members_of(groups: Sequence[Group]) -> list[Member]:
+    return [member for index, group in enumerate(groups) for member in members_in(index, group)]
+
+
+def members_in(index: int, group: Group) -> list[Member]:
+    params, names = group["params"], group.get("param_names", ())
+    nothing: Sequence[None] = [None] * len(params)
+    (on_matrices, other), bits = rules_of(group), option(group, "state_bits")
+    cuts = recorded_cuts(group["cuts"], params) if on_matrices else nothing
+    rows = zip(params, names if len(names) == len(params) else nothing, cuts, strict=True)
+    return [
+        Member(param, index, k, name, cut, (cut and on_matrices) or other, bits)
+        for k, (param, name, cut) in enumerate(rows)
+    ]

@@ -1,0 +1,119 @@
+"""With `shard_state`: which rank keeps which part of each replica's state. It never changes."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Collection, Sequence
+
+from torch import Tensor
+
+from polarmesh.comm import Communicator
+from polarmesh.comm.control import control_device
+from polarmesh.optim.dtensors import is_dtensor, local
+from polarmesh.optim.state.members import Member, Share
+from polarmesh.optim.state.slots import part_shapes, stack_of, state_bytes
+
+# Under an elementwise rule, a tensor with more than this share of a rank's state is divided.
+_LARGEST_WHOLE = 0.02
+_PIECES_A_RANK = 64
+
+
+class StateOwners:
+    """Every rank works out the same owners, as long as all see the same parameters thaw."""
+
+    def __init__(self) -> None:
+        self._bounds: dict[Tensor, tuple[int, ...]] = {}
+
+    def assign(
+        self, members: Sequence[Member], comm: Communicator, also: Collection[Tensor] = ()
+    ) -> list[Member]:
+        """The members with their shares. Frozen ones have none yet, unless they are in `also`."""
+        self._bounds = {
+            m.parameter: bounds
+            for m in members
+            if len(bounds := self._bounds.get(m.parameter, ())) == comm.size + 1
+        }
+        replicas = [m for m in members if can_share(m.parameter, comm) and m.parameter.ndim]
+        new = [
+            m
+            for m in replicas
+            if m.parameter not in self._bounds
+            and (m.parameter.requires_grad or m.parameter.grad is not None or m.parameter in also)
+        ]
+        if new:
+            self._deal(new, [m for m in replicas if m.parameter in self._bounds], comm.size)
+        nobody, sharing = (0,) * (comm.size + 1), {m.parameter for m in replicas}
+        return [
+            m._replace(share=Share(self._bounds.get(m.parameter, nobody), comm.rank))
+            if m.parameter in sharing
+            else m
+            for m in members
+        ]
+
+    def adopt(self, parameter: Tensor, bounds: tuple[int, ...]) -> None:
+        """Take over the owners of a saved run."""
+        self._bounds[parameter] = bounds
+
+    def copy(self) -> "StateOwners":
+        twin = StateOwners()
+        twin._bounds = dict(self._bounds)
+        return twin
+
+    def _deal(self, new: Sequence[Member], old: Sequence[Member], ranks: int) -> None:
+        """Matrices even out the products first, and then the other tensors even out the bytes."""
+        flops, nbytes = [0.0] * ranks, [0.0] * ranks
+
+        def charge(member: Member) -> None:
+            shape = member.parameter.shape
+            each = _flops(member) / shape[0], state_bytes(member, shape) / shape[0]
+            for rank, (start, stop) in enumerate(
+                itertools.pairwise(self._bounds[member.parameter])
+            ):
+                flops[rank] += each[0] * (stop - start)
+                nbytes[rank] += each[1] * (stop - start)
+
+        for member in old:
+            charge(member)
+        sizes = {m.parameter: state_bytes(m, m.parameter.shape) for m in (*old, *new)}
+        largest_whole = _LARGEST_WHOLE * sum(sizes.values()) / ranks
+
+        def order(member: Member) -> tuple[float, ...]:
+            size = sizes[member.parameter]
+            return -_flops(member), size > largest_whole, -size, *member.parameter.shape
+
+        for member in sorted(new, key=order):
+            length, size = len(member.parameter), sizes[member.parameter]
+            unit = length
+            if member.cut and stack_of(member.cut, member.parameter.shape):
+                unit = 1
+            elif not member.cut and size > largest_whole:
+                unit = -(-length // (_PIECES_A_RANK * ranks))
+                unit = -(-unit // 8) * 8 if length >= _PIECES_A_RANK * ranks else unit
+            cost = (_flops(member) or size) * unit / length
+            loads = zip(flops if member.cut else nbytes, nbytes, range(ranks), strict=True)
+            heapq.heapify(queue := list(loads))
+            counts = [0] * ranks
+            for _ in range(-(-length // unit)):
+                load, tie, rank = queue[0]
+                heapq.heapreplace(queue, (load + cost, tie, rank))
+                counts[rank] += unit
+            ends = (min(end, length) for end in itertools.accumulate(counts))
+            self._bounds[member.parameter] = 0, *ends
+            charge(member)
+
+
+def can_share(parameter: Tensor, comm: Communicator) -> bool:
+    """Whether it is a replica that `comm` can divide. If not, each rank steps its own copy."""
+    if is_dtensor(parameter) or comm.size == 1 or not parameter.numel():
+        return False
+    return control_device(comm).type == "cpu" or local(parameter).device == comm.device
+
+
+def _flops(member: Member) -> float:
+    if member.cut is None:
+        return 0.0
+    shape = tuple(member.parameter.shape)
+    parts = (
+        min(part) ** 2 * (max(part) + 2 * min(part)) for part in part_shapes(member.cut, shape)
+    )
+    return float(math.prod(stack_of(member.cut, shape)) * sum(parts))

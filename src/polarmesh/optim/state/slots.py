@@ -1,0 +1,108 @@
+"""A parameter's state as data: each tensor's extent, encoding and placement."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from polarmesh.optim.cut import Cut
+from polarmesh.optim.dtensors import is_dtensor, sharding_of
+from polarmesh.optim.rules.base import StateSpec
+from polarmesh.optim.state import encodings
+from polarmesh.optim.state.members import Member
+
+
+class Slot(NamedTuple):
+    key: str
+    shape: tuple[int, ...]
+    """Of the whole, over all ranks."""
+    dtype: torch.dtype
+    kind: encodings.Kind | None
+    """None for small state, which is never narrow."""
+    placement: Literal["weights", "matrices", "everywhere"]
+    """With each weight, with each whole matrix, or whole on every rank."""
+
+
+def slots_of(member: Member) -> list[Slot]:
+    parameter, cut, shape = member.parameter, member.cut, tuple(member.parameter.shape)
+    slots = []
+
+    def large(key: str, kind: encodings.Kind) -> Slot:
+        return Slot(
+            key, shape, encodings.stored_dtype(kind, member.bits, parameter), kind, "weights"
+        )
+
+    for key, spec in member.rule.state.items():
+        if spec.extent == "weight":
+            slots.append(large(key, "squares" if spec.squares else "signed"))
+        elif cut is None:
+            slots.append(Slot(key, (), torch.float32, None, "everywhere"))
+        else:
+            small = *stack_of(cut, shape), sum(part_lengths(spec, cut, shape))
+            placement: Literal["matrices", "everywhere"] = (
+                "matrices" if keeps_matrices_apart(member) else "everywhere"
+            )
+            slots.append(Slot(key, small, encodings.wide_dtype(parameter), None, placement))
+    if parameter.itemsize < 4:
+        slots.append(large("residual", "residual"))
+    return [*slots, Slot("skipped", (), torch.float32, None, "everywhere")]
+
+
+def keeps_matrices_apart(member: Member) -> bool:
+    """Whether each of a stack's entries, with all its parts, has its state on one rank."""
+    parameter = member.parameter
+    if not is_dtensor(parameter):
+        return member.share is not None
+    assert member.cut is not None
+    sharding, stack = sharding_of(member.name, parameter), stack_of(member.cut, parameter.shape)
+    return not sharding.copies and all(dim < len(stack) for _, dim in sharding.cuts)
+
+
+def local_shape(slot: Slot, member: Member, held: Sequence[int]) -> tuple[int, ...]:
+    """A slot's shape on a rank that keeps the state of weights of the shape `held`."""
+    if slot.placement == "weights":
+        return tuple(held)
+    if slot.placement == "everywhere":
+        return slot.shape
+    if len(slot.shape) == 1:
+        return slot.shape if math.prod(held) else (0,)
+    return *held[:-2], slot.shape[-1]
+
+
+def state_bytes(member: Member, held: Sequence[int]) -> int:
+    total = 0
+    for slot in slots_of(member):
+        elements = math.prod(local_shape(slot, member, held))
+        total += slot.dtype.itemsize * (
+            encodings.blocks_length(elements) if slot.dtype == torch.uint8 else elements
+        )
+    return total
+
+
+def stack_of(cut: Cut, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(shape[:-2]) if cut.stacked else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def part_shapes(cut: Cut, shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The (outputs, inputs) of each part of one of the stack's entries."""
+    outputs, inputs = cut.fans(shape)
+    if cut.split is None:
+        return [(outputs, inputs)]
+    return [(n, inputs) if cut.split_axis == "out" else (outputs, n) for n in cut.split]
+
+
+def part_lengths(spec: StateSpec, cut: Cut, shape: Sequence[int]) -> list[int]:
+    """Small state has the parts' values one after another, for each of the stack's entries."""
+    return [math.prod(spec.shape_for(*part)) for part in part_shapes(cut, tuple(shape))]
+
+
+def small_views(tensor: Tensor, spec: StateSpec, cut: Cut, shape: Sequence[int]) -> list[Tensor]:
+    """For each part, a view that broadcasts against its batch in `cut.matrices`."""
+    lengths = part_lengths(spec, cut, shape)
+    parts = tensor.view(-1, sum(lengths)).split_with_sizes(lengths, 1)
+    sides = part_shapes(cut, tuple(shape))
+    return [part.view(-1, *spec.shape_for(*own)) for part, own in zip(parts, sides, strict=True)]
