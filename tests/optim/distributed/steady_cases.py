@@ -1,5 +1,7 @@
 """Ranks that part ways after many steady steps, when on NCCL no host waits to find out."""
 
+from unittest import mock
+
 import pytest
 import torch
 import traffic
@@ -12,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 import polarmesh as pm
 from polarmesh.optim import device_step
 from polarmesh.optim.distributed import drift
+from polarmesh.ortho.sharded import rounds
 
 SPECS = [FEW[0], FEW[3], FEW[5], *FEW[6:]]
 
@@ -161,8 +164,9 @@ def several_rounds_overlap_on_streams_and_replay(world):
             * (2 if world.defers else 8)
             * (2 if placements else 2.25 * world.size)
         )
-        pair = pair_for(world, specs, buffer_mib=3.4 * slot / 2**20).run([0])
+        with mock.patch.multiple(rounds, _SMALLEST_ROUND_FLOPS=1.0, _SMALLEST_ROUND_BYTES=1):
+            pair = pair_for(world, specs, buffer_mib=3.4 * slot / 2**20).run([0])
         with traffic.recorded() as calls:
             pair.run([1])
-        assert sum(call.name != "all_reduce" for call in calls) >= (8 if placements else 4)
+        assert sum(call.name != "all_reduce" for call in calls) >= (8 if placements else 4), calls
         pair.run([2, 3] if side > 16 else []).check(world.exact[1])

@@ -153,7 +153,10 @@ def stability(comm, rows, cols):
             result = run(comm, torch.cat([hard, rank_one]).to(dtype), schedule=name)
             assert result.isfinite().all(), (name, dtype)
             peaks[name, dtype] = round(matrices.singular_values(result).max().item(), 3)
-    assert all(1 < p <= highest_allowed(pm.Schedule.named(n)) for (n, _), p in peaks.items()), peaks
+    for (name, dtype), peak in peaks.items():
+        # deepseek_v4 ends nearer to 1 than a result in bf16 can show.
+        allowed = max(highest_allowed(pm.Schedule.named(name)), 1 + torch.finfo(dtype).eps)
+        assert 1 < peak <= allowed, peaks
     return peaks
 
 

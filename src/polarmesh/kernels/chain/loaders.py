@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from polarmesh.kernels.chain import commands, rings
+from polarmesh.kernels.chain._compat import async_load
 from polarmesh.kernels.chain.commands import BOX, SIDE
 from polarmesh.kernels.chain.rings import Ring, word
 from polarmesh.kernels.chain.square import (
@@ -39,10 +40,10 @@ def _fill(
     rings.wait_for_room(ring, at)
     full, boxes = rings.place(ring.full, at), rings.boxes_to_copy(ring, at)
     mbarrier.expect(full, 2 * source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [plane, row, col], full, boxes.index(0))
+    async_load(source, [plane, row, col], full, boxes.index(0))
     down = gl.where(along, BOX, 0)
     second = [plane, row + down, col + BOX - down]
-    tma.async_copy_global_to_shared(source, second, full, boxes.index(1))
+    async_load(source, second, full, boxes.index(1))
 
 
 @gluon.jit

@@ -15,7 +15,7 @@ TABLE_BYTES = 4 * (MOST_PRODUCTS * commands.WIDTH.value + 2)
 """For each matrix: enough for the commands and the counters."""
 
 # Gluon is experimental, so a Triton that the chain has not run on gets the plain kernel.
-_TRITONS = ("3.6.", "3.7.")
+_TRITONS = ("3.6.", "3.7.", "3.9.")
 # Tiles for each program between a product and the next of the same matrix, so that none waits.
 _SLACK = 1.5
 # With fewer tiles for each multiprocessor, the plain kernel's small tiles finish sooner.

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from polarmesh.kernels.chain import commands, rings
+from polarmesh.kernels.chain._compat import async_store
 from polarmesh.kernels.chain.commands import BOX, SIDE
 from polarmesh.kernels.chain.rings import Ring, word
 from polarmesh.kernels.chain.square import (
@@ -30,8 +31,8 @@ def _store_half(
     if not is_x:
         plane = square_of(scratch, plane, square.row, square.col)
         target, row, col = scratch.squares, half * BOX, gl.to_tensor(0)
-    tma.async_copy_shared_to_global(target, [plane, row, col], boxes.index(0))
-    tma.async_copy_shared_to_global(target, [plane, row, col + BOX], boxes.index(1))
+    async_store(target, [plane, row, col], boxes.index(0))
+    async_store(target, [plane, row, col + BOX], boxes.index(1))
     tma.store_wait(0)
 
 
