@@ -77,7 +77,10 @@ def test_thousands_of_steps_on_the_gpu(graphs):
 def test_a_step_never_waits_and_the_host_may_run_ahead(backend):
     def train(hold_up):
         params = parameters(*SHAPES, device="cuda")
-        optimizer, scaler = pm.Muon(params, backend=backend), torch.amp.GradScaler()
+        optimizer, scaler = (
+            pm.Muon(params, backend=backend, fused_unscale=True),
+            torch.amp.GradScaler(),
+        )
         scaler.scale(params[0])
         gradients = []
         for step in range(6):

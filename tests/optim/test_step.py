@@ -238,9 +238,11 @@ def test_a_closure_is_called_with_gradients_on(path):
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler(path, unscale_first):
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler(path, unscale_first, fused):
     params, twins = (parameters((16, 24), (9,), device=path.device) for _ in range(2))
     optimizer, reference = muon(path, params), muon(path, twins)
+    optimizer.fused_unscale = fused
     scaler = torch.amp.GradScaler(path.device, init_scale=1024.0)
     for step in range(3):
         give_gradients(twins, step)

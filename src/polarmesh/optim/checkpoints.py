@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from polarmesh.optim import groups, routing
+from polarmesh.optim.cut import Cut, record_cuts, recorded_cuts
 from polarmesh.optim.groups import Group
+from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import saving
 from polarmesh.optim.state.members import Options, members_in
@@ -33,6 +35,7 @@ def load(
     restored = groups.restore(saved, ours)
     members, found = [], {}
     for index, (own, theirs) in enumerate(zip(ours, restored, strict=True)):
+        theirs |= _by_name(theirs, own)
         named = {key: own[key] for key in ("params", "param_names") if key in own}
         of_group = members_in(index, theirs | groups.later_options(theirs) | named)
         members += of_group
@@ -49,3 +52,31 @@ def load(
         m.parameter: saving.restore(found[m.parameter], m) for m in members if m.parameter in found
     }
     return Loaded(list(ours), restored, {key: state for key, state in states.items() if state})
+
+
+def _by_name(saved: Group, own: Group) -> Group:
+    """The saved group's lists, in the order of our parameters. Nothing if only positions tell.
+
+    torch.distributed.checkpoint keys the state by name itself, but passes on the names and cuts of
+    a group as it was saved, which under other pipeline stages had other members.
+    """
+    ours, theirs = ([*map(without_wrappers, g.get("param_names", ()))] for g in (own, saved))
+    keys, params = saved["params"], own["params"]
+    if not theirs or len(set(ours)) != len(params):
+        return {}
+    is_keyed = all(isinstance(key, str) for key in keys)
+    labels = [*map(without_wrappers, keys)] if is_keyed else theirs
+    if sorted(labels) == sorted(ours):
+        keys = [*map(dict(zip(labels, keys, strict=True)).get, ours)]
+    elif len(theirs) == len(keys) and (not is_keyed or set(theirs).isdisjoint(ours)):
+        return {}
+    if theirs == ours:
+        return {"params": keys}
+    record = dict(zip(theirs, saved["cuts"] or (), strict=False))
+    cuts: list[Cut | None] = []
+    was_saved = set(theirs)
+    for name, param, cut in zip(ours, params, recorded_cuts(own["cuts"], params), strict=True):
+        entry = (record[name],) if name in record else None
+        cuts += recorded_cuts(entry, [param]) if name in was_saved else [cut]
+    shapes = [param.shape for param in params]
+    return {"params": keys, "param_names": own["param_names"], "cuts": record_cuts(cuts, shapes)}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from polarmesh.optim import rules
-from polarmesh.optim.cut import restored_record
+from polarmesh.optim.cut import CUT_OPTIONS, restored_record
 from polarmesh.optim.rules.base import Settings
 from polarmesh.ortho.schedule import PUBLISHED, Schedule, ScheduleLike, as_schedule
 
@@ -24,6 +25,13 @@ OPTIONS = (
 )  # fmt: skip
 _FIRST_ADJUSTMENTS = None, "original", "match_rms_adamw"
 _SAVED_FUNCTION = "a function"
+_WATCHED = (*OPTIONS[1:], "betas", "maximize", "amsgrad", *CUT_OPTIONS)
+# What other libraries call our options. Any further key is the user's own.
+_FOREIGN = {
+    "algorithm": "rule", "cautious_wd": "cautious_decay", "mu": "momentum",
+    "beta1": "adamw_betas", "beta2": "adamw_betas", "epsilon": "adamw_eps",
+    "adjust_lr": "adjust_lr_fn", "flatten": "stacked", "split_sizes": "split",
+}  # fmt: skip
 
 
 class _Group(dict[str, Any]):
@@ -34,6 +42,8 @@ class _Group(dict[str, Any]):
     """
 
     state_bits = 32
+    checked: Mapping[str, Any] = {}
+    """The options but for `lr`, as they were last checked."""
 
     def __missing__(self, key: str) -> Any:
         return self.state_bits if key == "state_bits" else LATER_OPTIONS[key]
@@ -71,6 +81,64 @@ def settings_of(group: Mapping[str, Any]) -> Settings:
     )
 
 
+def checked_settings(group: Group) -> Settings:
+    """The group's settings, with any option that has changed treated as in the constructor."""
+    lr, before = group["lr"], getattr(group, "checked", {})
+    # A schedule that ends at 0 may round to just below it. Reading a rate on a GPU would wait.
+    is_readable = not isinstance(lr, Tensor) or lr.is_cpu
+    if is_readable and not (isinstance(lr, float | Tensor) and -1e-12 < float(lr) < math.inf):
+        _check_range("lr", lr, math.inf, "a finite number, 0 or more")
+    if (now := _watched(group)) != before:
+        if late := [key for key in CUT_OPTIONS if key in group]:
+            raise ValueError(
+                f"a group was given {late[0]} after it was added, when its matrices were cut "
+                "already; pass it with the group, or in overrides"
+            )
+        group["schedule"] = schedule_as_text(group["schedule"])
+        _check(group | later_options(group) | {"lr": 0.0})
+        changed = {key for key in before if before[key] != now.get(key)}
+        if changed & {"eps", "adamw_eps"} == {"eps"} and _is_in_adamws_terms(group):
+            group["adamw_eps"] = group["eps"]
+        if isinstance(group, _Group):
+            group.checked = _watched(group)
+    return settings_of(group)
+
+
+def _watched(group: Group) -> dict[str, Any]:
+    return {key: group[key] for key in _WATCHED if key in group}
+
+
+def _is_in_adamws_terms(group: Group) -> bool:
+    """Then its eps is AdamW's."""
+    return group.get("use_muon") is False or group.get("rule") == "adamw" or "betas" in group
+
+
+def warn_of_foreign_options(group: Group) -> None:
+    on_matrices, other = rules_of(group)
+    has_matrices = any(param.ndim >= 2 for param in group["params"])
+    in_effect = {
+        "algorithm": (on_matrices if on_matrices and has_matrices else other).name,
+        "cautious_wd": option(group, "cautious_decay"),
+    }
+    for key, ours in _FOREIGN.items():
+        if key in group and not (key in in_effect and group[key] == in_effect[key]):
+            warnings.warn(
+                f"a group has {key}={group[key]!r}, which Muon ignores; its option is {ours}",
+                stacklevel=3,
+            )
+
+
+def with_names(params: Any, index: int) -> Any:
+    """Named by position where they have no name, as torch wants names in all groups or in none."""
+    if isinstance(params, set):  # which torch refuses
+        return params
+    listed = [params] if isinstance(params, Tensor) else params
+    return [
+        param if isinstance(param, tuple) else (f"group{index}.param{k}", param)
+        for k, param in enumerate(listed)
+    ]
+
+
 def rules_of(group: Mapping[str, Any]) -> tuple[rules.Rule | None, rules.Rule]:
     """The group's rule for matrices, if it has one, and its rule for other tensors."""
     rule = rules.as_rule(option(group, "rule"))
@@ -96,9 +164,7 @@ def _schedule(text: str, coefficients: tuple[float, ...] | None, steps: int | No
 def complete(group: Group, defaults: Mapping[str, Any]) -> Group:
     """A checked copy of the group, with every option filled in."""
     options = {**(later_options(group) if isinstance(group, _Group) else {}), **group}
-    is_adamw = options.get("use_muon") is False or options.get("rule") == "adamw"
-    # A group in torch.optim.AdamW's terms: its eps is AdamW's.
-    if "eps" in options and (is_adamw or "betas" in options):
+    if "eps" in options and _is_in_adamws_terms(options):
         options.setdefault("adamw_eps", options["eps"])
     if "schedule" in options:
         options["schedule"] = schedule_as_text(options["schedule"])
@@ -114,12 +180,14 @@ def complete(group: Group, defaults: Mapping[str, Any]) -> Group:
         completed.pop("cautious_decay", None)
     if rules_of(completed) == rules_of({"use_muon": completed["use_muon"]}):
         completed.pop("rule", None)
+    completed.checked = _watched(completed)
     return completed
 
 
 def exported(group: Group) -> Group:
     """A state dict's group as plain data, with the oldest format that can hold it."""
     plain = {key: value for key, value in group.items() if key != "state_bits"}
+    plain["schedule"] = schedule_as_text(plain["schedule"])
     if "rule" in plain:
         plain["rule"] = rules.as_text(rules.as_rule(plain["rule"]))
     if callable(plain["adjust_lr_fn"]):

@@ -2,14 +2,13 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from polarmesh._compat import is_fsdp1_flattened
 from polarmesh.comm import Communicator
 from polarmesh.optim import checkpoints, groups, routing
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
@@ -17,8 +16,10 @@ from polarmesh.optim.describe import describe
 from polarmesh.optim.dispatch import CUT_SHORT, Dispatcher
 from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
+from polarmesh.optim.learning_rates import SharedRates
 from polarmesh.optim.options import check_options, default_group
 from polarmesh.optim.plan import Plan
+from polarmesh.optim.replaced import GroupWatch, ModelWatch, refuse_flattened
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
 from polarmesh.optim.state import saving
 from polarmesh.optim.state.members import Options, Request, Scaling, members_in, members_of
@@ -28,7 +29,8 @@ from polarmesh.ortho.schedule import ScheduleLike
 # What a pickle of an older release lacks, and what a copy does not take along.
 _DEFAULTS = {
     "comm": None, "buffer_mib": None, "wire_bits": 16, "shard_state": False,
-    "max_grad_norm": None, "track_stats": False, "_later": groups.LATER_OPTIONS,
+    "max_grad_norm": None, "track_stats": False, "fused_unscale": None,
+    "_has_auto_comm": False, "_later": groups.LATER_OPTIONS,
 }  # fmt: skip
 
 
@@ -64,10 +66,10 @@ class Muon(Optimizer):
         max_grad_norm: step as if `clip_grad_norm_` had been called. `.grad` stays as it is.
         track_stats: measure what `stats()` returns.
         wire_bits: 32 sends matrices between ranks in the precision in which they are computed.
+        fused_unscale: take over GradScaler's unscaling and skipping, so that it does not wait for
+            the GPU. Lightning then refuses to clip, and Accelerate sees no skipped step. None does
+            so for fp16 weights, and where `comm` is a communicator.
     """
-
-    # GradScaler then hands over its scale and overflow flag on the device, without waiting.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -94,7 +96,11 @@ class Muon(Optimizer):
         max_grad_norm: float | None = None,
         track_stats: bool = False,
         wire_bits: int = 16,
+        fused_unscale: bool | None = None,
     ) -> None:
+        if not isinstance(fused_unscale, bool | None):
+            raise TypeError(f"fused_unscale is {fused_unscale!r}; pass True, False or None")
+        self.fused_unscale, self._has_auto_comm = fused_unscale, comm == "auto"
         self.backend, self.comm, self.buffer_mib, self.wire_bits = (
             backend,
             comm,
@@ -111,7 +117,8 @@ class Muon(Optimizer):
         self._options(may_resolve=False)
         self._later = {"rule": rule, "cautious_decay": cautious_decay, "state_bits": state_bits}
         self._decisions = routing.Decisions()
-        self._dispatcher = Dispatcher()
+        self._dispatcher, self._rates = Dispatcher(), SharedRates()
+        self._group_watch, self._model_watch = GroupWatch(), ModelWatch()
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -130,6 +137,13 @@ class Muon(Optimizer):
         }
         groups.complete(self._later, defaults := dict(groups.complete(defaults, {})))
         super().__init__(params, defaults)
+        if eps not in (1e-7, 1e-8) and any(
+            member.rule.name == "adamw" and self.param_groups[member.group]["adamw_eps"] == 1e-8
+            for member in members_of(self.param_groups)
+        ):
+            warnings.warn(
+                f"eps={eps} is Muon's alone; the AdamW parameters take adamw_eps", stacklevel=2
+            )
 
     @classmethod
     def for_model(
@@ -142,6 +156,7 @@ class Muon(Optimizer):
         per_head: bool = False,
         adamw_lr: float | None = None,
         adamw_weight_decay: float | None = None,
+        no_decay: Collection[str] = (),
         adjust_lr_fn: AdjustLr = "match_rms_adamw",
         **options: Any,
     ) -> Self:
@@ -155,6 +170,7 @@ class Muon(Optimizer):
                 "adamw", or a dict of group options. A later entry wins.
             per_head: split query, key and value projections by attention head.
             adamw_lr, adamw_weight_decay: for the AdamW parameters, if not `lr` and `weight_decay`.
+            no_decay: the names of parameters to spare from decay. `roles` and `overrides` win.
             options: the constructor's.
         """
         param_groups, decisions = routing.route_model(
@@ -165,10 +181,11 @@ class Muon(Optimizer):
             per_head=per_head,
             adamw_lr=adamw_lr,
             adamw_weight_decay=adamw_weight_decay,
+            no_decay=no_decay,
             rule=options.get("rule", "muon"),
         )
         optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
-        optimizer._decisions = decisions
+        optimizer._decisions, optimizer._model_watch = decisions, ModelWatch(model)
         return optimizer
 
     def add_param_group(self, param_group: Group) -> None:
@@ -176,6 +193,8 @@ class Muon(Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group is a dict, not a {type(param_group).__name__}")
         group = groups.complete(param_group, self.defaults | self._later)
+        if self.param_groups and "param_names" in self.param_groups[0]:
+            group["params"] = groups.with_names(group["params"], len(self.param_groups))
         super().add_param_group(group)
         try:
             if len(set(group["params"])) != len(group["params"]):
@@ -183,7 +202,7 @@ class Muon(Optimizer):
             cuts, options = [], {key: group.pop(key) for key in CUT_OPTIONS if key in group}
             for member in members_in(len(self.param_groups) - 1, group | {"use_muon": False}):
                 name, parameter = member.name, member.parameter
-                _refuse_flattened(name, parameter)
+                refuse_flattened(name, parameter)
                 with torch.no_grad():
                     check_plain_float(name, local(parameter))
                     if is_dtensor(parameter):
@@ -194,6 +213,21 @@ class Muon(Optimizer):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        self._group_watch.add(group)
+        self._rates.separate(self.param_groups)
+        groups.warn_of_foreign_options(group)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, GradScaler hands over its scale and overflow flag, and always calls `step`.
+
+        By itself it cannot unscale fp16 gradients, nor see an overflow that only one rank has.
+        """
+        if self.fused_unscale is not None:
+            return self.fused_unscale
+        has_own_comm = isinstance(self.comm, Communicator) and not self._has_auto_comm
+        dtypes = (param.dtype for group in self.param_groups for param in group["params"])
+        return has_own_comm or self._owners_only or torch.float16 in dtypes
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -211,17 +245,19 @@ class Muon(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._warn_if_cut_short()
+        self._model_watch.check(self.param_groups)
         with torch.no_grad():
+            settings = self._settings()
             scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
             options = self._options()
             self.comm = options.comm
-            self._dispatcher(
-                Request(self.param_groups, self.state, self._settings(), scaling, options)
-            )
+            self._dispatcher(Request(self.param_groups, self.state, settings, scaling, options))
         return loss
 
     def _settings(self) -> list[Settings]:
-        return [groups.settings_of(group) for group in self.param_groups]
+        self._group_watch.check(self.param_groups)
+        self._rates.follow()
+        return [groups.checked_settings(group) for group in self.param_groups]
 
     def _options(self, may_resolve: bool = True) -> Options:
         comm = self.comm
@@ -282,8 +318,9 @@ class Muon(Optimizer):
     @torch.no_grad()
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
-        members = self._dispatcher.members(self.param_groups, options := self._options())
-        layouts = self._dispatcher.layouts(members, self._settings(), options)
+        settings, options = self._settings(), self._options()
+        members = self._dispatcher.members(self.param_groups, options)
+        layouts = self._dispatcher.layouts(members, settings, options)
         return describe(members, layouts, self._decisions)
 
     def skipped_steps(self) -> dict[str, int]:
@@ -306,6 +343,7 @@ class Muon(Optimizer):
         """
         self._dispatcher.settle()
         self._warn_if_cut_short()
+        self._rates.follow()
         # torch.distributed.checkpoint silently loads only the keys that it finds here.
         with torch.no_grad():
             exported = {
@@ -339,6 +377,7 @@ class Muon(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or torch.optim.Muon's. On an error nothing has changed."""
         restored: dict[Tensor, State] = {}
+        before: list[Group] = []
         self._dispatcher.wait_for_weights()
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -348,11 +387,13 @@ class Muon(Optimizer):
             )
             self.param_groups, self._dispatcher.owners = loaded.current, owners
             restored.update(loaded.states)
+            before.extend(loaded.current)
             return {"state": {}, "param_groups": loaded.groups}
 
         def put_state(_: Optimizer) -> None:
             self.state = defaultdict(dict, restored)
             self._dispatcher.was_cut_short = False
+            self._rates.restore(before, self.param_groups)
 
         # Between the user's own hooks, so that they see what they would with any optimizer.
         with (
@@ -363,7 +404,9 @@ class Muon(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("backend", "_decisions", *_DEFAULTS)}
+        own = {
+            name: getattr(self, name) for name in ("backend", "_decisions", "_rates", *_DEFAULTS)
+        }
         return super().__getstate__() | own | {"comm": None}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -373,13 +416,6 @@ class Muon(Optimizer):
                 self.param_groups, vars(self).pop("_reasons")
             )
         fresh = {"_dispatcher": Dispatcher(), "_owners_only": False, "_checked": None}
-        for name, value in (_DEFAULTS | fresh).items():
+        watches = {"_group_watch": GroupWatch(self.param_groups), "_model_watch": ModelWatch()}
+        for name, value in (_DEFAULTS | fresh | watches | {"_rates": SharedRates()}).items():
             vars(self).setdefault(name, value)
-
-
-def _refuse_flattened(name: str, parameter: Tensor) -> None:
-    if is_fsdp1_flattened(parameter):
-        raise TypeError(
-            f"{name} was flattened by FullyShardedDataParallel, so Muon cannot see its matrices; "
-            "shard the model with fully_shard (FSDP2)"
-        )

@@ -48,6 +48,7 @@ def route_model(
     per_head: bool = False,
     adamw_lr: float | None = None,
     adamw_weight_decay: float | None = None,
+    no_decay: Collection[str] = (),
     rule: object = "muon",
 ) -> Routing:
     """All of `Muon.for_model` but the constructor's call.
@@ -64,6 +65,7 @@ def route_model(
             raise TypeError(f"{name} is {given!r}; pass a dict such as {{'router': 'adamw'}}")
     known = (*known, *CUT_OPTIONS)
     routes = route(model, per_head)
+    _spare_from_decay(routes, no_decay)
     notes = apply_roles(routes, roles or {}, known)
     notes += apply_overrides(routes, overrides or {}, known)
     notes += _not_split_by_head(routes) if per_head else []
@@ -78,6 +80,19 @@ def route_model(
     for note in notes:
         warnings.warn(note, stacklevel=3)
     return Routing(groups, decisions)
+
+
+def _spare_from_decay(routes: Sequence[Route], names: Collection[str]) -> None:
+    if isinstance(names, str):
+        raise TypeError(f"no_decay is {names!r}; pass a list of parameters' names")
+    by_name = {name: found for found in routes for name in found.names}
+    for name in names:
+        if name not in by_name:
+            raise ValueError(
+                f"no_decay has {name!r}, which is no parameter; use names from "
+                "model.named_parameters(), or overrides for a pattern"
+            )
+        by_name[name].options["weight_decay"] = 0.0
 
 
 def _not_split_by_head(routes: Sequence[Route]) -> list[str]:

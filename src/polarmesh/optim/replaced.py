@@ -1,0 +1,96 @@
+"""Notices parameters that were replaced, in the optimizer's groups or in its model."""
+
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from polarmesh._compat import is_fsdp1_flattened
+from polarmesh.optim.groups import Group, rules_of
+
+_FIX = (
+    "shard the model with fully_shard (FSDP2), or keep replicas and divide the optimizer's state "
+    "with comm='auto' and shard_state=True"
+)
+STEPS_BETWEEN_CHECKS = 100
+"""Of the model, since walking its modules takes longer than the rest of a step's host work."""
+
+
+def refuse_flattened(name: str, parameter: Tensor) -> None:
+    if is_fsdp1_flattened(parameter):
+        raise TypeError(
+            f"{name} was flattened by FullyShardedDataParallel, so Muon cannot see its matrices; "
+            "shard the model with fully_shard (FSDP2)"
+        )
+    if hasattr(parameter, "ds_shape"):
+        raise TypeError(
+            f"{name} was partitioned by DeepSpeed ZeRO 3, so Muon cannot see its matrices; {_FIX}"
+        )
+
+
+class GroupWatch:
+    """Refuses flat vectors in place of matrices, which would silently get AdamW.
+
+    Parameters may still join, leave, or be swapped for DTensors or copies.
+    """
+
+    def __init__(self, groups: Sequence[Group] = ()) -> None:
+        self._matrices = 0
+        self._vectors: set[int] = set()
+        self._checked: list[list[int]] = []
+        for group in groups:
+            self.add(group)
+
+    def add(self, group: Group) -> None:
+        self._matrices += sum(parameter.ndim >= 2 for parameter in group["params"])
+        self._vectors |= {id(parameter) for parameter in group["params"] if parameter.ndim < 2}
+
+    def check(self, groups: Sequence[Group]) -> None:
+        ids = [list(map(id, group["params"])) for group in groups]
+        if ids == self._checked:
+            return
+        now = GroupWatch(groups)
+        if now._matrices >= self._matrices:
+            self._matrices, self._vectors = now._matrices, now._vectors
+        for index, group in enumerate(groups):
+            new = [p for p in group["params"] if p.ndim < 2 and id(p) not in self._vectors]
+            if new and rules_of(group)[0] is not None:
+                raise TypeError(
+                    f"the matrices of parameter group {index} were replaced by a flat tensor of "
+                    f"{new[0].numel()} elements, which Muon cannot orthogonalise. DeepSpeed does "
+                    f"that, under ZeRO and for 16-bit weights, and so does FSDP1. Instead, {_FIX}"
+                )
+        self._checked = ids
+
+
+class ModelWatch:
+    """Warns once if the model has moved on to parameters that the optimizer does not have."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._model = None if model is None else weakref.ref(model)
+        # Not weak references, with which torch refuses to swap a tensor's contents.
+        self._names = {} if model is None else {id(p): n for n, p in model.named_parameters()}
+        self._steps = 0
+
+    def check(self, groups: Sequence[Group]) -> None:
+        is_due, self._steps = self._steps % STEPS_BETWEEN_CHECKS == 0, self._steps + 1
+        if self._model is None or (model := self._model()) is None:
+            return
+        if not is_due and any(parameter.grad is not None for parameter in _parameters(groups)):
+            return
+        ours, theirs = set(map(id, _parameters(groups))), {id(p): p for p in model.parameters()}
+        left = [name for key, name in self._names.items() if key in ours and key not in theirs]
+        if left and any(p.grad is not None for key, p in theirs.items() if key not in ours):
+            self._model = None
+            warnings.warn(
+                f"The model has replaced {len(left)} of the optimizer's parameters, such as "
+                f"{left[0]}, so steps do not change them. load_state_dict(assign=True) and "
+                "fully_shard do that: build the optimizer after them.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
+def _parameters(groups: Sequence[Group]) -> Iterator[Tensor]:
+    return (parameter for group in groups for parameter in group["params"])

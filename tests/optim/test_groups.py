@@ -1,0 +1,81 @@
+"""Groups and options that come late, or in another library's terms."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from optim_helpers import parameters, run
+
+import polarmesh as pm
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("lr", math.nan),
+        ("lr", torch.tensor(-1.0)),
+        ("weight_decay", math.inf),
+        ("momentum", 1.5),
+        ("adjust_lr_fn", "orginal"),
+        ("state_bits", 4),
+        ("maximize", True),
+        ("split", 2),
+    ],
+)
+def test_a_bad_option_set_late_is_refused_and_nothing_changes(key, value):
+    params = parameters((8, 8))
+    optimizer = pm.Muon(params)
+    run(optimizer, params, 2)
+    before = params[0].clone()
+    optimizer.param_groups[0][key] = value
+    for _ in range(2):
+        with pytest.raises(ValueError, match=key):
+            optimizer.step()
+    assert torch.equal(params[0], before)
+
+
+@pytest.mark.parametrize(
+    ("use_muon", "late"), [(True, {"schedule": pm.Schedule(((1.5, -0.5),))}), (False, {"eps": 0.5})]
+)
+def test_an_option_set_late_acts_as_in_the_constructor(use_muon, late):
+    params, twins = parameters((8, 8)), parameters((8, 8))
+    optimizer = pm.Muon([{"params": params, "use_muon": use_muon}])
+    optimizer.param_groups[0].update(late)
+    reference = pm.Muon([{"params": twins, "use_muon": use_muon, **late}])
+    assert torch.equal(*run(optimizer, params, 2), *run(reference, twins, 2))
+
+
+def test_other_libraries_names_warn_and_name_ours():
+    def build(**options):
+        return pm.Muon([{"params": parameters((8, 8)), **options}])
+
+    with pytest.warns(UserWarning, match="algorithm='adamw'.*rule"):
+        build(algorithm="adamw")
+    with pytest.warns(UserWarning, match="cautious_decay"):
+        build(cautious_wd=True)
+    with pytest.warns(UserWarning, match="adamw_eps"):
+        pm.Muon(parameters((8, 8), (8,)), eps=1e-6)
+    with warnings.catch_warnings(action="error"):
+        build(algorithm="muon", cautious_wd=False, label="mine")
+        build(algorithm="adamw", use_muon=False)
+        pm.Muon(parameters((8, 8)), eps=1e-6)
+
+
+def test_thawed_layers_join_a_routed_optimizer_without_names():
+    head, thawed = torch.nn.Linear(8, 2), parameters((8, 8), (8,))
+    optimizer = pm.Muon.for_model(head, lr=0.1)
+    optimizer.add_param_group({"params": iter(thawed), "lr": 0.01})
+    twins = parameters((8, 8), (8,))
+    reference = pm.Muon(twins, 0.01, adjust_lr_fn="match_rms_adamw")
+    assert all(map(torch.equal, run(optimizer, thawed, 2), run(reference, twins, 2)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fused", "expected"),
+    [(torch.float32, None, False), (torch.float32, True, True), (torch.float16, None, True)],
+)
+def test_grad_scaler_is_taken_over_only_on_request_or_for_fp16_weights(dtype, fused, expected):
+    """Lightning refuses to clip for an optimizer that takes it over."""
+    optimizer = pm.Muon(parameters((8, 8), dtype=dtype), fused_unscale=fused)
+    assert optimizer._step_supports_amp_scaling is expected
