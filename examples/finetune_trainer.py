@@ -2,6 +2,7 @@
 
     python finetune_trainer.py --text book.txt
     python finetune_trainer.py --text book.txt --resume runs/finetune/checkpoint-50
+    torchrun --nproc-per-node 2 finetune_trainer.py --text book.txt
 
 It needs `pip install transformers accelerate`.
 """
@@ -36,17 +37,6 @@ model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 for name, parameter in model.named_parameters():
     parameter.requires_grad_(args.only in name)
 
-
-class MuonTrainer(Trainer):
-    # Unlike the argument `optimizers`, this also works when the Trainer shards the model.
-    def create_optimizer(self, model=None):
-        if self.optimizer is None:
-            self.optimizer = pm.Muon.for_model(
-                self.model, lr=self.args.learning_rate, weight_decay=self.args.weight_decay
-            )
-        return self.optimizer
-
-
 settings = TrainingArguments(
     args.out,
     max_steps=args.steps,
@@ -57,5 +47,7 @@ settings = TrainingArguments(
     logging_steps=1,
     report_to="none",
 )
-trainer = MuonTrainer(model, settings, train_dataset=dataset)
+trainer = Trainer(
+    model, settings, train_dataset=dataset, optimizer_cls_and_kwargs=pm.for_trainer(settings)
+)
 trainer.train(resume_from_checkpoint=args.resume)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from polarmesh import rules
     from polarmesh.comm import Communicator, init
     from polarmesh.ddp import GradientAverager, average_gradients
+    from polarmesh.integrations.hf_trainer import for_trainer
     from polarmesh.monitor.sampling.sampler import Sampler
     from polarmesh.optim import Muon
     from polarmesh.optim.routing import saved_routing
@@ -38,6 +39,7 @@ __all__ = [
     "Sampler",
     "Schedule",
     "average_gradients",
+    "for_trainer",
     "init",
     "orthogonalize",
     "orthogonalize_sharded",
@@ -50,6 +52,7 @@ _HOMES = {
     "init": "comm",
     "GradientAverager": "ddp",
     "average_gradients": "ddp",
+    "for_trainer": "integrations.hf_trainer",
     "Sampler": "monitor.sampling.sampler",
     "Muon": "optim",
     "QKClip": "qk_clip",

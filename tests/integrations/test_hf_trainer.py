@@ -1,0 +1,101 @@
+"""`for_trainer` under the real Trainer, and Muon under Accelerate."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import multirank
+import pytest
+import torch
+from optim_helpers import parameters
+
+import polarmesh as pm
+
+SCRIPT = Path(__file__).with_name("trainer_runs.py")
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    pytest.importorskip("transformers")
+    state = pytest.importorskip("accelerate.state")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    yield SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def by_name(optimizer, key):
+    return {name: group[key] for group in optimizer.param_groups for name in group["param_names"]}
+
+
+def test_it_takes_the_trainers_settings_and_spares_norms(runs, tmp_path):
+    args = runs.arguments(tmp_path, max_steps=1, adam_beta2=0.9, adam_epsilon=1e-5)
+    optimizer = runs.train(runs.tiny_llama(), args, roles={"head": {"lr": 0.5}})
+    decays, plan = by_name(optimizer, "weight_decay"), optimizer.plan()
+    assert decays == {name: 0.0 if "norm" in name else 0.1 for name in decays}
+    assert by_name(optimizer, "initial_lr") == dict.fromkeys(decays, 0.01) | {"lm_head.weight": 0.5}
+    assert set(by_name(optimizer, "adamw_betas").values()) == {(0.9, 0.9)}
+    assert set(by_name(optimizer, "adamw_eps").values()) == {1e-5}
+    assert all((row.algorithm == "muon") == ("_proj" in row.name) for row in plan)
+
+
+def test_the_users_options_win(runs, tmp_path):
+    options = {"weight_decay": 0.3, "roles": {"norm": {"weight_decay": 0.2}}}
+    factory, kwargs = pm.for_trainer(runs.arguments(tmp_path), **options)
+    decays = by_name(factory()(runs.tiny_llama(), **kwargs), "weight_decay")
+    assert decays == {name: 0.2 if "norm" in name else 0.3 for name in decays}
+
+
+def test_what_cannot_work_is_refused(runs, tmp_path):
+    args = runs.arguments(tmp_path)
+    with pytest.raises(ValueError, match="only the first rank's"):
+        pm.for_trainer(args, shard_state=True)
+    with pytest.raises(TypeError, match="no option 'betas'"):
+        pm.for_trainer(args, betas=(0.9, 0.9))
+    with pytest.raises(TypeError, match="takes the TrainingArguments"):
+        pm.for_trainer(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="'bais', which is no parameter"):
+        pm.Muon.for_model(torch.nn.Linear(2, 2), no_decay=["bais"])
+    args.deepspeed = "zero.json"
+    with pytest.raises(ValueError, match=r"ZeRO.*FSDP2"):
+        pm.for_trainer(args)
+
+
+def test_a_peft_model_trains_and_resumes(runs, tmp_path):
+    peft = pytest.importorskip("peft")
+    whole, resumed = (
+        peft.get_peft_model(runs.tiny_llama(), peft.LoraConfig(r=4, task_type="CAUSAL_LM"))
+        for _ in range(2)
+    )
+    optimizer = runs.train(whole, runs.arguments(tmp_path))
+    runs.train(resumed, runs.arguments(tmp_path / "resumed"), tmp_path / "checkpoint-2")
+    assert {row.algorithm for row in optimizer.plan() if "lora" in row.name} == {"muon"}
+    assert all(p.any() for name, p in whole.named_parameters() if "lora_B" in name)
+    assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
+
+
+def test_two_ranks_divide_the_work_match_one_process_and_resume(runs, tmp_path):
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    multirank.run([SCRIPT, tmp_path], 2, backend="gloo", env=env, timeout=300).check()
+    runs.train(alone := runs.tiny_llama(), runs.arguments(tmp_path / "alone"))
+    for rank in range(2):
+        result = torch.load(tmp_path / f"rank{rank}.pt")
+        assert sorted(result["owners"]) == [0, 1]
+        torch.testing.assert_close(result["resumed"], result["whole"], rtol=0, atol=0)
+        torch.testing.assert_close(result["whole"], alone.state_dict(), rtol=0, atol=2e-4)
+
+
+def test_accelerate_sees_a_skipped_step(runs):
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # as for fp16 on a GPU
+    (weight,) = parameters((8, 8))
+    optimizer = pm.Muon([weight], 1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+    seen = []
+    for factor in 1.0, torch.inf, 1.0:
+        accelerator.backward(factor * weight.square().sum())
+        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+        seen.append((optimizer.step_was_skipped, *scheduler.get_last_lr()))
+    assert seen == [(False, 0.5), (True, 0.5), (False, 0.25)]
