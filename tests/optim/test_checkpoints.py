@@ -58,3 +58,14 @@ def test_flattened_state_resumes_on_other_pipeline_stages(stages, tmp_path):
         assert {row.name for row in optimizer.plan()} == dict(part.named_parameters()).keys()
     step(model, parts, 1), step(twin, resumed, 1)
     assert all(map(torch.equal, model.parameters(), twin.parameters()))
+
+
+def test_another_stages_cuts_without_names_give_way_to_our_own():
+    model = attention_layers("ab")
+    optimizer, other = pm.Muon.for_model(model), pm.Muon.for_model(attention_layers("a"))
+    saved, plan = optimizer.state_dict(), optimizer.plan()
+    for group, theirs in zip(saved["param_groups"], other.param_groups, strict=True):
+        del group["param_names"]
+        group["cuts"] = theirs["cuts"]
+    optimizer.load_state_dict(saved)
+    assert optimizer.plan() == plan

@@ -62,8 +62,12 @@ def _by_name(saved: Group, own: Group) -> Group:
     """
     ours, theirs = ([*map(without_wrappers, g.get("param_names", ()))] for g in (own, saved))
     keys, params = saved["params"], own["params"]
-    if not theirs or len(set(ours)) != len(params):
+    shapes = [param.shape for param in params]
+    if len(set(ours)) != len(params):
         return {}
+    if not theirs:  # torchtitan drops the names, and passes on another stage's cuts all the same
+        fits = saved["cuts"] is None or [shape for shape, _ in saved["cuts"]] == shapes
+        return {} if fits else {"cuts": own["cuts"]}
     is_keyed = all(isinstance(key, str) for key in keys)
     labels = [*map(without_wrappers, keys)] if is_keyed else theirs
     if sorted(labels) == sorted(ours):
@@ -78,5 +82,4 @@ def _by_name(saved: Group, own: Group) -> Group:
     for name, param, cut in zip(ours, params, recorded_cuts(own["cuts"], params), strict=True):
         entry = (record[name],) if name in record else None
         cuts += recorded_cuts(entry, [param]) if name in was_saved else [cut]
-    shapes = [param.shape for param in params]
     return {"params": keys, "param_names": own["param_names"], "cuts": record_cuts(cuts, shapes)}

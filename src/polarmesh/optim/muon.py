@@ -416,6 +416,6 @@ class Muon(Optimizer):
                 self.param_groups, vars(self).pop("_reasons")
             )
         fresh = {"_dispatcher": Dispatcher(), "_owners_only": False, "_checked": None}
-        watches = {"_group_watch": GroupWatch(self.param_groups), "_model_watch": ModelWatch()}
-        for name, value in (_DEFAULTS | fresh | watches | {"_rates": SharedRates()}).items():
+        fresh |= {"_group_watch": GroupWatch(self.param_groups), "_model_watch": ModelWatch()}
+        for name, value in (_DEFAULTS | fresh | {"_rates": SharedRates()}).items():
             vars(self).setdefault(name, value)

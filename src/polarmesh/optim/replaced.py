@@ -1,5 +1,6 @@
 """Notices parameters that were replaced, in the optimizer's groups or in its model."""
 
+import operator
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -38,7 +39,7 @@ class GroupWatch:
     def __init__(self, groups: Sequence[Group] = ()) -> None:
         self._matrices = 0
         self._vectors: set[int] = set()
-        self._checked: list[list[int]] = []
+        self._checked: list[Tensor] = []
         for group in groups:
             self.add(group)
 
@@ -47,8 +48,10 @@ class GroupWatch:
         self._vectors |= {id(parameter) for parameter in group["params"] if parameter.ndim < 2}
 
     def check(self, groups: Sequence[Group]) -> None:
-        ids = [list(map(id, group["params"])) for group in groups]
-        if ids == self._checked:
+        every: list[Tensor] = []
+        for group in groups:
+            every += group["params"]
+        if len(every) == len(self._checked) and all(map(operator.is_, every, self._checked)):
             return
         now = GroupWatch(groups)
         if now._matrices >= self._matrices:
@@ -61,7 +64,7 @@ class GroupWatch:
                     f"{new[0].numel()} elements, which Muon cannot orthogonalise. DeepSpeed does "
                     f"that, under ZeRO and for 16-bit weights, and so does FSDP1. Instead, {_FIX}"
                 )
-        self._checked = ids
+        self._checked = every
 
 
 class ModelWatch:
