@@ -69,6 +69,16 @@ def test_the_trainer_fine_tunes_distilgpt2_and_resumes(run_here, tmp_path, monke
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def test_the_accelerate_loop_learns_and_resumes(run_here, capsys, monkeypatch):
+    pytest.importorskip("accelerate")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    run_here("accelerate_loop.py")
+    whole = losses(capsys.readouterr().out)
+    assert whole[40] < whole[1] / 3
+    run_here("accelerate_loop.py", "--resume runs/accelerate/step-20")
+    assert losses(capsys.readouterr().out) == {step: whole[step] for step in range(21, 41)}
+
+
 def test_fsdp2_resumes_on_another_number_of_ranks(tmp_path):
     def train(ranks, launcher, *more):
         arguments = [EXAMPLES / "fsdp2.py", "--steps", "10", "--save-every", "5", *more]
