@@ -403,3 +403,10 @@ def test_a_step_that_cannot_run_changes_nothing():
     with pytest.raises(TypeError, match=r"param1 is sparse.*sparse=False"):
         pm.Muon(params).step()
     assert torch.equal(dense, before)
+
+
+def test_steps_without_any_gradient_change_nothing():
+    optimizer = pm.Muon([weight := torch.nn.Parameter(torch.ones(4, 4))])
+    for _ in range(3):
+        optimizer.step()
+    assert (weight == 1).all()

@@ -161,7 +161,7 @@ def test_layers_compile_whole_and_share_one_graph():
 
 
 def test_16_bit_weights_keep_their_residuals_in_place(path):
-    dtype = torch.float16 if path == ("triton", "cpu") else torch.bfloat16  # which it truncates to
+    dtype = torch.bfloat16
     layer = Attention().to(path.device, dtype)
     clip = pm.QKClip(layer)
     parameters = [layer.wq.weight, layer.wq.bias]

@@ -68,7 +68,7 @@ class Muon(Optimizer):
         wire_bits: 32 sends matrices between ranks in the precision in which they are computed.
         fused_unscale: take over GradScaler's unscaling and skipping, so that it does not wait for
             the GPU. Lightning then refuses to clip, and Accelerate sees no skipped step. None does
-            so for fp16 weights, and where `comm` is a communicator.
+            so for fp16 weights, in a CUDA graph, and where `comm` is a communicator.
     """
 
     def __init__(
@@ -225,6 +225,8 @@ class Muon(Optimizer):
         """
         if self.fused_unscale is not None:
             return self.fused_unscale
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return True  # a CUDA graph cannot wait
         has_own_comm = isinstance(self.comm, Communicator) and not self._has_auto_comm
         dtypes = (param.dtype for group in self.param_groups for param in group["params"])
         return has_own_comm or self._owners_only or torch.float16 in dtypes
@@ -309,10 +311,7 @@ class Muon(Optimizer):
         return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
 
     def wait_for_weights(self) -> None:
-        """Wait for the weights that are still on their way from their owners.
-
-        That happens only where a `GradientAverager` has `overlap_weights=True`.
-        """
+        """Wait for weights that other ranks are still sending. `step` does so itself."""
         self._dispatcher.wait_for_weights()
 
     @torch.no_grad()

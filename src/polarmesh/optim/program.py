@@ -102,7 +102,8 @@ class Program:
         present = [(k, work) for k, work in enumerate(works) if work and work.gradient is not None]
         placements = self.plan.layout.placements
         self.is_repeatable = (
-            not self._torch.members
+            self.launches is not None
+            and not self._torch.members
             and all(
                 placements[k].fused and work.original is None and work.encoded is None
                 for k, work in present

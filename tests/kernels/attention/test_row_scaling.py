@@ -6,9 +6,8 @@ from polarmesh.kernels.attention import torch_twin
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
-    # The interpreter truncates to bf16.
     "dtype",
-    [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)],
+    [torch.float32, torch.float16, torch.bfloat16],
 )
 def test_the_sum_is_scaled_and_split_again(kernel_device, dtype, transposed):
     from polarmesh.kernels.attention import row_scaling  # needs Triton

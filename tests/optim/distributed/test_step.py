@@ -9,6 +9,16 @@ import rank_cases
 CASES = Path(__file__).with_name("cases.py")
 
 
+# The slowest cases run on one or two sizes. On NCCL all run on both.
+_RULES = "every_rule_(un|sk)|narrow_state"
+_STEADY = "after_steady|every_rank_takes|returns_on|partial_gradient_|drift|rounds_overlap"
+ON_OTHER_SIZES = {
+    2: _RULES,
+    3: _STEADY,
+    4: f"{_RULES}|{_STEADY}|dion2|sharded_state|state_stays|float64|fp32_on",
+}
+
+
 def run(ranks, device, folder, **env):
     backend = "nccl" if device == "cuda" else "gloo"
     job = multirank.run(
@@ -25,8 +35,8 @@ def run(ranks, device, folder, **env):
 
 def test_every_case_on_2_then_3_then_4_ranks(tmp_path):
     """In one test, because each job resumes from the checkpoints of those before it."""
-    for ranks in 2, 3, 4:
-        run(ranks, "cpu", tmp_path)
+    for ranks, elsewhere in ON_OTHER_SIZES.items():
+        run(ranks, "cpu", tmp_path, POLARMESH_TEST_CASES=f"^(?!.*({elsewhere}))")
 
 
 def test_the_kernels_and_nccls_protocol_in_the_interpreter(tmp_path):
