@@ -15,7 +15,7 @@ TABLE_BYTES = 4 * (MOST_PRODUCTS * commands.WIDTH.value + 2)
 """For each matrix: enough for the commands and the counters."""
 
 # Gluon is experimental, so a Triton that the chain has not run on gets the plain kernel.
-_TRITONS = ("3.6.", "3.7.", "3.9.")
+TRITONS = ("3.6.", "3.7.", "3.9.")
 # Tiles for each program between a product and the next of the same matrix, so that none waits.
 _SLACK = 1.5
 # With fewer tiles for each multiprocessor, the plain kernel's small tiles finish sooner.
@@ -40,7 +40,7 @@ def _tiles_of(side: int) -> int:
 
 def suits(gpu: Gpu, count: int, short: int, long: int) -> bool:
     """Whether the chain should take `count` matrices of this shape."""
-    usable = gpu.capability == 90 and gpu.runs_gluon and triton.__version__.startswith(_TRITONS)
+    usable = gpu.capability == 90 and gpu.runs_gluon and triton.__version__.startswith(TRITONS)
     fills = count * _tiles_of(short) >= _FEWEST_TILES * gpu.multiprocessors
     return usable and fills and short >= SIDE and long <= LONG_SUM
 

@@ -1,0 +1,24 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from polarmesh.doctor.findings import Status
+from polarmesh.doctor.pytorch import check_triton
+from polarmesh.kernels.runtime import probe
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "status"),
+    [
+        ("3.9.0", (9, 0), Status.OK),
+        ("3.60.0", (9, 0), Status.WARNING),
+        ("4.0.0", (8, 0), Status.OK),
+    ],
+)
+def test_hopper_is_told_when_its_triton_gets_no_chain(monkeypatch, version, capability, status):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(probe, "probe", lambda: probe.TritonProbe(True, "usable", version))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert check_triton(SimpleNamespace(torch_works=True)).status == status
