@@ -20,6 +20,13 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
     os.kill(parent, signal.SIGKILL)
 """
 
+_LIBRARY_VERSION = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(MPI.Get_library_version())
+"""
+
 WITHOUT_MPI = "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
 _OWN_MPIEXEC = (
     "start the job with the mpiexec that belongs to that library (`polarmesh doctor` shows both)"
@@ -33,6 +40,8 @@ def join_world(launch: Launch, timeout: float) -> MpiTransport:
             f"torchrun started these {launch.size} ranks, and MPI would make each rank 0 of 1.\n"
             'Fix: start the job with mpiexec, or use backend="gloo"'
         )
+    if launch.launcher == "pmi" and "mpi4py.MPI" not in sys.modules:
+        _refuse_mpich_without_pmix(timeout)
     with _guarded(launch, timeout):
         from mpi4py import MPI
 
@@ -57,6 +66,20 @@ def join_world(launch: Launch, timeout: float) -> MpiTransport:
             f"loaded, sees {size}.\nFix: {fix or _OWN_MPIEXEC}"
         )
     return MpiTransport.duplicate(MPI.COMM_WORLD, timeout)
+
+
+def _refuse_mpich_without_pmix(timeout: float) -> None:
+    """Its MPI_Init would abort the process, so another process asks how it was built."""
+    has_own_pmi = os.environ.keys() & {"PMI_FD", "PMI_PORT", "MPIR_CVAR_PMI_VERSION"}
+    if has_own_pmi or rank_variable(os.environ) != "PMIX_RANK":
+        return
+    command = [sys.executable, "-c", _LIBRARY_VERSION]
+    built = subprocess.run(command, capture_output=True, timeout=timeout).stdout.lower()
+    if b"--with-pm=hydra" in built and b"pmix" not in built:
+        raise BackendUnavailableError(
+            "PMIX_RANK makes this a rank of a PMIx job, but the MPICH that mpi4py loads was built "
+            f"without PMIx.\nFix: build mpi4py for this launcher's MPI; or {WITHOUT_MPI}"
+        )
 
 
 @contextlib.contextmanager
