@@ -60,8 +60,8 @@ def check_triton(context: Context) -> Finding:
         if is_hopper and not str(triton.version).startswith(TRITONS):
             tested = ", ".join(version.rstrip(".") for version in TRITONS)
             detail = "the chain, Hopper's fastest kernel, is off: it has not run on this Triton"
-            fix = f"install a torch that brings one of Triton {tested}"
-            return Finding(Status.WARNING, detail, *found, fix=fix)
+            remedy = f"install a torch that brings one of Triton {tested}"
+            return Finding(Status.WARNING, detail, *found, fix=remedy)
         return Finding(Status.OK, "Newton-Schulz runs on the Triton kernels", *found)
     # Only a GPU's owner loses anything by it.
     has_gpu = torch.version.cuda is not None and torch.cuda.is_available()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from polarmesh.comm import Communicator
+from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim import checkpoints, groups, routing
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.describe import describe
@@ -225,7 +226,7 @@ class Muon(Optimizer):
         """
         if self.fused_unscale is not None:
             return self.fused_unscale
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if any(is_capturing(p.device) for group in self.param_groups for p in group["params"][:1]):
             return True  # a CUDA graph cannot wait
         has_own_comm = isinstance(self.comm, Communicator) and not self._has_auto_comm
         dtypes = (param.dtype for group in self.param_groups for param in group["params"])

@@ -15,7 +15,7 @@ _STEADY = "after_steady|every_rank_takes|returns_on|partial_gradient_|drift|roun
 ON_OTHER_SIZES = {
     2: _RULES,
     3: _STEADY,
-    4: f"{_RULES}|{_STEADY}|dion2|sharded_state|state_stays|float64|fp32_on",
+    4: f"{_RULES}|{_STEADY}|dion2|sharded_state|state_stays|float64|fp32_on|every_cut_under",
 }
 
 
