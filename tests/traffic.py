@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 import polarmesh as pm
+from polarmesh.comm.operations import Operations
 
 
 class Call(NamedTuple):
@@ -30,8 +31,13 @@ def recorded():
 
         return mock.patch.object(pm.Communicator, name, call)
 
+    def broadcasts(operations, tensors, roots, original=Operations.broadcasts):
+        calls.append(Call("broadcast", tensors[0].dtype, sum(t.nbytes for t in tensors)))
+        return original(operations, tensors, roots)
+
     names = "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"
     with contextlib.ExitStack() as stack:
         for name in names:
             stack.enter_context(recording(name))
+        stack.enter_context(mock.patch.object(Operations, "broadcasts", broadcasts))
         yield calls

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from polarmesh.bench.muon import links
 from polarmesh.bench.muon.network import Network
 from polarmesh.comm import Communicator
+from polarmesh.comm.grouped import start_broadcasts
 
 RANK, SIZE = 1, 4
 DEVICES = ["cpu", pytest.param("ideal", marks=pytest.mark.gpu)]
@@ -88,6 +89,15 @@ def test_what_arrives_is_finite_and_not_zero(simulated, dtype):
         comm.broadcast(unwritten, root=0),
     ):
         assert (arrived.isfinite() & (arrived != 0)).all()
+
+
+def test_a_group_of_broadcasts_moves_what_they_would_one_by_one(simulated):
+    network, comm = simulated
+    tensors = torch.empty(SIZE, links.LARGE_BYTES, device=comm.device)
+    for calls in range(1, 4):  # on a GPU, the last is a replay
+        start_broadcasts(comm, tensors.zero_().unbind(), range(SIZE)).wait()
+        assert tensors.all(1).tolist() == [rank != RANK for rank in range(SIZE)]
+        assert network.nbytes == calls * tensors.nbytes
 
 
 def test_torch_is_left_as_it_was():

@@ -19,6 +19,7 @@ import multirank
 import torch
 
 import polarmesh as pm
+from polarmesh.comm.grouped import start_broadcasts
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torch.uint32]
@@ -517,6 +518,16 @@ def a_send_and_recv_that_disagree(r):
         r.raises(pm.CommunicationError, words, r.pass_on, r.mine(4), r.mine(5))
     if r.pass_on(r.mine(2), inbox := r.mine(2)):
         r.same(inbox, r.ramp(0, 2), "the next message")
+
+
+@case()
+def broadcasts_from_several_roots_start_as_one(r):
+    tensors = [r.mine(3), r.mine(4, 5).T, r.mine(2**18), r.mine(7).bfloat16()]
+    roots = [r.last, 0, r.last // 2, r.last]
+    start_broadcasts(r.comm, tensors, roots).wait()
+    expected = [r.ramp(r.last, 3), r.ramp(0, 4, 5).T, r.ramp(roots[2], 2**18)]
+    for tensor, right in zip(tensors, [*expected, r.ramp(r.last, 7).bfloat16()], strict=True):
+        r.same(tensor, right, f"shape {tuple(right.shape)}")
 
 
 def open_communicator(source, check, device):

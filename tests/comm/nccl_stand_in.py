@@ -201,6 +201,8 @@ class Library:
 
     def ncclBroadcast(self, source, target, count, code, root, comm, stream):
         values = tensor_at(target, count, code).copy_(tensor_at(source, count, code))
+        if self.grouped is not None:
+            return self.grouped.append(("broadcast", self.groups[comm], values, root))
         return self.queue(lambda: self.groups[comm].broadcast(values, root, False).wait())
 
     def ncclAllGather(self, source, target, count, code, comm, stream):
@@ -237,7 +239,9 @@ class Library:
     def transfer(self, transfers):
         own, works = {}, []
         for direction, group, tensor, peer in transfers:
-            if peer == group.rank:
+            if direction == "broadcast":
+                works.append(group.broadcast(tensor, peer, False))
+            elif peer == group.rank:
                 own[direction] = tensor
             elif tensor.numel():
                 works.append(getattr(group, direction)(tensor, peer, 1, False))

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch.optim._muon import _zeropower_via_newtonschulz as torch_newton_schulz
 
-__all__ = ["FLAT_COLLECTIVES", "init_fake_process_group", "static_shapes", "torch_newton_schulz"]
+__all__ = [
+    "END_GROUP",
+    "FLAT_COLLECTIVES",
+    "START_GROUP",
+    "init_fake_process_group",
+    "static_shapes",
+    "torch_newton_schulz",
+]
 
 FLAT_COLLECTIVES = {
     "all_gather": ("_allgather_base", "all_gather_single"),
@@ -14,6 +21,8 @@ FLAT_COLLECTIVES = {
     "all_to_all": ("alltoall_base", "all_to_all_single"),
 }
 """ProcessGroup's methods on one flat tensor, under each name that some torch has for them."""
+START_GROUP, END_GROUP = "_start_coalescing", "_end_coalescing"
+"""Its methods around collectives that NCCL is to start as one."""
 
 
 def init_fake_process_group(rank: int, size: int) -> None:

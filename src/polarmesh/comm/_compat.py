@@ -1,5 +1,6 @@
 """The private torch names that the back ends use. A new torch may break this file first."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -30,6 +31,16 @@ def all_gather(group: Any, *arguments: Any) -> Any:
 
 def reduce_scatter(group: Any, *arguments: Any) -> Any:
     return group._reduce_scatter_base(*arguments)
+
+
+def coalesced(group: Any, device: torch.device, issue: Callable[[], None]) -> Any:
+    """The work of all the collectives that `issue` starts, as one NCCL group."""
+    group._start_coalescing(device)
+    try:
+        issue()
+    finally:
+        work = group._end_coalescing(device)
+    return work
 
 
 def backend_of(group: Any, device_type: str) -> Any:

@@ -73,15 +73,40 @@ class Operations:
         if runner.stopped:
             runner.refuse_if_stopped("broadcast")
         root = as_rank("root", root, transport.size)
-        if is_usable(tensor, transport):
-            buffer, finish = tensor, None
-        elif root == transport.rank:
-            buffer, finish = staged(tensor, transport), None
-        else:
-            buffer, finish = self._staging_buffer(tensor)
+        buffer, finish = self._broadcast_buffer(tensor, root)
         call = ("broadcast", tensor.dtype, tensor.shape, None, root)
         start = transport.broadcast if tensor.numel() else None
         return runner.run(call, start, (buffer, root), finish, tensor, async_op)
+
+    def broadcasts(self, tensors: Sequence[Tensor], roots: Sequence[int]) -> Handle[None]:
+        runner, transport = self._runner, self._transport
+        if runner.stopped:
+            runner.refuse_if_stopped("broadcast")
+        buffers, finishes = [], []
+        for tensor, root in zip(tensors, roots, strict=True):
+            buffer, finish = self._broadcast_buffer(tensor, root)
+            buffers.append(buffer)
+            finishes += [finish] if finish else []
+
+        def start(_: Tensor, overlap: bool) -> Work | None:
+            return transport.broadcasts(buffers, roots, overlap)
+
+        def finish_all() -> None:
+            for each in finishes:
+                each()
+
+        call = ("broadcast", torch.uint8, (len(buffers), sum(each.nbytes for each in buffers)))
+        # The runner takes the stream to wait for from the tensor among the arguments.
+        handle = runner.run(call, start, (buffers[0],), finish_all, None, True)
+        assert handle is not None
+        return handle
+
+    def _broadcast_buffer(self, tensor: Tensor, root: int) -> tuple[Tensor, Finish]:
+        if is_usable(tensor, self._transport):
+            return tensor, None
+        if root == self._transport.rank:
+            return staged(tensor, self._transport), None
+        return self._staging_buffer(tensor)
 
     def all_gather(self, tensor: Tensor, out: Tensor | None, async_op: bool) -> Outcome:
         runner, transport = self._runner, self._transport

@@ -4,7 +4,7 @@ import json
 import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,6 +33,18 @@ class Work(Protocol):
     def wait(self) -> None: ...
 
     def done(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class _Several:
+    works: Sequence[Work]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+    def done(self) -> bool:
+        return all(work.done() for work in self.works)
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,13 @@ class Transport(ABC):
 
     @abstractmethod
     def broadcast(self, buffer: Tensor, root: int, overlap: bool) -> Work | None: ...
+
+    def broadcasts(
+        self, buffers: Sequence[Tensor], roots: Sequence[int], overlap: bool
+    ) -> Work | None:
+        """Each buffer from its own root. A back end that can, starts them as one."""
+        pairs = zip(buffers, roots, strict=True)
+        return _Several([work for pair in pairs if (work := self.broadcast(*pair, overlap))])
 
     @abstractmethod
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work | None: ...

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.tensor import Shard
 
 import polarmesh as pm
+from polarmesh.optim.distributed import broadcasts
 
 # Two products are enough to show where things go, and keep Triton's interpreter quick.
 SHORT = [(1.5, -0.5, 0.0)]
@@ -125,6 +126,18 @@ def sharded_state_steps_as_one_process(world):
         assert (
             max(plan.state_bytes.values()) < 1.2 / world.size * pair.reference.plan().state_bytes[0]
         )
+
+
+@case
+def sharded_state_passes_on_large_and_small_weights_in_one_call(world):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(broadcasts, "_ALONE_BYTES", 1024)
+        pair = pair_for(world, REPLICAS[:4], shard_state=True).run([0])
+    with traffic.recorded() as calls:
+        pair.run([1])
+    sent = [call.nbytes for call in calls if call.name != "all_reduce"]
+    assert sent == [sum(param.nbytes for param in pair.params)]
+    pair.check(world.exact[1])
 
 
 @case

@@ -40,7 +40,7 @@ class HostLink:
 
     def start(self, pairs: Pairs, nbytes: float) -> Work:
         self._free_at = max(self._free_at, time.perf_counter()) + nbytes / self._bytes_per_second
-        _copy(pairs)
+        copy(pairs)
         return _HostWork(self._free_at)
 
 
@@ -48,7 +48,7 @@ class IdealGpuLink:
     """A copy on the current stream."""
 
     def start(self, pairs: Pairs, nbytes: float) -> Work:
-        _copy(pairs)
+        copy(pairs)
         return _GpuWork(torch.cuda.current_stream().record_event(), ())
 
 
@@ -71,7 +71,7 @@ class GpuLink:
 
     def start(self, pairs: Pairs, nbytes: float) -> Work:
         if any(_word_size(*pair) != 8 for pair in pairs):
-            _copy(pairs)
+            copy(pairs)
             pairs = ()
         copies = [
             self._kernel.Copy(
@@ -135,7 +135,7 @@ def read(tensor: Tensor) -> None:
         _as_words(tensor, _word_size(tensor, tensor)).amax()
 
 
-def _copy(pairs: Pairs) -> None:
+def copy(pairs: Pairs) -> None:
     if len(pairs) > 1 and all(t.shape == s.shape and t.dtype == s.dtype for t, s in pairs):
         foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
         return

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -9,12 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from polarmesh.bench._compat import FLAT_COLLECTIVES, init_fake_process_group
-from polarmesh.bench.muon.links import LARGE_BYTES, Link, Work, read
+from polarmesh.bench._compat import (
+    END_GROUP,
+    FLAT_COLLECTIVES,
+    START_GROUP,
+    init_fake_process_group,
+)
+from polarmesh.bench.muon.links import LARGE_BYTES, IdealGpuLink, Link, Work, copy, read
+from polarmesh.kernels.runtime.graphs import Replay
 
 Group = Any
 # The fake process group would do these in no time, which would flatter whoever calls them.
 _NOT_SIMULATED = ("send", "recv", "gather", "scatter", "allreduce_coalesced", "allgather_coalesced")
+_MOST_REPLAYS = 32
 
 
 class Network:
@@ -29,11 +37,14 @@ class Network:
         noise = torch.rand(2**21, generator=torch.Generator().manual_seed(0)) + 1
         noise[::3].neg_()
         self._noise = (noise / 256).half().to(device)
+        self._grouped: list[tuple[Tensor, bool]] | None = None
+        """In a group of broadcasts: their tensors so far, and whether this rank is the root."""
+        self._replays: dict[object, Replay] = {}
 
     @contextlib.contextmanager
     def as_rank(self, rank: int, size: int) -> Iterator[None]:
         """Be this rank of torch.distributed's default group."""
-        methods: dict[str, Callable[..., Work]] = dict.fromkeys(_NOT_SIMULATED, _refuse)
+        methods: dict[str, Callable[..., Work | None]] = dict.fromkeys(_NOT_SIMULATED, _refuse)
         methods |= {
             "allreduce": self._all_reduce,
             "reduce": self._reduce,
@@ -41,6 +52,8 @@ class Network:
             "allgather": self._all_gather_lists,
             "alltoall": self._all_to_all_lists,
             "reduce_scatter": self._reduce_scatter_lists,
+            START_GROUP: self._start_group,
+            END_GROUP: self._end_group,
         }
         methods |= dict.fromkeys(FLAT_COLLECTIVES["all_gather"], self._all_gather)
         methods |= dict.fromkeys(FLAT_COLLECTIVES["reduce_scatter"], self._reduce_scatter)
@@ -73,13 +86,35 @@ class Network:
             read(tensor)
         return self._start([], tensor.nbytes)
 
-    def _broadcast(self, group: Group, tensors: list[Tensor], options: Any) -> Work:
+    def _broadcast(self, group: Group, tensors: list[Tensor], options: Any) -> Work | None:
         (tensor,) = tensors
+        if self._grouped is not None:
+            self._grouped.append((tensor, group.rank() == options.rootRank))
+            return None
         if group.rank() == options.rootRank:
             read(tensor)
         elif tensor.nbytes >= LARGE_BYTES:
             return self._start([(tensor, self._noise)], tensor.nbytes)
         return self._start([], tensor.nbytes)
+
+    def _start_group(self, group: Group, device: torch.device) -> None:
+        self._grouped = []
+
+    def _end_group(self, group: Group, device: torch.device) -> Work:
+        """The same reads and writes as one by one. Like NCCL's, they cost the host one launch."""
+        calls, self._grouped = self._grouped or [], None
+        large = [(tensor, is_root) for tensor, is_root in calls if tensor.nbytes >= LARGE_BYTES]
+        pairs = [(tensor, self._noise) for tensor, is_root in large if not is_root]
+        is_ideal = isinstance(self.link, IdealGpuLink)
+        key = tuple((tensor.data_ptr(), tensor.nbytes, is_root) for tensor, is_root in large)
+        if key not in self._replays:
+            if len(self._replays) == _MOST_REPLAYS:
+                self._replays.clear()
+            reads = [partial(read, tensor) for tensor, is_root in large if is_root]
+            writes = [partial(copy, [pair]) for pair in pairs if is_ideal]
+            self._replays[key] = Replay([[[*reads, *writes]]], self._device)
+        self._replays[key]()
+        return self._start([] if is_ideal else pairs, sum(tensor.nbytes for tensor, _ in calls))
 
     def _all_gather(
         self, group: Group, target: Tensor, source: Tensor, options: Any = None
@@ -139,7 +174,7 @@ class Network:
         return self.link.start(filled, nbytes)
 
 
-def _unbound(method: Callable[..., Work]) -> Callable[..., Work]:
+def _unbound(method: Callable[..., Work | None]) -> Callable[..., Work | None]:
     """A plain function, which Python passes the group to."""
     return lambda *arguments, **keywords: method(*arguments, **keywords)
 

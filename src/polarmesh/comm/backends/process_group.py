@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -93,6 +93,20 @@ class GroupTransport(Transport):
         options = dist.BroadcastOptions()
         options.rootRank = root
         return self._start(self.group.broadcast, [_bytes(buffer)], options)
+
+    def broadcasts(
+        self, buffers: Sequence[Tensor], roots: Sequence[int], overlap: bool
+    ) -> Work | None:
+        if self.name != "nccl" or not isinstance(self.group, dist.ProcessGroup):
+            return super().broadcasts(buffers, roots, overlap)
+
+        def issue() -> None:
+            options = dist.BroadcastOptions()
+            for buffer, root in zip(buffers, roots, strict=True):
+                options.rootRank = root
+                self.group.broadcast([_bytes(buffer)], options)
+
+        return self._start(_compat.coalesced, self.group, self.device, issue)
 
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work:
         return self._start(_compat.all_gather, self.group, _bytes(target), _bytes(source))

@@ -43,7 +43,7 @@ _OPS = {op.name.lower(): int(op) for op in ReduceOp}
 _BYTE = int(DataType.UINT8)
 _LEAVE_SECONDS = 2.0
 
-# ncclSend or ncclRecv, an address, a count of bytes and a peer.
+# A function such as ncclSend, an address, a count of bytes, and a peer or root.
 Transfer = tuple[Any, int, int, int]
 
 
@@ -92,6 +92,16 @@ class NcclTransport(Transport):
         address = buffer.data_ptr()
         args = (address, address, buffer.nbytes, _BYTE, root)
         return self._issue("broadcast", self._nccl.ncclBroadcast, args, (buffer,), overlap)
+
+    def broadcasts(
+        self, buffers: Sequence[Tensor], roots: Sequence[int], overlap: bool
+    ) -> Work | None:
+        def in_place(address: int, *others: Any) -> int:
+            return int(self._nccl.ncclBroadcast(address, address, *others))
+
+        pairs = zip(buffers, roots, strict=True)
+        transfers = [(in_place, buffer.data_ptr(), buffer.nbytes, root) for buffer, root in pairs]
+        return self._issue("broadcast", self._grouped, (transfers,), buffers, overlap)
 
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work | None:
         args = (source.data_ptr(), target.data_ptr(), source.nbytes, _BYTE)
