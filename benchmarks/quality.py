@@ -1,98 +1,232 @@
-"""Trains one GPT with polarmesh, torch.optim.Muon plus AdamW, and AdamW alone.
+"""Trains a byte-level GPT many times, to compare the losses that optimizers reach.
 
-Each takes its learning rate from the same sweep on seed 0, then runs three seeds. The two Muons get
-the same matrices and the same AdamW settings, so only the iteration and its speed differ.
+    python benchmarks/quality.py quality.jsonl --jobs 8
+    python benchmarks/quality.py time.jsonl --study time
 
-    python benchmarks/quality.py quality.json
+rules      each rule, and torch.optim.Muon, at five learning rates
+high-rate  polarmesh and torch.optim.Muon at twice their best rate, and two mixtures of them
+widths     each `state_bits`, with bf16 weights
+logits     the largest attention logit of each step, with and without QK-clip, and no decay
+time       loss against seconds. It runs only when named, and needs the device to itself
+
+Each run adds a line of JSON to the file as it ends. Runs that the file has are not repeated.
 """
 
 import argparse
+import functools
+import gc
 import json
+import math
 import multiprocessing
+import statistics
+import sys
 import time
+import traceback
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import polarmesh as pm
-from polarmesh.train.model import GPT, summed_loss
+from polarmesh.train.model import GPT, attach_clip, largest_logit, summed_loss
 from polarmesh.train.text import Windows, read_text
 
-LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 8, 8, 512, 256, 32
-RATES = 5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3
-NAMES = "polarmesh", "torch.optim.Muon", "AdamW"
-SEEDS = 0, 1, 2
+MODELS = {  # layers, heads, width, context, batch size
+    "0.7M": (3, 4, 128, 64, 16),
+    "11M": (6, 6, 384, 256, 32),
+    "26M": (8, 8, 512, 256, 32),
+}
 READINGS = 10
-BETAS = 0.9, 0.95
+BETAS, DECAY = (0.9, 0.95), 0.1
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def optimizers(name, model, lr):
-    hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
+class AtTorchsNorm(pm.rules.Muon):
+    """Our update, shrunk or grown to the norm that torch's iteration gives the same matrix."""
+
+    def transform(self, direction, state, context):
+        ours, torchs = context.orthogonalize(direction), pm.orthogonalize(direction, "jordan")
+        norm = functools.partial(torch.linalg.matrix_norm, keepdim=True, dtype=torch.float32)
+        return ours * (norm(torchs) / norm(ours).clamp(min=1e-30))
+
+
+RULES = "muon", "normuon", "dion2", "lion", "adamw"
+# pm.Muon's options, but for `weights` (their dtype) and `clip` (QK-clip's threshold).
+CONTENDERS = {
+    **{rule: {"rule": rule} for rule in RULES},
+    "muon, torch's iteration": {"ns_steps": 5},
+    "muon, torch's norm": {"rule": AtTorchsNorm()},
+    **{f"bf16, {n} bits": {"weights": torch.bfloat16, "state_bits": n} for n in (32, 16, 8)},
+    "no clip": {"clip": math.inf, "weight_decay": 0.0},
+    "clip at 100": {"clip": 100.0, "weight_decay": 0.0},
+}
+MIDDLE_RATES = dict.fromkeys(("torch.optim.Muon", *RULES), 8e-3) | {"lion": 2.5e-4, "adamw": 2e-3}
+
+
+class Study(NamedTuple):
+    model: str
+    seeds: int
+    cases: list[tuple[str, float]]
+
+
+def at(rates, *names):
+    return [(name, lr) for lr in rates for name in names]
+
+
+SWEEP = [(name, lr * 2**n) for n in (0, 1, -1, 2, -2) for name, lr in MIDDLE_RATES.items()]
+MUONS, MIXTURES = ("muon", "torch.optim.Muon"), ("muon, torch's iteration", "muon, torch's norm")
+STUDIES = {
+    "rules": Study("11M", 3, SWEEP),
+    "high-rate": Study("26M", 8, at([16e-3], *MUONS, *MIXTURES)),
+    "widths": Study("11M", 3, at([8e-3], "bf16, 32 bits", "bf16, 16 bits", "bf16, 8 bits")),
+    "logits": Study("11M", 3, at([16e-3, 32e-3], "no clip", "clip at 100")),
+    "time": Study("26M", 3, at([8e-3], *MUONS) + at([1e-3], "torch.optim.AdamW")),
+}
+
+
+class Run(NamedTuple):
+    study: str
+    model: str
+    name: str
+    lr: float
+    seed: int
+    steps: int
+    text: str | None
+
+
+def optimizers(name, options, model, hidden, lr):
+    """All that orthogonalise get the same matrices, and the same AdamW for the rest."""
     others = [p for p in model.parameters() if all(p is not matrix for matrix in hidden)]
-    muon = {"lr": lr, "weight_decay": 0.1, "adjust_lr_fn": "match_rms_adamw"}
-    adamw = {"lr": lr, "weight_decay": 0.1, "betas": BETAS, "fused": hidden[0].is_cuda}
-    if name == "polarmesh":
-        groups = [{"params": hidden}, {"params": others, "use_muon": False}]
-        return [pm.Muon(groups, adamw_betas=BETAS, **muon)]
+    muon = {"lr": lr, "weight_decay": DECAY, "adjust_lr_fn": "match_rms_adamw"}
+    adamw = {"lr": lr, "weight_decay": DECAY, "betas": BETAS, "fused": hidden[0].is_cuda}
     if name == "torch.optim.Muon":
         return [torch.optim.Muon(hidden, **muon), torch.optim.AdamW(others, **adamw)]
-    return [torch.optim.AdamW(model.parameters(), **adamw)]
+    if name == "torch.optim.AdamW":
+        return [torch.optim.AdamW(model.parameters(), **adamw)]
+    groups = [{"params": hidden}, {"params": others, "use_muon": False}]
+    if name == "lion":
+        groups = model.parameters()
+    return [pm.Muon(groups, adamw_betas=BETAS, **muon | options)]
 
 
-def train(name, lr, seed, steps, windows, device):
-    """(seconds of training, validation loss) at even intervals."""
-    model = GPT(LAYERS, HEADS, WIDTH, CONTEXT, seed).to(device)
-    own = optimizers(name, model, lr)
-    batches = torch.stack([windows.batch(seed, step, BATCH) for step in range(steps)]).to(device)
-    held_out, curve, seconds = windows.validation().to(device), [], 0.0
+@functools.cache
+def windows_of(text, context):
+    return Windows(read_text(text and Path(text)), context)
+
+
+def train(run):
+    """The validation loss at even intervals, and what else explains it."""
+    *shape, context, batch_size = MODELS[run.model]
+    options, windows = dict(CONTENDERS.get(run.name, {})), windows_of(run.text, context)
+    model = GPT(*shape, context, run.seed).to(DEVICE, options.pop("weights", torch.float32))
+    clip = attach_clip(model, options.pop("clip")) if "clip" in options else None
+    hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
+    own = optimizers(run.name, options, model, hidden, run.lr)
+    batches = [windows.batch(run.seed, step, batch_size) for step in range(run.steps)]
+    batches, held_out = torch.stack(batches).to(DEVICE), windows.validation().to(DEVICE)
+    curve, logits, update_rms, seconds = [], [], [], 0.0
 
     def loss_on(batch):
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
             return summed_loss(model, batch) / batch[:, 1:].numel()
 
-    for stretch in torch.arange(steps).chunk(READINGS):
-        began = time.perf_counter()
-        for step in stretch.tolist():
+    def matrices():
+        return torch.cat([matrix.detach().flatten() for matrix in hidden])
+
+    for stretch in torch.arange(run.steps).chunk(READINGS):
+        steps, began = stretch.tolist(), time.perf_counter()
+        for step in steps:
+            # Up for a tenth of the run, then down to 0.
+            lr = run.lr * min(10 * (step + 1) / run.steps, (run.steps - step) / (0.9 * run.steps))
             loss_on(batches[step]).backward()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            before = matrices() if run.study == "high-rate" and step == steps[-1] else None
             for optimizer in own:
-                for group in optimizer.param_groups:  # up for a tenth of the run, then down to 0
-                    group["lr"] = lr * min(10 * (step + 1) / steps, (steps - step) / (0.9 * steps))
+                for group in optimizer.param_groups:
+                    group["lr"] = lr
                 optimizer.step()
                 optimizer.zero_grad()
-        norm.item()
-        if device.type == "cuda":
+            if before is not None:  # without the decay, and over the learning rate
+                update = (before * (1 - lr * DECAY) - matrices()) / lr
+                update_rms.append(round(update.square().mean().sqrt().item(), 4))
+            if clip is not None:
+                clip.step()
+                logits.append(largest_logit(clip))
+        if DEVICE.type == "cuda":
             torch.cuda.synchronize()
         seconds += time.perf_counter() - began
+        model.eval()  # or the clip would count these logits
         with torch.no_grad():
-            curve.append((seconds, loss_on(held_out).item()))
-    return curve
+            curve.append((round(seconds, 3), round(loss_on(held_out).item(), 4)))
+        model.train()
+    found = {"loss": curve[-1][1], "curve": curve, "update_rms": update_rms}
+    return found | {"logits": [round(logit.item(), 1) for logit in logits]}
 
 
-def sweep(name, steps, windows, device):
-    """The final loss at each learning rate."""
-    return {lr: round(train(name, lr, 0, steps, windows, device)[-1][1], 4) for lr in RATES}
+def result_of(run):
+    gc.collect()  # the last run's graphs and their memory
+    if run.study == "time":
+        train(run._replace(steps=3))  # compiles the kernels
+    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
+    return run._asdict() | train(run) | {"device": device, "torch": str(torch.__version__)}
+
+
+def print_summary(results):
+    cases = defaultdict(list)
+    for result in sorted(results, key=lambda result: result["seed"]):
+        cases[result["study"], result["model"], result["name"], result["lr"]].append(result)
+    for (study, model, name, lr), own in sorted(cases.items()):
+        losses = [result["loss"] for result in own]
+        line = f"{study:10}{model:5}{name:24}{lr:<9g}mean {statistics.fmean(losses):.3f} of "
+        line += " ".join(f"{loss:.3f}" for loss in losses)
+        if sizes := [rms for result in own for rms in result["update_rms"]]:
+            line += f"; update RMS {statistics.fmean(sizes):.3f}"
+        if own[0]["logits"]:
+            line += "; largest logit " + " ".join(f"{max(it['logits']):.0f}" for it in own)
+        print(line)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("out", type=Path)
+    parser.add_argument("--study", nargs="+", choices=STUDIES, default=[*STUDIES][:-1])
+    parser.add_argument("--jobs", type=int, default=1, help="processes that share the device")
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: the study's, from 0")
+    parser.add_argument("--model", choices=MODELS, help="default: the study's")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--text", type=Path, help="default: Python's standard library")
+    parser.add_argument("--text", help="default: Python's standard library")
     options = parser.parse_args()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    text, results = read_text(options.text), {}
-    setting = options.steps, Windows(text, CONTEXT), device
-    # The sweeps are not timed, so they share the GPU.
-    with multiprocessing.get_context("spawn").Pool(len(NAMES)) as pool:
-        sweeps = pool.starmap(sweep, [(name, *setting) for name in NAMES])
-    for name, finals in zip(NAMES, sweeps, strict=True):
-        best = min(finals, key=finals.get)
-        train(name, best, 0, 3, *setting[1:])  # compiles the kernels
-        curves = [train(name, best, seed, *setting) for seed in SEEDS]
-        results[name] = {"sweep": finals, "lr": best, "curves": curves}
-        print(name, finals, [(round(t, 2), round(loss, 4)) for *_, (t, loss) in curves], flush=True)
-        options.out.write_text(json.dumps({"text_bytes": len(text.data), "optimizers": results}))
+    if "time" in options.study and options.jobs > 1:
+        parser.error("the study `time` needs the device to itself; leave --jobs out")
+
+    options.out.touch()
+    results = [json.loads(line) for line in options.out.read_text().splitlines()]
+    done = {Run(*(result[field] for field in Run._fields)) for result in results}
+    runs = [
+        Run(study, options.model or STUDIES[study].model, *case, seed, options.steps, options.text)
+        for study in options.study
+        for seed in options.seeds or range(STUDIES[study].seeds)
+        for case in STUDIES[study].cases
+    ]
+    # Seed by seed, so that a job that is cut short has some of everything.
+    runs = sorted((run for run in runs if run not in done), key=lambda run: run.seed)
+    failed = False
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = {pool.submit(result_of, run): run for run in runs}
+        for future in as_completed(futures):
+            if error := future.exception():
+                print(futures[future], *traceback.format_exception(error), file=sys.stderr)
+                failed = True
+                continue
+            results.append(future.result())
+            with options.out.open("a") as file:
+                print(json.dumps(results[-1]), file=file)
+    print_summary(results)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

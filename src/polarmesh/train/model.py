@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from polarmesh.comm import Communicator
+from polarmesh.qk_clip import QKClip
+
 VOCABULARY = 256
 
 
@@ -13,6 +16,7 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
+        self.clip: QKClip | None = None
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.attention_out = nn.Linear(width, width, bias=False)
@@ -24,6 +28,8 @@ class Block(nn.Module):
         batch, length, width = x.shape
         qkv = self.qkv(self.attention_norm(x)).view(batch, length, 3, self.heads, -1)
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        if self.clip is not None:
+            self.clip.observe(self, query, key, is_causal=True)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).reshape(batch, length, width))
         out: Tensor = x + self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))
@@ -52,6 +58,20 @@ class GPT(nn.Module):
         x = self.byte_embedding(tokens) + self.position_embedding.weight[: tokens.shape[1]]
         logits: Tensor = self.lm_head(self.final_norm(self.blocks(x)))
         return logits
+
+
+def attach_clip(model: GPT, threshold: float, comm: Communicator | None = None) -> QKClip:
+    """A clip that every block reports to. At a threshold of infinity it only measures."""
+    clip = QKClip(model, threshold, comm)
+    for block in model.modules():
+        if isinstance(block, Block):
+            block.clip = clip
+    return clip
+
+
+def largest_logit(clip: QKClip) -> Tensor:
+    """Over all heads in the last step, on the device."""
+    return torch.cat(list(clip.max_logits().values())).amax()
 
 
 def uses_bf16(device: torch.device) -> bool:
