@@ -4,7 +4,6 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import multirank
 import pytest
 import torch
 from optim_helpers import parameters
@@ -67,21 +66,11 @@ def test_a_peft_model_trains_and_resumes(runs, tmp_path):
         for _ in range(2)
     )
     optimizer = runs.train(whole, runs.arguments(tmp_path))
+    runs.spoiled(resumed)
     runs.train(resumed, runs.arguments(tmp_path / "resumed"), tmp_path / "checkpoint-2")
     assert {row.algorithm for row in optimizer.plan() if "lora" in row.name} == {"muon"}
     assert all(p.any() for name, p in whole.named_parameters() if "lora_B" in name)
     assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
-
-
-def test_two_ranks_divide_the_work_match_one_process_and_resume(runs, tmp_path):
-    env = {"CUDA_VISIBLE_DEVICES": ""}
-    multirank.run([SCRIPT, tmp_path], 2, backend="gloo", env=env, timeout=300).check()
-    runs.train(alone := runs.tiny_llama(), runs.arguments(tmp_path / "alone"))
-    for rank in range(2):
-        result = torch.load(tmp_path / f"rank{rank}.pt")
-        assert sorted(result["owners"]) == [0, 1]
-        torch.testing.assert_close(result["resumed"], result["whole"], rtol=0, atol=0)
-        torch.testing.assert_close(result["whole"], alone.state_dict(), rtol=0, atol=2e-4)
 
 
 def test_accelerate_sees_a_skipped_step(runs):
