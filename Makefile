@@ -56,4 +56,5 @@ build/wheels/%/installed: tests/native/wheels/%.txt | build/pip/installed
 	grep -Ev '^(torch|triton|nvidia-nccl-cu13)==' constraints.txt > .venv-$*/constraints.txt
 	.venv-$*/bin/pip install --quiet -c .venv-$*/constraints.txt --upgrade '$(TORCH_$*)'
 	.venv-$*/bin/pip install --quiet -c .venv-$*/constraints.txt -r requirements-dev.txt
+	.venv-$*/bin/pip install --quiet -c .venv-$*/constraints.txt --no-deps timm
 	touch $@
