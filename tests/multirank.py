@@ -20,6 +20,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import shutil
 import signal
 import socket
@@ -41,6 +42,8 @@ _LAUNCHER_PREFIXES = ("SLURM_", "PMI_", "OMPI_COMM_", "TORCHELASTIC_", "MASTER_"
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 # Variables that are read as Python starts or torch is imported, which is too early for a fork.
 _START_UP_PREFIXES = ("PYTHON", "LD_", "MALLOC_", "OMP_", "MKL_", "ATEN_", "TORCH_", "TRITON_")
+# The fork server's objects are never collected, which Triton 3.9's bindings report at exit.
+_LEAK_REPORT = re.compile(r"^(nanobind: | - leaked | - \.\.\. skipped |See \S+nanobind).*\n", re.M)
 
 
 def backend() -> str:
@@ -110,8 +113,8 @@ class Job:
 
         shared = _environment(backend) | dict(env or {})
         args = [str(arg) for arg in args]
-        forks = not fresh and _can_fork(args, launcher, shared)
-        python = _forked_python(ranks) if forks else [sys.executable]
+        self._forks = not fresh and _can_fork(args, launcher, shared)
+        python = _forked_python(ranks) if self._forks else [sys.executable]
         share_gpu = backend == "nccl" and ranks > 1
         self._command = _command(python, args, ranks, launcher, self.port, share_gpu)
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -193,7 +196,8 @@ class Job:
 
     def _read(self, stream: str) -> list[str]:
         indices = range(len(self.processes))
-        return [self._log(index, stream).read_text(errors="replace") for index in indices]
+        texts = [self._log(index, stream).read_text(errors="replace") for index in indices]
+        return [_LEAK_REPORT.sub("", text) for text in texts] if self._forks else texts
 
 
 def run(
