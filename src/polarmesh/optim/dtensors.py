@@ -57,7 +57,7 @@ def wrapped(part: Tensor, like: Any, shape: Sequence[int] | None = None) -> Tens
     whole = like if shape is None else torch.empty(shape, device="meta")
     return DTensor.from_local(
         part, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
-    )
+    ).to(part.device)  # from_local moves an offloaded part to the mesh's device
 
 
 def sharding_of(name: str, tensor: Any) -> Sharding:
