@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-__all__ = ["Launch", "Launcher", "detect", "rank_variable", "without_size"]
+__all__ = ["Launch", "Launcher", "detect", "detect_any", "rank_variable", "without_size"]
 
 Launcher = Literal["torchrun", "openmpi", "mpich", "slurm", "pmi"]
 
@@ -86,6 +86,12 @@ def detect(environ: Mapping[str, str] | None = None) -> Launch:
     # enroot, for one, copies Slurm's ranks but not how many of them share a host.
     local_rank = launch.local_rank if launch.knows_local_rank else outer.local_rank
     return Launch("torchrun", launch.rank, launch.size, local_rank, outer.local_size)
+
+
+def detect_any(env: Mapping[str, str]) -> Launch:
+    """What `detect` finds, or else what a launcher tells that leaves out the size."""
+    launch = detect(env)
+    return launch if launch.launcher else without_size(env) or launch
 
 
 def rank_variable(env: Mapping[str, str]) -> str | None:

@@ -21,7 +21,7 @@ from polarmesh.comm.communicator import (
 )
 from polarmesh.comm.transport import DEFAULT_TIMEOUT, OUT_OF_STEP, Transport
 from polarmesh.errors import BackendUnavailableError, CommunicationError, CommunicationTimeoutError
-from polarmesh.launch import Launch, detect, rank_variable, without_size
+from polarmesh.launch import Launch, detect_any, rank_variable
 
 
 def init(
@@ -58,13 +58,13 @@ def init(
 
 
 def _find_launch() -> Launch:
-    launch = detect()
+    launch = detect_any(os.environ)
     if rendezvous.torch_is_set_up() and torch.distributed.get_world_size() > launch.size:
         # Processes that the user spawned and joined. The launcher's variables, if any, are their
         # parent's, and each taking itself for that one would be silently wrong.
         rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         return Launch(None, rank, size, rank, size, knows_local_rank=False)
-    return launch if launch.launcher else without_size(os.environ) or launch
+    return launch
 
 
 def _connect(

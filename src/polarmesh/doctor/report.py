@@ -13,7 +13,7 @@ from polarmesh.doctor.checks import CHECKS
 from polarmesh.doctor.collective import TOGETHER, lost_the_ranks
 from polarmesh.doctor.findings import Context, Finding, Status
 from polarmesh.doctor.isolation import Child, ChildLostError
-from polarmesh.launch import Launch, detect, without_size
+from polarmesh.launch import Launch, detect_any
 
 BACKENDS = ("auto", "nccl", "mpi", "gloo")
 _LONGEST_TIMEOUT = 86400.0
@@ -100,8 +100,7 @@ def run_checks(
 
 def _launcher() -> tuple[Launch, Finding]:
     try:
-        launch = detect(os.environ)
-        launch = launch if launch.launcher else without_size(os.environ) or launch
+        launch = detect_any(os.environ)
     except ValueError as error:
         cause, _, fix = str(error).partition(". ")
         return Launch(), Finding(Status.BROKEN, cause, fix=fix or None)

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import multirank
@@ -124,6 +125,25 @@ def test_under_a_launcher_each_device_is_sampled_once_and_to_the_end(out, launch
     assert len(summarize(recording).devices) == 10
     _, _, owner, slowest = recording.ranks
     assert all(device.samples().times[-1] >= slowest.start + 0.5 for device in owner.devices)
+
+
+@pytest.mark.parametrize("variable", ["PALS_RANKID", "PMIX_RANK"])
+def test_a_launcher_that_tells_no_size_still_makes_one_run(out, variable):
+    def variables(rank):
+        local = {"PALS_LOCAL_RANKID": str(rank % 2), "PALS_LOCAL_SIZE": str(2 - rank // 2)}
+        own = {variable: str(rank), "POLARMESH_HOSTNAME": "aab"[rank]}
+        return os.environ | own | (local if variable == "PALS_RANKID" else {})
+
+    with ThreadPoolExecutor(3) as pool:
+        ranks = [pool.submit(monitor, out, "true", env=variables(rank)) for rank in range(3)]
+
+    assert [rank.result().returncode for rank in ranks] == [0, 0, 0]
+    recording = loading.load(out)
+    assert [rank.info.rank for rank in recording.ranks] == [0, 1, 2]
+    assert not recording.notes
+    assert not any("did not start" in rank.result().stderr for rank in ranks)
+    assert bool(recording.ranks[1].devices) == (variable == "PMIX_RANK")
+    assert len(summarize(recording).devices) == 2 * len(recording.ranks[0].devices)
 
 
 def test_a_rank_whose_program_fails_ends_at_once(out):

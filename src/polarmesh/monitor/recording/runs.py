@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal, Protocol, TypeAlias
 
-from polarmesh.monitor.recording.model import Rank, RankInfo, Recording, RecordingError
+from polarmesh.monitor.recording.model import SIZE_UNKNOWN, Rank, RankInfo, Recording, RecordingError
 
 Choice: TypeAlias = int | Literal["latest", "all"]
 
@@ -33,7 +33,7 @@ def group(parts: Sequence[Part]) -> list[list[Part]]:
     latest: dict[tuple[str | None, int], dict[int, Part]] = {}
     found: list[dict[int, Part]] = []
     for part in sorted(parts, key=lambda part: part.started):
-        key = part.info.run, part.info.world_size
+        key = part.info.run, 0 if part.info.run == SIZE_UNKNOWN else part.info.world_size
         if key not in latest or not _belongs(part, latest[key]):
             latest[key] = {}
             found.append(latest[key])
@@ -45,7 +45,8 @@ def _belongs(part: Part, run: dict[int, Part]) -> bool:
     if part.info.rank in run:
         return False
     first = next(iter(run.values()))
-    if part.info.run is not None or part.started - first.started <= _LAUNCH_SECONDS:
+    is_named = part.info.run not in (None, SIZE_UNKNOWN)
+    if is_named or part.started - first.started <= _LAUNCH_SECONDS:
         return True
     return first.read(part.started).end >= 0
 

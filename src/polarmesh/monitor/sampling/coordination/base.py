@@ -1,10 +1,12 @@
 """The coordinator of a sampler that works alone. Its subclasses involve the other ranks."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from polarmesh.launch import Launch, detect
+from polarmesh.launch import Launch, detect_any
 from polarmesh.monitor.notices import Notices
+from polarmesh.monitor.recording.model import SIZE_UNKNOWN
 from polarmesh.monitor.recording.recorder import Recorder
 
 
@@ -18,11 +20,11 @@ class Coordinator:
 
     def __init__(self) -> None:
         try:
-            self.launch = detect()
+            self.launch = detect_any(os.environ)
         except ValueError:  # stray variables are no reason not to sample
             self.launch = Launch()
         self.rank, self.size = self.launch.rank, self.launch.size
-        self.run: str | None = None
+        self.run = SIZE_UNKNOWN if self.launch.launcher == "pmi" else None
         self.is_root = True
         self.is_first_on_host = self.launch.local_rank == 0
 

@@ -34,6 +34,8 @@ class LockCoordinator(Coordinator):
         self._machine = read_text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
         self._me = self.launch.local_rank
         self._others = [rank for rank in range(self.launch.local_size) if rank != self._me]
+        if self.launch.launcher == "pmi" and not self.launch.knows_local_rank:
+            self._others = []  # nothing tells which ranks to wait for
 
     def assign(self, host: str, mode: str, uuids: list[str], notices: Notices) -> list[str]:
         """Where locks fail, every rank samples all that it sees. Totals still count it once."""
