@@ -47,21 +47,15 @@ def check_triton(context: Context) -> Finding:
         return NOT_WITHOUT_TORCH
     import torch
 
-    from polarmesh.kernels.runtime.probe import probe
+    from polarmesh.kernels.runtime.probe import probe, why_no_chain
 
     triton = probe()
     if triton.version is None and (path := _origin("triton")):
         return Finding(Status.BROKEN, triton.reason, path=path, fix=triton_remedy())
     found = (triton.version, triton.path, _FOUND_VIA if triton.path else None)
     if triton.usable:
-        from polarmesh.kernels.chain.sizes import TRITONS
-
-        is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-        if is_hopper and not str(triton.version).startswith(TRITONS):
-            tested = ", ".join(version.rstrip(".") for version in TRITONS)
-            detail = "the chain, Hopper's fastest kernel, is off: it has not run on this Triton"
-            remedy = f"install a torch that brings one of Triton {tested}"
-            return Finding(Status.WARNING, detail, *found, fix=remedy)
+        if off := why_no_chain(triton.version):
+            return Finding(Status.WARNING, off[0], *found, fix=off[1])
         return Finding(Status.OK, "Newton-Schulz runs on the Triton kernels", *found)
     # Only a GPU's owner loses anything by it.
     has_gpu = torch.version.cuda is not None and torch.cuda.is_available()

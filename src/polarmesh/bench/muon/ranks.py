@@ -29,12 +29,17 @@ from polarmesh.bench.muon.job import LAYOUTS, Job, Shape
 from polarmesh.bench.muon.network import Network
 from polarmesh.bench.muon.optimizers import Choice, step_contenders
 from polarmesh.bench.muon.report import Report, Row, describe_device, with_ratios
-from polarmesh.bench.muon.run import check_rounds, device_named, dtype_named, is_out_of_memory
+from polarmesh.bench.muon.run import (
+    announced_backend,
+    check_rounds,
+    device_named,
+    dtype_named,
+    is_out_of_memory,
+)
 from polarmesh.bench.muon.timing import Highest, Step, attempt, time_steps
 from polarmesh.comm import init
 from polarmesh.comm.torch_group import torch_group
 from polarmesh.launch import detect
-from polarmesh.ortho import resolve_backend
 
 _WARM_UPS = 3
 # A rank may wait this long for another to compile a peer's step.
@@ -304,7 +309,7 @@ def _prepare(
     device: torch.device, backend: str, rounds: int, choice: Choice
 ) -> tuple[Report, Callable[..., list[Row]]]:
     """An empty report, and what times the chosen contenders in a job."""
-    path = resolve_backend(backend, device)
+    path = announced_backend(backend, device)
     chosen = step_contenders(device, backend, choice, across_ranks=True)
     compare = functools.partial(
         time_optimizers,

@@ -18,6 +18,7 @@ from polarmesh.bench.muon.optimizers import Choice, step_contenders
 from polarmesh.bench.muon.report import Report, Row, describe_device, with_ratios
 from polarmesh.bench.muon.shapes import Batch
 from polarmesh.bench.muon.timing import Step, describe_failure, time_steps
+from polarmesh.kernels.runtime import probe
 from polarmesh.ortho import orthogonalize, resolve_backend
 
 
@@ -117,7 +118,7 @@ def _report(
     rounds: int,
 ) -> Report:
     check_rounds(rounds)
-    path = resolve_backend(backend, device)
+    path = announced_backend(backend, device)
     rows: list[Row] = []
     # A peer's messages must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
@@ -131,6 +132,14 @@ def _report(
                     raise
                 rows.append(Row(case, "polarmesh", failure="out of memory; pick a smaller case"))
     return Report(describe_device(device), path, str(torch.__version__), rounds, rows)
+
+
+def announced_backend(backend: str, device: torch.device) -> str:
+    """The back end that will be timed. It warns if that lacks its fastest kernel."""
+    path = resolve_backend(backend, device)
+    if path == "triton" and (off := probe.why_no_chain(probe.probe(device).version, device)):
+        print("polarmesh: warning: {}; {}".format(*off), file=sys.stderr)
+    return path
 
 
 def _compare(

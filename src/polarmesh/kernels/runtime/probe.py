@@ -25,6 +25,21 @@ def probe(device: torch.device | None = None) -> TritonProbe:
     return _probe(device or torch.device("cuda"), os.environ.get("TRITON_INTERPRET") == "1")
 
 
+def why_no_chain(version: str | None, device: torch.device | None = None) -> tuple[str, str] | None:
+    """The cause and the fix, if this version of Triton keeps a Hopper GPU from the chain."""
+    from polarmesh.kernels.chain.sizes import TRITONS
+
+    on_gpu = torch.cuda.is_available() and (device is None or device.type == "cuda")
+    is_hopper = on_gpu and torch.cuda.get_device_capability(device) == (9, 0)
+    if not is_hopper or str(version).startswith(TRITONS):
+        return None
+    tested = ", ".join(each.rstrip(".") for each in TRITONS)
+    return (
+        f"the chain, Hopper's fastest kernel, is off: it has not run on Triton {version}",
+        f"install a torch that brings one of Triton {tested}",
+    )
+
+
 @functools.cache
 def _probe(device: torch.device, interpreting: bool) -> TritonProbe:
     try:
