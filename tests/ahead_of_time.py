@@ -25,7 +25,7 @@ def compile_call(launch, capability):
     kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    keywords = launch.arguments | launch.options
+    keywords = launch.keywords
     options, *specialised = kernel._pack_args(backend, keywords, *bind(**keywords))
     source = GluonASTSource if kernel.is_gluon() else ASTSource
     return triton.compile(source(kernel, *specialised), target, options.__dict__)

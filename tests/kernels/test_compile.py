@@ -35,6 +35,7 @@ def test_kernels_compile_onto_tensor_cores_and_fit(
         env=os.environ | {"TRITON_DISABLE_LINE_INFO": "1"},
     )
     assert done.returncode == 0, done.stderr
+    assert "fusion" not in done.stderr
     kernels = json.loads(done.stdout)
     assert {kernel["name"] for kernel in kernels} == KERNELS | own_kernels
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,11 @@ import torch
 import triton
 
 from polarmesh.kernels.runtime.graphs import Branches
+from polarmesh.kernels.runtime.sharing import after_the_first
 
 _COMPILED: set[object] = set()
+# The chain takes the longest, and at first it needs Python's interpreter lock, as all kernels do.
+_HEAD_START_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -22,9 +25,14 @@ class KernelCall:
     arguments: dict[str, Any]
     options: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        # Triton 3.9 warns unless it is told, and 3.10 is to stop fusing by default.
+        return {"enable_fp_fusion": True, **self.arguments, **self.options}
+
     def __call__(self) -> None:
         if self.programs:
-            self.kernel[(self.programs,)](**self.arguments, **self.options)
+            self.kernel[(self.programs,)](**self.keywords)
 
     def variant(self) -> tuple[object, ...]:
         """Equal for launches that share a binary. A mistake here costs only time."""
@@ -41,7 +49,10 @@ class KernelCall:
 
 
 def compile_together(branches: Branches, device: torch.device) -> None:
-    """Compile the new kernels side by side, where launching would compile them in turn."""
+    """Compile the new kernels side by side, where launching would compile them in turn.
+
+    Of a host's ranks that need a kernel, one compiles it, and the others find it in Triton's cache.
+    """
     if device.type != "cuda":
         return
     launches = (
@@ -51,19 +62,25 @@ def compile_together(branches: Branches, device: torch.device) -> None:
     new = [launch for variant, launch in variants.items() if variant not in _COMPILED]
     if not new:
         return
-    new.sort(key=lambda launch: not launch.kernel.is_gluon())  # the chain takes the longest
 
     def build(launch: KernelCall) -> None:
-        with torch.cuda.device(device):
-            compiled = launch.kernel.warmup(grid=(1,), **launch.arguments, **launch.options)
+        shared = after_the_first(triton.knobs.cache.dir, repr(launch.variant()))
+        with shared, torch.cuda.device(device):
+            compiled = launch.kernel.warmup(grid=(1,), **launch.keywords)
             compiled[1, 1, 1]  # builds its launcher and loads it
 
-    with _without_line_info(), ThreadPoolExecutor(min(len(new), os.cpu_count() or 1)) as pool:
+    with _without_line_info(), ThreadPoolExecutor(max(2, os.cpu_count() or 1)) as pool:
         # Triton hashes its own files and builds its driver on first use, in every thread that asks.
         hashed = pool.submit(getattr(triton.runtime.cache, "triton_key", lambda: None))
+        parsed = pool.submit(lambda: [launch.kernel.cache_key for launch in new])
         triton.runtime.driver.active.get_current_target()
         hashed.result()
-        list(pool.map(build, new))
+        parsed.result()
+        builds = [pool.submit(build, launch) for launch in new if launch.kernel.is_gluon()]
+        wait(builds, _HEAD_START_SECONDS)
+        builds += [pool.submit(build, launch) for launch in new if not launch.kernel.is_gluon()]
+        for each in builds:
+            each.result()
     _COMPILED.update(variants)
 
 

@@ -31,6 +31,7 @@ AUTOMATIC = (STARTED, PAUSED, RESUMED, STOPPED)
 class RecordingError(PolarmeshError, ValueError):
     """A file is damaged, is no recording, or comes from a newer version."""
 
+
 SIZE_UNKNOWN = "size unknown"
 """The `run` of ranks that cannot talk, and whose `world_size` is only the least that it can be."""
 

@@ -4,7 +4,13 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal, Protocol, TypeAlias
 
-from polarmesh.monitor.recording.model import SIZE_UNKNOWN, Rank, RankInfo, Recording, RecordingError
+from polarmesh.monitor.recording.model import (
+    SIZE_UNKNOWN,
+    Rank,
+    RankInfo,
+    Recording,
+    RecordingError,
+)
 
 Choice: TypeAlias = int | Literal["latest", "all"]
 
