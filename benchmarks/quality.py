@@ -30,7 +30,7 @@ from typing import NamedTuple
 import torch
 
 import polarmesh as pm
-from polarmesh.train.model import GPT, attach_clip, largest_logit, summed_loss
+from polarmesh.train.model import GPT, largest_logit, summed_loss
 from polarmesh.train.text import Windows, read_text
 
 MODELS = {  # layers, heads, width, context, batch size
@@ -121,16 +121,16 @@ def train(run):
     *shape, context, batch_size = MODELS[run.model]
     options, windows = dict(CONTENDERS.get(run.name, {})), windows_of(run.text, context)
     model = GPT(*shape, context, run.seed).to(DEVICE, options.pop("weights", torch.float32))
-    clip = attach_clip(model, options.pop("clip")) if "clip" in options else None
+    clip = pm.QKClip(model, options.pop("clip")) if "clip" in options else None
     hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
     own = optimizers(run.name, options, model, hidden, run.lr)
     batches = [windows.batch(run.seed, step, batch_size) for step in range(run.steps)]
     batches, held_out = torch.stack(batches).to(DEVICE), windows.validation().to(DEVICE)
     curve, logits, update_rms, seconds = [], [], [], 0.0
 
-    def loss_on(batch):
+    def loss_on(batch, clip=None):
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda"):
-            return summed_loss(model, batch) / batch[:, 1:].numel()
+            return summed_loss(model, batch, clip) / batch[:, 1:].numel()
 
     def matrices():
         return torch.cat([matrix.detach().flatten() for matrix in hidden])
@@ -140,7 +140,7 @@ def train(run):
         for step in steps:
             # Up for a tenth of the run, then down to 0.
             lr = run.lr * min(10 * (step + 1) / run.steps, (run.steps - step) / (0.9 * run.steps))
-            loss_on(batches[step]).backward()
+            loss_on(batches[step], clip).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             before = matrices() if run.study == "high-rate" and step == steps[-1] else None
             for optimizer in own:
@@ -157,10 +157,8 @@ def train(run):
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
         seconds += time.perf_counter() - began
-        model.eval()  # or the clip would count these logits
         with torch.no_grad():
             curve.append((round(seconds, 3), round(loss_on(held_out).item(), 4)))
-        model.train()
     found = {"loss": curve[-1][1], "curve": curve, "update_rms": update_rms}
     return found | {"logits": [round(logit.item(), 1) for logit in logits]}
 

@@ -39,6 +39,19 @@ def test_it_is_an_ordinary_torch_file(path):
         assert archive.testzip() is None
 
 
+def test_it_is_of_version_1_unless_it_has_a_later_option(path):
+    released = torch.load(Path(__file__).parents[1] / "api/released/c2c2e43/checkpoint.pt")
+    later = {"rule": "adamw", "cautious_decay": True, "state_bits": 8, "shard_state": True}
+    later |= {"max_grad_norm": 2.0, "qk_clip": 50.0}
+    for name, value in (*later.items(), ("optimizer", "adamw")):
+        state = dataclasses.replace(STATE, settings=Request(**{name: value}).new_settings())
+        checkpoint.save(state, path)
+        assert checkpoint.load(path)[0] == state
+        contents = torch.load(path, weights_only=True)
+        assert contents["version"] == (2 if name in later else 1)
+        assert (contents["settings"].keys() == released["settings"].keys()) == (name not in later)
+
+
 def test_every_flipped_byte_and_every_cut_is_noticed(path):
     good = path.read_bytes()
     for index in range(len(good)):
@@ -51,7 +64,7 @@ def test_every_flipped_byte_and_every_cut_is_noticed(path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"format": "polarmesh.train", "version": 2}, "version 2.*upgrade"),
+        ({"format": "polarmesh.train", "version": 3}, "version 3.*upgrade"),
         ({"format": "polarmesh.train", "version": 1}, "field is missing"),
         ({"format": "other"}, "did not write it"),
         ({"object": Path()}, "more than tensors"),

@@ -29,11 +29,11 @@ def files(folder):
 def after_step(monkeypatch, number, action):
     original = trainer.Trainer.step
 
-    def step(self, step):
-        loss = original(self, step)
+    def step(self, step, measure_logits):
+        readings = original(self, step, measure_logits)
         if step == number:
             action(self)
-        return loss
+        return readings
 
     monkeypatch.setattr(trainer.Trainer, "step", step)
 
@@ -200,6 +200,14 @@ def test_doubtful_text_gets_a_warning(train, folder):
         ("--save-every -1", ["--save-every is -1"]),
         ("--timeout 0", ["--timeout is 0", "seconds"]),
         ("--optimizer sgd", ["'sgd'", "muon, adamw"]),
+        ("--rule sgd", ["--rule is 'sgd'", "normuon, dion2"]),
+        ("--state-bits 4", ["--state-bits is 4", "32, 16, 8"]),
+        ("--max-grad-norm 0", ["--max-grad-norm is 0", "inf for no clipping"]),
+        ("--qk-clip nan", ["--qk-clip is nan", "such as 100"]),
+        ("--optimizer adamw --rule lion", ["--rule lion and --optimizer adamw"]),
+        ("--optimizer adamw --state-bits 8", ["no --state-bits", "--rule adamw"]),
+        ("--optimizer adamw --shard-state", ["no --shard-state", "--rule adamw"]),
+        ("--optimizer adamw --cautious-decay", ["no --cautious-decay", "--rule adamw"]),
         ("--preset huge", ["'huge'", "tiny, small"]),
         ("--device tpu", ["'tpu'", "cuda"]),
         ("--backend smoke", ["'smoke'", "gloo"]),
@@ -227,6 +235,9 @@ def test_resuming_refuses_to_become_another_run(train, folder):
     before = files(folder / "run")
     for option in ("--optimizer adamw", "--preset small", "--lr 0.5", "--seed 1", "--batch-size 3"):
         train(f"--resume --out run {option}").check_refused(option.replace(" ", " is "))
+    for option in ("--rule lion", "--state-bits 8", "--max-grad-norm 2.0", "--qk-clip 50.0"):
+        train(f"--resume --out run {option}").check_refused(option.replace(" ", " is "))
+    train("--resume --out run --cautious-decay").check_refused("was trained without it")
     train("--resume --out run --steps 1").check_refused("at step 2 already")
     with directory.reserve(Path("run"), resume=True):
         train("--resume --out run --steps 3").check_refused("another run is using run")

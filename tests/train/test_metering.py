@@ -52,8 +52,9 @@ def test_a_run_ends_with_its_cost_and_a_page_with_its_loss(train, counter):
     calls = {region.name: region.calls for region in summary.regions}
     assert calls == {"validation": 2, "first step": 1, "checkpoint": 6, "training": 5}
     assert run["report"] == "runs/train-001/report.html"
-    (loss,) = page_data(run["report"])["series"]
-    assert (loss["title"], loss["lines"][0]["steps"]) == ("loss", [1, 2, 3, 4, 5, 6])
+    curves = {it["title"]: it["lines"][0]["steps"] for it in page_data(run["report"])["series"]}
+    assert list(curves) == ["loss", "gradient norm", "largest attention logit"]
+    assert list(curves.values()) == [[1, 2, 3, 4, 5, 6]] * 3
     values = loading.load(run["recording"]).ranks[0].series["loss"].values
     assert (values[0], values[-1]) == (run["first_loss"], run["final_loss"])
     stdout = train(f"{QUICK} --steps 2").stdout

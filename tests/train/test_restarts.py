@@ -15,12 +15,12 @@ import os, pathlib, signal
 from polarmesh.cli import main
 from polarmesh.train.trainer import Trainer
 
-def step(trainer, number, take=Trainer.step):
+def step(trainer, number, measure, take=Trainer.step):
     killed = pathlib.Path(f"killed in {number}")
     if {1: "1", 4: "0", 6: "1"}.get(number) == os.environ["RANK"] and not killed.exists():
         killed.touch()
         os.kill(os.getpid(), signal.SIGKILL)
-    return take(trainer, number)
+    return take(trainer, number, measure)
 
 Trainer.step = step
 main()

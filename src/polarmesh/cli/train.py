@@ -12,7 +12,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from polarmesh.cli.output import JsonFlag, console, print_json
-from polarmesh.train.settings import DEVICES, OPTIMIZERS, PRESETS, Request
+from polarmesh.train.settings import DEVICES, OPTIMIZERS, PRESETS, RULES, STATE_BITS, Request
 
 if TYPE_CHECKING:
     from polarmesh.train.run import Summary, Update
@@ -68,6 +68,42 @@ def train(
         int | None,
         typer.Option(metavar="N", help="Seeds the weights and the batches.", show_default="0"),
     ] = None,
+    rule: Annotated[
+        str | None,
+        typer.Option(metavar="|".join(RULES), help="The update rule.", show_default="muon"),
+    ] = None,
+    cautious_decay: Annotated[
+        bool,
+        typer.Option(
+            "--cautious-decay", help="Decay only the weights that the update moves towards 0."
+        ),
+    ] = False,
+    state_bits: Annotated[
+        int | None,
+        typer.Option(
+            metavar="|".join(map(str, STATE_BITS)),
+            help="Bits for each value of the optimizer's state.",
+            show_default="32",
+        ),
+    ] = None,
+    shard_state: Annotated[
+        bool | None,
+        typer.Option(help="Divide the optimizer's state among the ranks.", show_default="no"),
+    ] = None,
+    max_grad_norm: Annotated[
+        float | None,
+        typer.Option(
+            metavar="NORM", help="Clip the gradients to this norm; inf for none.", show_default="1"
+        ),
+    ] = None,
+    qk_clip: Annotated[
+        float | None,
+        typer.Option(
+            metavar="THRESHOLD",
+            help="Keep attention logits near or below this, such as 100.",
+            show_default="no clipping",
+        ),
+    ] = None,
     save_every: Annotated[
         float, typer.Option(metavar="SECONDS", help="Time between checkpoints.")
     ] = Request.save_every,
@@ -95,6 +131,12 @@ def train(
         batch_size=batch_size,
         lr=lr,
         seed=seed,
+        rule=rule,
+        cautious_decay=cautious_decay or None,
+        state_bits=state_bits,
+        shard_state=shard_state,
+        max_grad_norm=max_grad_norm,
+        qk_clip=qk_clip,
         out=out,
         resume=resume,
         save_every=save_every,
@@ -179,7 +221,6 @@ def _print(summary: "Summary", *, as_json: bool) -> None:
 
 def _rows(run: "Summary") -> dict[str, str]:
     source = run.text or "Python's standard library"
-    optimizer = f"Muon, {run.ortho_backend} path" if run.ortho_backend else "AdamW"
     ranks = f"{run.world_size} ranks over {run.backend}" if run.world_size > 1 else "1 rank"
     resumed = f", resumed at {run.resumed_from_step:,}" if run.resumed_from_step else ""
     speed = "no steps were left"
@@ -188,7 +229,7 @@ def _rows(run: "Summary") -> dict[str, str]:
     return {
         "Text": f"{source}, {run.text_bytes:,} bytes",
         "Model": f"{run.preset} GPT, {run.parameters:,} parameters",
-        "Optimizer": f"{optimizer}, lr {run.lr:g}",
+        **_optimizer_rows(run),
         "Device": f"{run.device}, {run.precision}, {ranks}",
         "Steps": f"{run.step:,} of {run.steps:,}{resumed}",
         "Training loss": f"{run.first_loss:.3f} -> {run.final_loss:.3f}",
@@ -198,6 +239,20 @@ def _rows(run: "Summary") -> dict[str, str]:
         "Checkpoint": run.checkpoint,
         **_report_row(run),
     }
+
+
+def _optimizer_rows(run: "Summary") -> dict[str, str]:
+    from polarmesh.optim.rules import BUILT_IN
+
+    words = [BUILT_IN[run.rule].__name__]
+    words += [f"{run.ortho_backend} path"] if run.ortho_backend else []
+    words += [f"lr {run.lr:g}"]
+    words += ["cautious decay"] if run.cautious_decay else []
+    words += [f"QK-clip at {run.qk_clip:g}"] if run.qk_clip else []
+    state = f"{run.state_bytes / 2**20:,.1f} MiB in {run.state_bits} bits"
+    if run.world_size > 1:
+        state += ", on the fullest rank" if run.shard_state else ", on each rank"
+    return {"Optimizer": ", ".join(words), "Optimizer state": state}
 
 
 def _energy_row(run: "Summary") -> dict[str, str]:

@@ -19,11 +19,15 @@ import torch
 from polarmesh.train.settings import Settings
 
 FORMAT = "polarmesh.train"
-VERSION = 1
+VERSION = 2
 PARTIAL_FILES = ".checkpoint-*.partial"
 
 _CHECKSUM_LABEL = b"polarmesh sha256 "
 _DIGEST_BYTES = 64
+_SETTINGS_OF_VERSION_1 = (
+    *("preset", "layers", "heads", "width", "context", "batch_size"),
+    *("optimizer", "lr", "warmup_steps", "weight_decay", "seed"),
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
     """Replace `path` in one step: a crash leaves the old file or the new one, whole."""
     contents = {"format": FORMAT, "version": VERSION, **vars(checkpoint)}
     contents["settings"] = dataclasses.asdict(checkpoint.settings)
+    older = {name: contents["settings"][name] for name in _SETTINGS_OF_VERSION_1}
+    if _settings(older) == checkpoint.settings:  # so that an older polarmesh can resume it
+        contents |= {"version": 1, "settings": older}
     partial = path.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
     try:
         with partial.open("xb") as file:
@@ -84,17 +91,21 @@ def load(path: Path) -> tuple[Checkpoint, str]:
         raise unusable(path, "it holds more than tensors and plain values") from error
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise unusable(path, "`polarmesh train` did not write it")
-    if contents.get("version") != VERSION:
+    if contents.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"the checkpoint {path} has format version {contents.get('version')}, and this "
-            f"polarmesh reads version {VERSION}; upgrade polarmesh"
+            f"polarmesh reads up to version {VERSION}; upgrade polarmesh"
         )
     try:
         fields = {field.name: contents[field.name] for field in dataclasses.fields(Checkpoint)}
-        fields["settings"] = Settings(**fields["settings"])
+        fields["settings"] = _settings(fields["settings"])
     except (KeyError, TypeError) as error:
         raise unusable(path, f"a field is missing or unknown: {error}") from error
     return Checkpoint(**fields), digest.decode()
+
+
+def _settings(stored: dict[str, Any]) -> Settings:
+    return Settings(**{"rule": stored["optimizer"], **stored})
 
 
 def unusable(path: Path, reason: str) -> ValueError:

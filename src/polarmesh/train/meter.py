@@ -90,10 +90,11 @@ class Meter:
             # Every phase ends by reading a result from the device, so there is nothing to wait for.
             self._region.enter_context(self._sampler.region(phase))
 
-    def add_loss(self, step: int, loss: float) -> None:
-        """Extend the page's loss curve."""
+    def add_values(self, step: int, values: dict[str, float]) -> None:
+        """Extend the page's curves, by their names."""
         if self._sampler is not None and self._comm.rank == 0:
-            self._sampler.add_value("loss", loss, step)
+            for name, value in values.items():
+                self._sampler.add_value(name, value, step)
 
     def add_event(self, name: str) -> None:
         """Mark this moment on the page."""

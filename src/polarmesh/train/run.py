@@ -16,7 +16,7 @@ from polarmesh.ortho import resolve_backend
 from polarmesh.train import checkpoint, meter
 from polarmesh.train.interrupts import STOP_SIGNALS, StopRequest
 from polarmesh.train.model import VOCABULARY, uses_bf16
-from polarmesh.train.settings import Request
+from polarmesh.train.settings import MATRIX_RULES, Request
 from polarmesh.train.setup import RunError, Setup, set_up, shared_errors
 from polarmesh.train.trainer import Trainer
 
@@ -27,6 +27,7 @@ _DIVERGED_LOSS = 3 * math.log(VOCABULARY)
 _DIVERGED_VALIDATION_LOSS = 100.0
 # Reading a loss waits for the GPU, so there it is read for several steps at once.
 _GPU_STEPS_PER_READING = 10
+_CURVES = ("loss", "gradient norm", "largest attention logit")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,13 @@ class Summary:
     recording: str | None
     report: str | None
     sampling_notes: list[str]
+    rule: str
+    cautious_decay: bool
+    state_bits: int
+    shard_state: bool
+    max_grad_norm: float | None
+    qk_clip: float | None
+    state_bytes: int
 
 
 @dataclass(frozen=True)
@@ -91,12 +99,12 @@ def train(
             trainer = Trainer(setup.settings, setup.windows, comm, setup.device)
             stack.enter_context(trainer.averager)
             has_work = setup.resumed is None or setup.resumed.step < setup.steps
-            title = f"polarmesh train: {setup.settings.preset} GPT, {setup.settings.optimizer}"
+            title = f"polarmesh train: {setup.settings.preset} GPT, {setup.settings.rule}"
             hardware = meter.Meter(
                 comm, setup.checkpoint_path, title, enabled=request.sample and has_work
             )
             stack.enter_context(hardware)
-            return _Run(setup, trainer, comm, hardware, request.save_every).complete(report)
+            return _Run(setup, trainer, comm, hardware, request).complete(report)
         except torch.OutOfMemoryError as error:
             raise PolarmeshError(
                 f"the {setup.settings.preset} model ran out of memory on {setup.device}; "
@@ -111,10 +119,11 @@ class _Run:
         trainer: Trainer,
         comm: Communicator,
         hardware: meter.Meter,
-        save_every: float,
+        request: Request,
     ) -> None:
         self._setup, self._trainer, self._comm, self._meter = setup, trainer, comm, hardware
-        self._stop, self._save_every = StopRequest(), save_every
+        self._stop, self._save_every = StopRequest(), request.save_every
+        self._plots = request.sample
         self._stopped_by: str | None = None
         self._seconds = 0.0
         self._timed_steps, self._timed_seconds = 0, 0.0
@@ -159,7 +168,11 @@ class _Run:
 
         self._meter.enter(meter.FIRST_STEP if warming_up else meter.TRAINING)
         began = time.perf_counter()
-        parts = torch.stack([self._trainer.step(step) for step in steps]).cpu()
+        readings = [self._trainer.step(step, self._plots and step == last) for step in steps]
+        _, grad_norm, max_logit = readings[-1]
+        plotted = [] if max_logit is None else [grad_norm, max_logit]
+        read = torch.stack([*(each.loss for each in readings), *plotted]).cpu()
+        parts, curves = read.tensor_split([len(steps)])
         # The requests travel with the losses, so that all ranks stop or save at the same step.
         requests = [self._stop.signal_number == number for number in STOP_SIGNALS]
         requests.append(time.monotonic() - self._saved_at >= self._save_every)
@@ -175,7 +188,9 @@ class _Run:
         if self._step == 0:
             self._first_loss = losses[0]
         self._step, self._final_loss = last, losses[-1]
-        self._meter.add_loss(last, losses[-1])
+        if plotted:
+            values = zip(_CURVES, [losses[-1], *curves.tolist()], strict=True)
+            self._meter.add_values(last, dict(values))
         self._seconds += seconds
         if not warming_up:  # the first step compiles kernels and allocates
             self._timed_steps += len(steps)
@@ -214,6 +229,7 @@ class _Run:
         self._comm.barrier()  # raises if a failed collective has left garbage in the weights
         if not all(weight.isfinite().all() for weight in self._trainer.model.parameters()):
             raise self._diverged(self._step, "a weight is not finite")
+        optimizer = self._trainer.optimizer_state()
         with shared_errors(self._comm):
             if self._comm.rank == 0:
                 state = checkpoint.Checkpoint(
@@ -226,7 +242,7 @@ class _Run:
                     final_loss=self._final_loss,
                     first_validation_loss=self._first_validation_loss,
                     model=self._trainer.model.state_dict(),
-                    optimizer=self._trainer.optimizer.state_dict(),
+                    optimizer=optimizer,
                 )
                 checkpoint.save(state, setup.checkpoint_path)
         self._saved_step, self._saved_at = self._step, time.monotonic()
@@ -242,7 +258,7 @@ class _Run:
     def _summary(self, validation_loss: float, cost: meter.Cost) -> Summary:
         setup, settings, device = self._setup, self._setup.settings, self._setup.device
         _, tokens, seconds = self._timed()
-        uses_muon = settings.optimizer == "muon"
+        orthogonalizes = settings.rule in MATRIX_RULES
         return Summary(
             first_loss=self._first_loss,
             final_loss=self._final_loss,
@@ -259,7 +275,7 @@ class _Run:
             device=device.type,
             precision="bf16" if uses_bf16(device) else "fp32",
             optimizer=settings.optimizer,
-            ortho_backend=resolve_backend("auto", device) if uses_muon else None,
+            ortho_backend=resolve_backend("auto", device) if orthogonalizes else None,
             preset=settings.preset,
             parameters=sum(p.numel() for p in self._trainer.model.parameters()),
             batch_size=settings.batch_size,
@@ -270,6 +286,13 @@ class _Run:
             text_bytes=len(setup.text.data),
             checkpoint=str(setup.checkpoint_path),
             warnings=self._warnings(validation_loss),
+            rule=settings.rule,
+            cautious_decay=settings.cautious_decay,
+            state_bits=settings.state_bits,
+            shard_state=settings.shard_state,
+            max_grad_norm=settings.max_grad_norm if settings.max_grad_norm < math.inf else None,
+            qk_clip=settings.qk_clip if settings.qk_clip < math.inf else None,
+            state_bytes=self._trainer.state_bytes(),
             **asdict(cost),
         )
 

@@ -60,8 +60,7 @@ def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) ->
             if comm.rank == 0:
                 stack.enter_context(directory.reserve(path.parent, resume=True))
             resumed, digest = checkpoint.load(path)
-            settings = resumed.settings
-            request.check_matches(settings, path)
+            settings = request.resumed_settings(resumed.settings, path)
             steps = _steps_to_resume(request, resumed, path)
             text = _text_to_resume(request, resumed, path)
         windows = Windows(text, settings.context)
