@@ -43,6 +43,41 @@ def test_bad_model_or_option(comm, model, options, error, message):
         pm.GradientAverager(model, comm, **options)
 
 
+def test_the_optimizer_must_shard_its_state_over_the_same_comm(comm):
+    model = nn.Linear(2, 2)
+    with comm.split(0) as other:
+        for options, message in (
+            ({"comm": comm}, "shard_state=True"),
+            ({"comm": other, "shard_state": True}, "same Communicator"),
+            ({"comm": "auto", "shard_state": True}, "same Communicator"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                pm.GradientAverager(model, comm, optimizer=pm.Muon(model.parameters(), **options))
+    with pytest.raises(TypeError, match="not SGD"):
+        pm.GradientAverager(model, comm, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(ValueError, match="Pass it as optimizer"):
+        pm.GradientAverager(model, comm, overlap_forward=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_torchscript_cannot_wait_for_its_weights(comm):
+    model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)))
+    optimizer = pm.Muon(model.parameters(), comm=comm, shard_state=True)
+    with pytest.raises(ValueError, match="0 is TorchScript"):
+        pm.GradientAverager(model, comm, optimizer=optimizer, overlap_forward=True)
+
+
+def test_a_single_rank_owns_everything(comm):
+    model = nn.Linear(2, 2)
+    optimizer, before = pm.Muon.for_model(model, comm=comm, shard_state=True), model.weight.clone()
+    with pm.GradientAverager(model, comm, optimizer=optimizer, overlap_forward=True) as averager:
+        model(torch.ones(2)).sum().backward()
+        averager.finish()
+        assert model.bias.grad.tolist() == [1, 1]
+        optimizer.step()
+    assert not torch.equal(model.weight, before)
+
+
 def test_comm_must_be_a_communicator():
     model = nn.Linear(2, 2)
     with pytest.raises(TypeError, match=r"not NoneType.*polarmesh\.init"):

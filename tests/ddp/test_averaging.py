@@ -42,9 +42,10 @@ with pm.init("gloo", device="cpu") as world:
     assert "CommunicationTimeoutError: all_reduce" in result.stderrs[0]
 
 
-def test_the_manuals_example_runs():
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_manuals_example_runs(number):
     manual = (Path(__file__).parents[2] / "docs/data-parallel.md").read_text()
-    example = manual.split("```python\n")[1].split("```")[0]
+    example = manual.split("```python\n")[number].split("```")[0]
     ending = "print(sum(p.double().sum().item() for p in model.parameters()))"
     first, second = multirank.run(["-c", example + ending], 2).check().stdouts
     assert float(first) == float(second)

@@ -1,4 +1,4 @@
-"""Data parallelism: every rank ends up with the mean of all the ranks' gradients."""
+"""Data parallelism: the mean of the ranks' gradients, on every rank or on each one's owner."""
 
 from polarmesh.ddp.average import average_gradients
 from polarmesh.ddp.averager import GradientAverager

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -18,10 +19,22 @@ from torch.utils.hooks import RemovableHandle
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import gather_json
 from polarmesh.ddp import _compat, packing
+from polarmesh.ddp.arriving import wait_before_forward
 from polarmesh.ddp.average import average
-from polarmesh.ddp.checks import check_communicator, check_same, check_tensor, describe
+from polarmesh.ddp.bucket import Bucket
+from polarmesh.ddp.checks import (
+    check_communicator,
+    check_forward_can_overlap,
+    check_same,
+    check_tensor,
+    describe,
+    describe_owners,
+)
 from polarmesh.ddp.guard import Unaveraged
+from polarmesh.ddp.owner_bucket import OwnerBucket
+from polarmesh.ddp.owners import Owners, link_to
 from polarmesh.ddp.schedule import BucketSchedule
+from polarmesh.ddp.sharded_gradient import unshard_gradient
 from polarmesh.ddp.splits import split_for
 from polarmesh.errors import PolarmeshError
 
@@ -54,6 +67,12 @@ class GradientAverager:
         overlap: Whether buckets start during backward, or all in `finish`.
         broadcast_buffers: Whether `finish` also copies rank 0's persistent buffers, such as batch
             norm statistics, to the other ranks.
+        optimizer: A `Muon` with `shard_state=True` and this `comm`. Each gradient is then averaged
+            only on the rank that steps it, which halves its traffic. After `finish`, `.grad` can
+            be scaled or zeroed, but not read: clip with the optimizer's `max_grad_norm`.
+        overlap_forward: With `optimizer`, whether its step returns while the new weights are still
+            arriving. Whatever uses a parameter then waits for it. Code that has kept a view of one
+            must call `optimizer.wait_for_weights()` first.
 
     Raises:
         CommunicationError: on every rank, if the ranks' models or options differ.
@@ -67,6 +86,8 @@ class GradientAverager:
         bucket_mib: float = 25.0,
         overlap: bool = True,
         broadcast_buffers: bool = True,
+        optimizer: torch.optim.Optimizer | None = None,
+        overlap_forward: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
@@ -78,11 +99,18 @@ class GradientAverager:
             raise TypeError(f"bucket_mib must be a number, not {bucket_mib!r}.")
         if not bucket_mib > 0:
             raise ValueError(f"bucket_mib must be above 0, not {bucket_mib}.")
-        self._model, self._comm = model, comm
+        if overlap_forward:
+            check_forward_can_overlap(model, optimizer)
+        self._link = None if optimizer is None else link_to(optimizer, comm)
+        self._owners: Owners = {}
+        self._overlap_forward = bool(overlap_forward) and comm.size > 1
+        self._model, self._comm, self._given_comm = model, comm, comm
         self._bucket_bytes = float(bucket_mib) * packing.MEBIBYTE
         self._overlap, self._broadcast_buffers = bool(overlap), bool(broadcast_buffers)
         self._options = f"{bucket_mib=:g}, overlap={self._overlap}, "
-        self._options += f"broadcast_buffers={self._broadcast_buffers}"
+        self._options += f"broadcast_buffers={self._broadcast_buffers}, "
+        self._options += f"overlap_forward={self._overlap_forward}, "
+        self._options += "no optimizer" if optimizer is None else "an optimizer"
         self._unaveraged = Unaveraged()
         self._syncing = True
         self._trainable: dict[int, Tensor] = {}
@@ -102,6 +130,8 @@ class GradientAverager:
             # How many buckets have started when backward ends may differ between ranks, so a
             # collective of the user's on the same communicator could be matched with a bucket.
             self._comm = split_for(self, comm)
+            if self._link is not None:
+                self._link.expect_sharded_gradients()
         self._track(self._scan_model()[0])
         self._hooks.warning = _NEVER_USED if comm.size > 1 else None
 
@@ -124,6 +154,7 @@ class GradientAverager:
 
         Every rank calls it once a step, even one that ran no backward pass. A missing gradient
         counts as zero, and one missing on every rank stays None. Inside `no_sync` it does nothing.
+        With an `optimizer`, only the rank that steps a part of a gradient gets its mean.
         """
         if not self._detach.alive:
             raise PolarmeshError("This GradientAverager is closed. Make a new one.")
@@ -152,12 +183,24 @@ class GradientAverager:
         self._hooks.warning = None
         self._detach()
         self._schedule = None
-        if self._comm.size > 1:  # after an exception, this does not wait for started buckets
+        # After an exception, neither of these waits for the other ranks.
+        if self._comm.size > 1:
             self._comm.__exit__(kind, error, traceback)
+        if self._link is not None and self._overlap_forward and error is None:
+            self._link.overlap_forward(None)
 
     def _average(self) -> None:
+        owners_fit = True
+        if self._link is not None:
+            owners = self._link.owners()
+            owners_fit = all(owners.get(id(p)) == self._owners.get(id(p)) for p in self._dense)
+            for parameter in self._dense:  # an earlier mean that no backward pass has added to
+                unshard_gradient(parameter)
+        while self._schedule is not None and not self._schedule.complete(owners_fit):
+            self._check_model()  # as after loading the optimizer's state, or adding a group to it
+            self._plan()
+            owners_fit = True
         if self._schedule is not None:
-            self._schedule.complete()
             self._overlap = self._schedule.overlap
         if self._sparse:
             average(self._sparse, self._comm)
@@ -173,6 +216,8 @@ class GradientAverager:
         packing.broadcast(buffers, self._comm)
 
     def _on_gradient(self, parameter: Tensor) -> None:
+        if self._link is not None:
+            unshard_gradient(parameter)
         self._unaveraged.add(parameter)
         if self._syncing and self._schedule is not None:
             self._schedule.gradient_is_ready(parameter)
@@ -188,6 +233,8 @@ class GradientAverager:
             sparse = _sparse_weights(self._model)
             lines = [f"sparse gradients for {n}" for n, t in tensors.items() if id(t) in sparse]
             lines += [f"non-persistent buffer {n!r}" for n in _non_persistent_buffers(self._model)]
+            self._owners = {} if self._link is None else self._link.owners()
+            lines += describe_owners(tensors, self._owners)
             check_same(self._comm, [self._options, *describe(tensors), *lines])
         self._buffer_kinds = _kinds(self._scan_model()[1])
 
@@ -219,6 +266,8 @@ class GradientAverager:
         new = [parameter for parameter in new if parameter.requires_grad]
         for parameter in new:
             self._hooks.watch(parameter)
+        if self._overlap_forward:
+            self._hooks.wait_in(self._model)
         # A parameter that is frozen later stays, since it may be unfrozen again.
         ever_trainable = {*self._trainable, *map(id, new)}
         self._trainable = {id(p): p for p in self._model.parameters() if id(p) in ever_trainable}
@@ -242,9 +291,16 @@ class GradientAverager:
     def _plan(self) -> None:
         self._schedule = None  # frees the old buckets before the new ones are made
         if self._dense and self._comm.size > 1:
+            to_owners = partial(OwnerBucket, owners=self._owners, optimizers_comm=self._given_comm)
             self._schedule = BucketSchedule(
-                self._dense, self._comm, self._bucket_bytes, overlap=self._overlap
+                self._dense,
+                self._comm,
+                self._bucket_bytes,
+                overlap=self._overlap,
+                make_bucket=to_owners if self._owners else Bucket,
             )
+        if self._link is not None and self._overlap_forward:
+            self._link.overlap_forward(self._dense[::-1])
 
 
 class _Hooks:
@@ -255,6 +311,7 @@ class _Hooks:
         """What to say if the averager is dropped now."""
         self._averager = weakref.ref(averager)
         self._unaveraged = averager._unaveraged
+        self._waiting: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = [
             register_optimizer_step_pre_hook(self._around_step),
             register_optimizer_step_post_hook(self._around_step),  # for a closure's backward
@@ -263,6 +320,13 @@ class _Hooks:
     def watch(self, parameter: Tensor) -> None:
         register: Callable[..., RemovableHandle] = parameter.register_post_accumulate_grad_hook
         self._handles.append(register(self._after_gradient))
+
+    def wait_in(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if module not in self._waiting and _compat.own_members(module)[1]:
+                self._waiting.add(module)
+                hook = module.register_forward_pre_hook(wait_before_forward, prepend=True)
+                self._handles.append(hook)
 
     def remove(self) -> None:
         for handle in self._handles:

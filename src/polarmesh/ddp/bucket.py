@@ -1,13 +1,13 @@
 """A bucket: the gradients of several parameters in one buffer, averaged by one all-reduce."""
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch import Tensor
 
 from polarmesh._compat import foreach_copy_
-from polarmesh.comm import Communicator, Handle
+from polarmesh.comm import Communicator
 from polarmesh.ddp._compat import use_count, version
 from polarmesh.ddp.packing import gradient_dtype, real
 
@@ -35,7 +35,7 @@ class Bucket:
         self._slots_become_gradients = True
         self._flags_values: Sequence[bool] = ()
         self._flags_source = torch.empty(0)
-        self._pending: Handle[Tensor] | None = None
+        self._waits: list[Callable[[], object]] = []
         self._copied: list[tuple[Tensor | None, int]] = []
         self._allocate()
 
@@ -86,8 +86,11 @@ class Bucket:
                 torch.mul(source, 1 / self._comm.size, out=slot)
         elif slots:
             foreach_copy_(slots, sources)
-        op = "sum" if self._divide_first else "avg"
-        self._pending = self._comm.all_reduce(self._real_buffer, op=op, async_op=True)
+        self._waits = self._start_collectives("sum" if self._divide_first else "avg")
+
+    def _start_collectives(self, op: str) -> list[Callable[[], object]]:
+        """Returns the calls that complete them."""
+        return [self._comm.all_reduce(self._real_buffer, op=op, async_op=True).wait]
 
     def _check_unmoved(self, gradient: Tensor) -> None:
         if gradient.dtype != self._dtype or gradient.device != self._device:
@@ -114,9 +117,8 @@ class Bucket:
         return torch.stack([real(g.resolve_conj()).abs().max() for g in dense]).nan_to_num()
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.wait()
+        while self._waits:
+            self._waits.pop(0)()
 
     def flags(self) -> list[bool]:
         """After `wait`: which flags any rank has set. On a GPU this waits for the device."""

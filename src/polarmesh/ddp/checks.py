@@ -4,11 +4,12 @@ import itertools
 import sys
 from collections.abc import Mapping
 
-from torch import Tensor, nn, strided
+from torch import Tensor, jit, nn, strided
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
 from polarmesh.comm.control import control_device, gather_integers, gather_json
+from polarmesh.ddp.owners import Owners
 from polarmesh.errors import CommunicationError
 
 
@@ -39,6 +40,28 @@ def check_tensor(name: str, tensor: Tensor, comm: Communicator) -> None:
             f"{name} is on {tensor.device}, but this rank's communicator is on {comm.device}. "
             "Move the model with model.to(comm.device)."
         )
+
+
+def check_forward_can_overlap(model: nn.Module, optimizer: object) -> None:
+    if optimizer is None:
+        raise ValueError(
+            "overlap_forward overlaps the weights that an optimizer with sharded state sends. "
+            "Pass it as optimizer."
+        )
+    for name, module in model.named_modules():
+        if isinstance(module, jit.ScriptModule) and any(True for _ in module.parameters()):
+            raise ValueError(
+                f"{name or 'The model'} is TorchScript, which would read its weights without "
+                "waiting for them. Leave overlap_forward off."
+            )
+
+
+def describe_owners(tensors: Mapping[str, Tensor], owners: Owners) -> list[str]:
+    return [
+        f"{name} with its state divided among the ranks at rows {owners[id(tensor)]}"
+        for name, tensor in tensors.items()
+        if id(tensor) in owners
+    ]
 
 
 def describe(tensors: Mapping[str, Tensor]) -> list[str]:

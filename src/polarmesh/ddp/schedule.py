@@ -1,7 +1,7 @@
 """Starts the buckets during backward, in one order on all ranks, and completes them after it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ class BucketSchedule:
 
     Every rank starts every bucket once a step, and in order, whatever its backward pass touched:
     so the collectives always match. The last bucket waits for `complete` and carries flags, one
-    for each parameter that has a gradient, and one for "a bucket was started too early".
+    for each parameter that has a gradient, one for "a bucket was started too early", and one for
+    "the buckets go to the right owners".
 
     Starting early assumes that the gradients will not change again. A second backward pass, or a
     weight shared between reentrant checkpoints, does change them. Then the ranks average once more
@@ -37,12 +38,13 @@ class BucketSchedule:
         bucket_bytes: float,
         *,
         overlap: bool,
+        make_bucket: Callable[[Sequence[Tensor], Communicator, int], Bucket] = Bucket,
     ) -> None:
         self.overlap = overlap
         self._parameters = list(parameters)
         *early, last = group(parameters, bucket_bytes)
-        self._early = [Bucket(run, comm, flag_count=0) for run in early]
-        self._last = Bucket(last, comm, flag_count=len(parameters) + 1)
+        self._early = [make_bucket(run, comm, 0) for run in early]
+        self._last = make_bucket(last, comm, len(parameters) + 2)
         self._bucket_of = {id(p): index for index, run in enumerate(early) for p in run}
         # Under NCCL, reading the flags makes the host wait for the GPU. It is done in the first,
         # trial step, which shows up a loop that cannot overlap, and later only when it must be.
@@ -79,21 +81,27 @@ class BucketSchedule:
             self._magnitudes.append(bucket.magnitudes())
         bucket.start()
 
-    def complete(self) -> None:
-        """Leave each parameter with the mean of the gradients that the ranks hold now."""
+    def complete(self, owners_fit: bool = True) -> bool:
+        """Leave each parameter with the mean of the gradients that the ranks hold now.
+
+        If the owners fit on no rank, it changes nothing and returns False. If they fit on only
+        some, it goes ahead, and the optimizer's step tells every rank how they differ.
+        """
         present = [parameter.grad is not None for parameter in self._parameters]
         too_early = not self._started_buckets_are_current()
         for bucket in self._early[self._started :]:
             bucket.start()
-        self._last.start([*present, too_early])
+        self._last.start([*present, too_early, owners_fit])
         self.wait()
         self._reset()
 
         all_ranks_read = self._reading_is_free or self._trial
         self._trial = False
         # A rank that has every gradient knows without asking that none is unused.
-        if all_ranks_read or not all(present):
-            *present, too_early = self._last.flags()
+        if all_ranks_read or not all(present) or not owners_fit:
+            *present, too_early, owners_fit = self._last.flags()
+        if not owners_fit:
+            return False
         if too_early:
             self.overlap = False
             if not all_ranks_read:
@@ -109,6 +117,7 @@ class BucketSchedule:
         unused = {id(p) for p, used in zip(self._parameters, present, strict=True) if not used}
         for bucket in (*self._early, self._last):
             bucket.deliver(unused)
+        return True
 
     def _started_buckets_are_current(self) -> bool:
         started = self._early[: self._started]

@@ -158,10 +158,7 @@ class DeviceStep:
         for index in layout.optional - self._present:
             since = self._absent_since.setdefault(index, self._steps)
             recent = self._steps - since <= PATIENCE and (planned is None or index in planned)
-            # Only an owner would know that a gradient has come back, which is too late.
-            if (recent or layout.options.owners_only) and layout.placements[
-                index
-            ].member.parameter.requires_grad:
+            if recent and layout.placements[index].member.parameter.requires_grad:
                 wanted |= {index}
         if agreement is None:
             return wanted, True
@@ -184,7 +181,7 @@ class DeviceStep:
         works: list[Work | None] = []
         unusable, in_place = [], states is not None and not codes
         for index, own in enumerate(layout.placements):
-            member, share = own.member, own.member.share
+            member = own.member
             gradient = member.parameter.grad if states is not None else None
             planned = index in program.plan.chosen or not own.is_optional
             if gradient is not None and not (
@@ -200,8 +197,6 @@ class DeviceStep:
             if states is None or (gradient is None and not (own.agreed or own.exchanged)):
                 works.append(None)
                 continue
-            if share and not share.length and layout.options.owners_only and planned:
-                gradient = local(member.parameter)  # none of it is read, but its steps are counted
             if (
                 gradient is None
                 and index not in program.plan.chosen

@@ -35,8 +35,8 @@ class Dispatcher:
         self.grad_norm: Tensor | None = None
         self.stats: list[StepStats] = []
         self.was_cut_short = False
-        self.weights_order: dict[int, int] | None = None
-        """If given, a step does not wait for new weights, which come in this order of their ids."""
+        self.owners_only = False
+        self._weights_order: dict[int, int] | None = None
         self._devices: dict[torch.device, DeviceStep] = {}
         self._in_users_graphs: list[DeviceStep] = []
         self._last: tuple[list[object], torch.device, list[Member], list[int]] | None = None
@@ -53,6 +53,7 @@ class Dispatcher:
         self, members: Sequence[Member], settings: Sequence[Settings], options: Options
     ) -> Iterator[tuple[Layout, Collection[int]]]:
         """Each device's, with the optional placements that take part. It involves no other rank."""
+        self.wait_for_weights()
         for device, own in _by_device(members).items():
             step = self._step_for(device)
             layout = step.layout_for(own, settings, options)
@@ -66,10 +67,21 @@ class Dispatcher:
             if step.consistency.error is not None:
                 raise step.consistency.error
 
-    def wait_for_weights(self, parameters: Sequence[Tensor] | None = None) -> None:
+    def wait_for_weights(self) -> None:
         for step in self._devices.values():
             if step.broadcasts is not None:
-                step.broadcasts.wait(parameters)
+                step.broadcasts.wait()
+
+    def set_weights_order(self, order: dict[int, int] | None) -> None:
+        """With an order, by the parameters' ids, steps do not wait for the new weights."""
+        self.wait_for_weights()
+        # Every rank must regroup its broadcasts in the same step.
+        self._weights_order, self._last = order, None
+
+    def mark_arriving_weights(self) -> None:
+        for step in self._devices.values():
+            if step.broadcasts is not None:
+                step.broadcasts.mark_arriving()
 
     def __call__(self, request: Request) -> None:
         capturing = any(map(is_capturing, self._devices))
@@ -120,7 +132,7 @@ class Dispatcher:
         for step, members, addresses in parts:
             with on_device(step.device):
                 own = request._replace(scaling=scaling)
-                stop = step.begin(members, own, addresses, self.weights_order or {})
+                stop = step.begin(members, own, addresses, self._weights_order or {})
             assert step.program is not None
             scaling = scaling._replace(overflowed=stop)
             programs.append(step.program)
@@ -149,7 +161,7 @@ class Dispatcher:
                     stepped = stepped + [
                         m.parameter for m in members if m.share and m.parameter.requires_grad
                     ]
-            if self.weights_order is None:
+            if self._weights_order is None:
                 self.wait_for_weights()
             # The kernels write behind autograd's back, which must still notice stale saved weights.
             torch.autograd.graph.increment_version(stepped)

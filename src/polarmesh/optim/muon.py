@@ -15,6 +15,7 @@ from polarmesh.optim import checkpoints, groups, routing
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.describe import describe
 from polarmesh.optim.dispatch import CUT_SHORT, Dispatcher
+from polarmesh.optim.distributed.averaging import AveragerLink, step_on_own_parts
 from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
 from polarmesh.optim.learning_rates import SharedRates
@@ -113,12 +114,11 @@ class Muon(Optimizer):
             max_grad_norm,
             track_stats,
         )
-        self._owners_only = False
+        self._dispatcher, self._rates = Dispatcher(), SharedRates()
         self._checked: Options | None = None
         self._options(may_resolve=False)
         self._later = {"rule": rule, "cautious_decay": cautious_decay, "state_bits": state_bits}
         self._decisions = routing.Decisions()
-        self._dispatcher, self._rates = Dispatcher(), SharedRates()
         self._group_watch, self._model_watch = GroupWatch(), ModelWatch()
         defaults = {
             "lr": lr,
@@ -230,7 +230,7 @@ class Muon(Optimizer):
             return True  # a CUDA graph cannot wait
         has_own_comm = isinstance(self.comm, Communicator) and not self._has_auto_comm
         dtypes = (param.dtype for group in self.param_groups for param in group["params"])
-        return has_own_comm or self._owners_only or torch.float16 in dtypes
+        return has_own_comm or torch.float16 in dtypes
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -254,8 +254,15 @@ class Muon(Optimizer):
             scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
             options = self._options()
             self.comm = options.comm
-            self._dispatcher(Request(self.param_groups, self.state, settings, scaling, options))
+            request = Request(self.param_groups, self.state, settings, scaling, options)
+            if options.owners_only:
+                step_on_own_parts(self._dispatcher, request)
+            else:
+                self._dispatcher(request)
         return loss
+
+    def _link_for_averager(self, comm: Communicator) -> AveragerLink:
+        return AveragerLink(self._dispatcher, lambda: (self.param_groups, self._options()), comm)
 
     def _settings(self) -> list[Settings]:
         self._group_watch.check(self.param_groups)
@@ -280,7 +287,7 @@ class Muon(Optimizer):
             self.max_grad_norm,
             self.track_stats,
         )
-        options = Options(self.backend, comm, *own, self._owners_only)
+        options = Options(self.backend, comm, *own, self._dispatcher.owners_only)
         if options != self._checked:
             check_options(options)
             self._checked = options
@@ -312,7 +319,10 @@ class Muon(Optimizer):
         return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
 
     def wait_for_weights(self) -> None:
-        """Wait for weights that other ranks are still sending. `step` does so itself."""
+        """Wait for weights that are still arriving, under `GradientAverager(overlap_forward=True)`.
+
+        On NCCL it is the current stream that waits, not the host.
+        """
         self._dispatcher.wait_for_weights()
 
     @torch.no_grad()
@@ -415,7 +425,7 @@ class Muon(Optimizer):
             self._decisions = routing.pickled_decisions(
                 self.param_groups, vars(self).pop("_reasons")
             )
-        fresh = {"_dispatcher": Dispatcher(), "_owners_only": False, "_checked": None}
+        fresh: dict[str, object] = {"_dispatcher": Dispatcher(), "_checked": None}
         fresh |= {"_group_watch": GroupWatch(self.param_groups), "_model_watch": ModelWatch()}
         for name, value in (_DEFAULTS | fresh | {"_rates": SharedRates()}).items():
             vars(self).setdefault(name, value)

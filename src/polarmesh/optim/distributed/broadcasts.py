@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator, Handle
 from polarmesh.comm.grouped import start_broadcasts
+from polarmesh.ddp import arriving
 from polarmesh.optim.state.members import Member
 
 # A tensor this large is sent from and into the weights themselves, since packing it would take
@@ -17,7 +19,7 @@ from polarmesh.optim.state.members import Member
 _ALONE_BYTES = 2**17
 # Where a forward pass overlaps them, it can start once the first of this many groups is there.
 _GROUPS, _LEAST_GROUP_BYTES = 8, 2**22
-_MOST_TENSORS_A_GROUP = 512
+_MOST_LARGE_A_GROUP = 512
 
 _Copies = dict[torch.dtype, tuple[list[Tensor], list[Tensor]]]
 
@@ -25,14 +27,14 @@ _Copies = dict[torch.dtype, tuple[list[Tensor], list[Tensor]]]
 class _Group:
     """Broadcasts that start as one call. An owner's small tensors share a buffer."""
 
-    def __init__(self, parts: Sequence[tuple[Tensor, int]], comm: Communicator) -> None:
-        self._comm = comm
+    def __init__(self, members: Sequence[Member], comm: Communicator) -> None:
+        self.parameters, self._comm = [member.parameter for member in members], comm
         self._tensors: list[Tensor] = []
         self._roots: list[int] = []
         self._packing: _Copies = defaultdict(lambda: ([], []))
         self._unpacking: _Copies = defaultdict(lambda: ([], []))
         small: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-        for part, root in parts:
+        for part, root in itertools.chain(*map(_parts, members)):
             if part.nbytes < _ALONE_BYTES:
                 small[root, part.dtype].append(part)
             else:
@@ -59,6 +61,19 @@ class _Group:
         for targets, sources in self._unpacking.values():
             foreach_copy_(targets, sources)
 
+    def unmark(self) -> None:
+        for parameter in self.parameters:
+            arriving.unmark(parameter)
+
+
+def _parts(member: Member) -> list[tuple[Tensor, int]]:
+    """With their owners. They lack the parameter's version, as they may arrive after the step."""
+    assert member.share is not None
+    spans = enumerate(itertools.pairwise(member.share.bounds))
+    return [
+        (member.parameter.data[start:stop], root) for root, (start, stop) in spans if start < stop
+    ]
+
 
 class WeightBroadcasts:
     def __init__(
@@ -66,36 +81,42 @@ class WeightBroadcasts:
     ) -> None:
         """`order` says, by a parameter's id, how soon it is needed. Without it, all are at once."""
         self._pending: deque[tuple[_Group, Handle[None]]] = deque()
-        self._last: dict[int, int] = {}
-        """By a parameter's id, the group that completes it."""
         total = sum(member.parameter.nbytes for member in members)
         capacity = max(total / _GROUPS, _LEAST_GROUP_BYTES) if order else total
-        groups: list[list[tuple[Tensor, int]]] = [[]]
-        nbytes = alone = 0
+        groups: list[list[Member]] = []
+        nbytes = large = 0
         for member in sorted(members, key=lambda own: order.get(id(own.parameter), len(order))):
-            assert member.share is not None
-            if nbytes >= capacity or alone >= _MOST_TENSORS_A_GROUP:
+            if not groups or nbytes >= capacity or large == _MOST_LARGE_A_GROUP:
                 groups.append([])
-                nbytes = alone = 0
-            for root, (start, stop) in enumerate(itertools.pairwise(member.share.bounds)):
-                if start < stop:
-                    # Without the parameter's version, since these arrive after the step has ended.
-                    groups[-1].append((part := member.parameter.data[start:stop], root))
-                    nbytes, alone = nbytes + part.nbytes, alone + (part.nbytes >= _ALONE_BYTES)
-                    self._last[id(member.parameter)] = len(groups) - 1
-        self._groups = [_Group(parts, comm) for parts in groups if parts]
+                nbytes = large = 0
+            groups[-1].append(member)
+            nbytes += member.parameter.nbytes
+            large += member.parameter.nbytes >= _ALONE_BYTES
+        self._groups = [_Group(own, comm) for own in groups]
 
     def start(self) -> None:
         for group in self._groups:
             self._pending.append((group, group.start()))
 
-    def wait(self, parameters: Sequence[Tensor] | None = None) -> None:
-        """Until these have arrived, or all. On NCCL it is the current stream that waits."""
-        keep = 0
-        if parameters is not None:
-            last = max((self._last.get(id(parameter), -1) for parameter in parameters), default=-1)
-            keep = len(self._groups) - 1 - last
-        while len(self._pending) > keep:
-            group, handle = self._pending.popleft()
-            handle.wait()
+    def mark_arriving(self) -> None:
+        """Make whatever reads a parameter wait for its group."""
+        for later, (group, _) in enumerate(reversed(self._pending)):
+            wait = partial(self.wait, leaving=later)
+            for parameter in group.parameters:
+                arriving.mark(parameter, wait)
+
+    def wait(self, leaving: int = 0) -> None:
+        """For all but the last groups. On NCCL it is the current stream that waits."""
+        while len(self._pending) > leaving:
+            group, handle = self._pending[0]
+            try:
+                handle.wait()
+            except BaseException as error:
+                # The communicator is broken. The model must still be able to load a checkpoint.
+                while self._pending:
+                    self._pending.pop()[0].unmark()
+                error.add_note("Some new weights did not arrive. Load a checkpoint of the model.")
+                raise
             group.unpack()
+            group.unmark()
+            self._pending.popleft()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from polarmesh.optim.distributed.gradients import is_sharded
 from polarmesh.optim.distributed.placement import Layout, Placement
 from polarmesh.optim.state.tensors import Work
 from polarmesh.optim.transfers import Download, upload
@@ -37,7 +38,7 @@ class DriftCheck:
         rows = [
             _checksum(tensors).to(device) if tensors else unknown
             for own, work in copied
-            for tensors in _compared(own, work, layout.options.owners_only)
+            for tensors in _compared(own, work)
         ]
         sums, norms = torch.stack(rows).view(-1, len(_ADVICE), 2).unbind(2)
         # What a rank lacks, or has not finite, is the step's business, and counts for nothing here.
@@ -61,12 +62,12 @@ class DriftCheck:
             return
 
 
-def _compared(own: Placement, work: Work | None, owners_only: bool) -> list[list[Tensor]]:
+def _compared(own: Placement, work: Work | None) -> list[list[Tensor]]:
     if work is None or work.gradient is None:
         return [[], [], []]
     if own.member.share:  # its state and new weights come from one rank
         gradient = own.member.parameter.grad
-        return [[] if owners_only or gradient is None else [gradient], [], []]
+        return [[] if gradient is None or is_sharded(gradient) else [gradient], [], []]
     keys = [key for key, spec in work.rule.state.items() if spec.extent == "weight"]
     return [[work.gradient], [work.state[key] for key in keys], [work.weights]]
 

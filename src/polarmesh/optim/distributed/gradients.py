@@ -1,6 +1,7 @@
-"""A DTensor's gradient may be placed unlike its weights, such as Partial, and then has to move.
+"""Gradients that are placed unlike their weights.
 
-That is a collective, so its placements are part of the plan, as a code: a digit for each axis.
+A replica's may be averaged on its owners alone. A DTensor's may be Partial, say, and then has to
+move. That is a collective, so its placements are in the plan, as a code: a digit for each axis.
 """
 
 from typing import Any
@@ -13,6 +14,17 @@ from polarmesh.optim.state.members import Member
 
 _BASE = 32
 _ALIKE, _REPLICATED, _AVERAGED, _SUMMED, _SHARDED = range(5)
+
+
+def as_sharded(values: Tensor) -> Tensor:
+    """An alias that says that only its owners' parts are averaged."""
+    alias: Any = values.detach()
+    alias.polarmesh_sharded = True
+    return alias  # type: ignore[no-any-return]
+
+
+def is_sharded(gradient: Tensor) -> bool:
+    return hasattr(gradient, "polarmesh_sharded")
 
 
 def code_of(member: Member) -> int:

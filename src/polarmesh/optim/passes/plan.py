@@ -124,9 +124,6 @@ class StepPlan:
     def expected_rows(self, index: int) -> Collection[int]:
         """The placement's rows that are skipped if this rank lacks the gradient."""
         own = self.layout.placements[index]
-        share = own.member.share
-        if share and self.layout.options.owners_only:
-            return set(own.owned) if share.length else ()
         return set(own.held) if own.held or not own.exchanged else range(len(own.factors))
 
     def _selections(self, alone: bool) -> dict[int, Selection]:

@@ -67,7 +67,7 @@ class Options(NamedTuple):
     max_grad_norm: float | None = None
     track_stats: bool = False
     owners_only: bool = False
-    """Whether only a state's owner has its gradient, as after a `GradientAverager` for it."""
+    """Whether only the owners' parts of a gradient are read, as after a `GradientAverager`."""
 
     @property
     def wants_norms(self) -> bool:

@@ -50,6 +50,9 @@ class StateOwners:
             for m in members
         ]
 
+    def bounds_of(self, parameter: Tensor) -> tuple[int, ...] | None:
+        return self._bounds.get(parameter)
+
     def adopt(self, parameter: Tensor, bounds: tuple[int, ...]) -> None:
         """Take over the owners of a saved run."""
         self._bounds[parameter] = bounds
