@@ -1,12 +1,14 @@
 """Draws the manual's charts. It needs matplotlib.
 
 python benchmarks/charts.py speed out.png step.json ...    # from `polarmesh bench step --json`
-python benchmarks/charts.py quality out.png quality.json   # from benchmarks/quality.py
+python benchmarks/charts.py rules out.png quality.jsonl    # or logits or time, from quality.py
 """
 
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 
 import matplotlib.pyplot as plt
 
@@ -16,6 +18,15 @@ COLOURS = {
     "torch.optim.Muon": "#7a7a7a",
     "AdamW": "#b5367a",
 }
+RULES = {
+    "muon": ("Muon", COLOURS["polarmesh"]),
+    "torch.optim.Muon": ("torch.optim.Muon", COLOURS["torch.optim.Muon"]),
+    "normuon": ("NorMuon", "#0f9d6b"),
+    "dion2": ("Dion2", "#e08a00"),
+    "adamw": ("AdamW", COLOURS["AdamW"]),
+    "lion": ("Lion", "#7c4dcc"),
+}
+LOSS = "Validation loss, nats a byte"
 
 
 def speed(axes, reports):
@@ -34,20 +45,60 @@ def speed(axes, reports):
     axes.set(xlabel="Time of a step, over polarmesh's", title=reports[0]["device"])
 
 
-def quality(axes, reports):
-    for name, result in reports[0]["optimizers"].items():
-        for seed, curve in enumerate(result["curves"]):
-            label = None if seed else f"{name}, lr {result['lr']:g}"
-            axes.plot(*zip(*curve, strict=True), ".-", color=COLOURS[name], lw=1, label=label)
-    axes.set(xlabel="Seconds of training", ylabel="Validation loss, nats a byte", xlim=0)
+def runs_of(study, reports):
+    """By contender and learning rate, each seed's run."""
+    found = defaultdict(list)
+    for run in sorted(reports, key=lambda run: (run["lr"], run["seed"])):
+        if run["study"] == study:
+            found[run["name"], run["lr"]].append(run)
+    return found
+
+
+def time(axes, reports):
+    for (name, lr), runs in runs_of("time", reports).items():
+        shown = {"muon": "polarmesh", "torch.optim.AdamW": "AdamW"}.get(name, name)
+        for run in runs:
+            label = f"{shown}, lr {lr:g}" if run is runs[0] else None
+            axes.plot(*zip(*run["curve"], strict=True), ".-", c=COLOURS[shown], lw=1, label=label)
+    axes.set(xlabel="Seconds of training", ylabel=LOSS, xlim=0)
+
+
+def rules(axes, reports):
+    """A line through the means, and a dot for each seed."""
+    runs = runs_of("rules", reports)
+    for name, (label, colour) in RULES.items():
+        losses = {lr: [run["loss"] for run in runs[own, lr]] for own, lr in runs if own == name}
+        style = "--" if name == "torch.optim.Muon" else "-"
+        axes.plot([*losses], [*map(fmean, losses.values())], style, c=colour, lw=1.3, label=label)
+        for lr, own in losses.items():
+            axes.plot([lr] * len(own), own, ".", c=colour, ms=4)
+    axes.set(xlabel="Peak learning rate", ylabel=LOSS, xscale="log")
+    rates = sorted({lr for _, lr in runs})
+    axes.set_xticks(rates, [f"{lr:.2g}" for lr in rates])
+    axes.minorticks_off()
+
+
+def logits(axes, reports):
+    """At the study's highest learning rate."""
+    runs = runs_of("logits", reports)
+    lr = max(lr for _, lr in runs)
+    for name, colour in ("no clip", COLOURS["AdamW"]), ("clip at 100", COLOURS["polarmesh"]):
+        for seed, run in enumerate(runs[name, lr]):
+            steps = range(1, len(run["logits"]) + 1)
+            axes.plot(steps, run["logits"], c=colour, lw=0.8, label=None if seed else name)
+    axes.set(xlabel="Step", ylabel="Largest attention logit", yscale="log", ylim=1)
+
+
+def read(path):
+    text = path.read_text()
+    return map(json.loads, text.splitlines() if path.suffix == ".jsonl" else [text])
 
 
 if __name__ == "__main__":
     kind, out, *files = sys.argv[1:]
     figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
-    {"speed": speed, "quality": quality}[kind](
-        axes, [json.loads(Path(f).read_text()) for f in files]
-    )
+    draw = {"speed": speed, "time": time, "rules": rules, "logits": logits}[kind]
+    draw(axes, [report for file in files for report in read(Path(file))])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside lower center", ncols=3)
     figure.savefig(out, dpi=110)

@@ -70,7 +70,9 @@ def train(
     ] = None,
     rule: Annotated[
         str | None,
-        typer.Option(metavar="|".join(RULES), help="The update rule.", show_default="muon"),
+        typer.Option(
+            metavar="NAME", help=f"The update rule: {', '.join(RULES)}.", show_default="muon"
+        ),
     ] = None,
     cautious_decay: Annotated[
         bool,
