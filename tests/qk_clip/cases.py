@@ -8,6 +8,7 @@ import rank_cases
 import torch
 import torch.distributed as dist
 from attention_models import WIDTH, Attention, watch
+from optim_helpers import give_gradients
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -26,6 +27,26 @@ def case(function):
 
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def true_weights(optimizer):
+    """Each stored weight plus its residual."""
+    state, params = optimizer.full_state_dict()["state"], optimizer.param_groups[0]["params"]
+    return [whole(p).detach().float() + state[k]["residual"] for k, p in enumerate(params)]
+
+
+class TransposedAttention(nn.Module):
+    """With a weight that lies as GPT-2's does."""
+
+    def __init__(self):
+        super().__init__()
+        self.num_heads, self.head_dim, self.c_attn = 4, WIDTH // 4, Conv1D(3 * WIDTH, WIDTH)
+
+
+class Conv1D(nn.Module):
+    def __init__(self, nf, nx):
+        super().__init__()
+        self.nf, self.nx, self.weight = nf, nx, nn.Parameter(torch.randn(nx, nf))
 
 
 def layers(*kinds, **sizes):
@@ -139,17 +160,51 @@ def tensor_parallelism_with_fsdp2_or_with_replicas(comm):
 
 @case
 def sharded_residuals_are_scaled(comm):
-    layer = fully_shard(layers("separate")[0].bfloat16(), mesh=init_device_mesh("cpu", (4,)))
-    weight, clip = layer.wk.weight, pm.QKClip(layer)
-    optimizer = pm.Muon([weight], lr=0.01)
-    layer(torch.randn(2, 9, WIDTH).bfloat16()).sum().backward()
-    optimizer.step()
-    residual = optimizer.state[weight]["residual"]
-    before = whole(weight) + whole(residual)
-    clip.observe(layer, max_logits=torch.full((4,), 97.02 + comm.rank))
-    clip.step()
-    after = whole(weight) + whole(residual)
-    torch.testing.assert_close(after, before / 1.0002**0.5, rtol=1e-6, atol=0)
+    """`shard_state` does not concern DTensors, so it must not cost them precision."""
+    mesh = init_device_mesh("cpu", (4,))
+    for bits, options in (32, {}), (32, {"comm": comm, "shard_state": True}), (8, {}):
+        layer = fully_shard(layers("separate")[0].bfloat16(), mesh=mesh)
+        weight, clip = layer.wk.weight, pm.QKClip(layer, comm=False)
+        optimizer = pm.Muon([weight], lr=0.01, state_bits=bits, **options)
+        layer(torch.randn(2, 9, WIDTH).bfloat16()).sum().backward()
+        optimizer.step()
+        for logit in 100.02, 130.0:
+            (before,) = true_weights(optimizer)
+            clip.observe(layer, max_logits=torch.full((4,), logit - 3 + comm.rank))
+            clip.step()
+            (after,), rounding = true_weights(optimizer), 1e-6 if bits == 32 else 2**-15
+            torch.testing.assert_close(after, before * (100 / logit) ** 0.5, rtol=rounding, atol=0)
+
+
+@case
+def residuals_of_sharded_state_are_scaled_on_their_owners(comm):
+    """Whole under Muon, and divided under AdamW, where GPT-2's rows are its inputs."""
+    for kind, rule, bits in ("separate", "muon", 32), ("separate", "adamw", 8), (None, "adamw", 16):
+        torch.manual_seed(0)
+        layer = (Attention(kind) if kind else TransposedAttention()).bfloat16()
+        twin, clip = copy.deepcopy(layer).float(), pm.QKClip(layer)
+        options = {"rule": rule, "state_bits": bits, "comm": comm, "shard_state": True}
+        optimizer = pm.Muon(layer.parameters(), 0.01, **options)
+        give_gradients(list(layer.parameters()), 0)
+        optimizer.step()
+        assert len(optimizer.plan()[0].owners) == (1 if rule == "muon" else 4)
+        with torch.no_grad():
+            for parameter, value in zip(twin.parameters(), true_weights(optimizer), strict=True):
+                parameter.copy_(value)
+        before, reference = copy.deepcopy(twin), pm.QKClip(twin, comm=False)
+        # So near the threshold that a weight scaled by itself would round back to what it was.
+        for each, module in (clip, layer), (reference, twin):
+            each.observe(module, max_logits=torch.tensor([100.1, 0, 100.04, 50]))
+            each.step()
+        expected, start, found = (
+            torch.cat([tensor.detach().flatten() for tensor in tensors])
+            for tensors in (twin.parameters(), before.parameters(), true_weights(optimizer))
+        )
+        assert torch.equal(found[expected == start], start[expected == start])
+        # A residual stops at half the last place, where a few weights should have moved instead.
+        assert (found - expected).abs().sum() < 0.15 * (start - expected).abs().sum(), rule
+        stored = torch.cat([parameter.detach().flatten() for parameter in layer.parameters()])
+        assert (comm.all_gather(stored[None]) == stored).all()
 
 
 if __name__ == "__main__":

@@ -181,6 +181,29 @@ def test_16_bit_weights_keep_their_residuals_in_place(path):
         assert torch.equal((p + residual).to(dtype), p)
 
 
+@pytest.mark.parametrize(("bits", "dtype"), [(16, torch.bfloat16), (8, torch.int8)])
+def test_narrow_residuals_are_scaled_with_their_weights(path, bits, dtype):
+    layer = Attention().to(path.device, torch.bfloat16)
+    clip, parameters = pm.QKClip(layer), [layer.wq.weight, layer.wq.bias]
+    optimizer = pm.Muon(parameters, lr=0.01, backend="torch", state_bits=bits)
+    layer(batch(torch.bfloat16, path.device)).sum().backward()
+    optimizer.step()
+
+    def true_weights():
+        state = optimizer.state_dict()["state"]
+        return [p.detach().float() + state[k]["residual"] for k, p in enumerate(parameters)]
+
+    for logit in 100.05, 300.0:  # the first would not move a weight by itself
+        before = true_weights()
+        clip.observe(layer, max_logits=torch.tensor([logit, 0, 5, 50], device=path.device))
+        clip.step()
+        for old, new in zip(before, true_weights(), strict=True):
+            expected = old[:12] * (100 / logit) ** 0.5
+            torch.testing.assert_close(new[:12], expected, rtol=2**-15, atol=0)
+            assert torch.equal(new[12:], old[12:])
+    assert {optimizer.state[p]["residual"].dtype for p in parameters} == {dtype}
+
+
 def test_logits_that_overflowed_leave_the_weights_alone():
     layer = Attention(kv_heads=4)
     before, clip = layer.wq.weight.clone(), pm.QKClip(layer)

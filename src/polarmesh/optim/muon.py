@@ -24,7 +24,7 @@ from polarmesh.optim.plan import Plan
 from polarmesh.optim.replaced import GroupWatch, ModelWatch, refuse_flattened
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
 from polarmesh.optim.state import saving
-from polarmesh.optim.state.members import Options, Request, Scaling, members_in, members_of
+from polarmesh.optim.state.members import Options, Request, Scaling, Share, members_in, members_of
 from polarmesh.ortho.api import check_plain_float
 from polarmesh.ortho.schedule import ScheduleLike
 
@@ -263,6 +263,13 @@ class Muon(Optimizer):
 
     def _link_for_averager(self, comm: Communicator) -> AveragerLink:
         return AveragerLink(self._dispatcher, lambda: (self.param_groups, self._options()), comm)
+
+    def _rows_with_state(self, parameter: Tensor) -> slice | None:
+        """This rank's, if `shard_state` has given the parameter owners."""
+        bounds, comm = self._dispatcher.owners.bounds_of(parameter), self.comm
+        if bounds is None or not self.shard_state or not isinstance(comm, Communicator):
+            return None
+        return Share(bounds, comm.rank).own
 
     def _settings(self) -> list[Settings]:
         self._group_watch.check(self.param_groups)

@@ -89,32 +89,35 @@ class Scaling:
             stepping = next((it for it in optimizers if target.parameter in it.state), None)
             state = stepping.state[target.parameter] if stepping else {}
             residual = local(state["residual"]) if "residual" in state else None
-            shared = bool(stepping and stepping.shard_state and stepping.comm)
             if not local(target.parameter).numel():
                 continue
-            if residual is None or (residual.itemsize >= 4 and not shared):
+            if residual is None:
+                scale_rows(target.parameter, target.dim, factors, None)
+            elif stepping and (own := stepping._rows_with_state(target.parameter)) is not None:
+                _scale_replica(target, factors, residual, own)
+            elif residual.itemsize >= 4:
                 scale_rows(target.parameter, target.dim, factors, residual)
             else:
-                _scale_with_encoded(target, factors, residual, shared)
+                wide = encodings.decode(residual, "residual", local(target.parameter))
+                scale_rows(target.parameter, target.dim, factors, wide)
+                encodings.encode(wide, residual, "residual", local(target.parameter))
 
 
-def _scale_with_encoded(target: Target, factors: Tensor, stored: Tensor, shared: bool) -> None:
-    """A `shared` state's residual is on one rank, so there it must not tip how a weight rounds."""
-    weights = local(target.parameter)
-    if stored.shape != weights.shape:
-        scale_rows(target.parameter, target.dim, factors, None)
+def _scale_replica(target: Target, factors: Tensor, stored: Tensor, own: slice) -> None:
+    """Only this rank has the residual of its `own` weights, so it must not tip how they round."""
+    parameter, dim = target.parameter, target.dim
+    if stored.shape == parameter.shape:  # as it is until the first step with sharded state
+        own = slice(None)
+    weights = parameter.detach()[own]
+    if not weights.numel():
+        scale_rows(parameter, dim, factors, None)
         return
     residual = encodings.decode(stored, "residual", weights)
-    if shared:
-        rows, column = _rows(residual, target.dim), factors.to(weights.device)[:, None]
-        exact = (rows + _rows(weights, target.dim)) * column
-        scale_rows(target.parameter, target.dim, factors, None)
-        left = encodings.rounding_away(
-            exact - _rows(weights, target.dim), _rows(weights, target.dim)
-        )
-        rows.copy_(left.where(column != 1, rows))
-    else:
-        scale_rows(target.parameter, target.dim, factors, residual)
+    column = (factors if dim else factors[own]).to(weights.device)[:, None]
+    rows, weight_rows = _rows(residual, dim), _rows(weights, dim)
+    exact = (rows + weight_rows) * column
+    scale_rows(parameter, dim, factors, None)
+    rows.copy_(encodings.rounding_away(exact - weight_rows, weight_rows).where(column != 1, rows))
     encodings.encode(residual, stored, "residual", weights)
 
 
