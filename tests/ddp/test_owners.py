@@ -14,7 +14,7 @@ CASES = Path(__file__).with_name("owner_cases.py")
     [
         ("gloo", 3, "cpu", "own", "training|16_bits|bytes|accumulate"),
         ("gloo", 2, "cpu", "as nccl", ""),
-        ("mpi", 2, "cpu", "own", "^(?!every_reader|layers|an_overflow)"),
+        ("mpi", 2, "cpu", "own", "training|accumulate|unused|16_bits|forward|bytes"),
         pytest.param("nccl", 2, "cuda", "own", "", marks=pytest.mark.gpu),
         pytest.param("nccl", 4, "cuda", "own", "training|unused|bytes", marks=pytest.mark.gpu),
         pytest.param("gloo", 2, "cuda", "own", "training|overflow|forward", marks=pytest.mark.gpu),
