@@ -37,6 +37,14 @@ def test_a_restart_never_reads_an_earlier_attempts_values(alone, late):
             join(store, alone, 3, 0.05)
 
 
+def test_a_restart_may_have_fewer_ranks_or_more():
+    """As when a host leaves an elastic job, and then two join it."""
+    store = dist.HashStore()
+    for size in 3, 2, 4:
+        delays = [0.1 * (rank == 0) for rank in range(size)]
+        assert attempt(store, size, delays) == [[[size, rank] for rank in range(size)]] * size
+
+
 @pytest.mark.parametrize(
     ("hosts", "first"),
     [("n1", "n1"), ("a,b", "a"), ("gpu[03-05,09],cpu1", "gpu03"), ("r[1,2]n[7-8]", "r1n7")],
