@@ -13,8 +13,9 @@ INTERPRETED = HAS_TRITON and not torch.cuda.is_available()
 if INTERPRETED:
     interpreter.start()
 
-# A shell's background jobs ignore Ctrl-C, and the tests that press it would inherit that.
+# A shell's background jobs ignore Ctrl-C, and nohup a hang-up. Tests must not inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Files with tests that take a minute or so. They go first, or one worker would end alone.
 LONGEST = (
