@@ -6,7 +6,9 @@ environment, folder and open files, and ends through the interpreter's own shutd
     python fork_server.py LISTENING_FD      # ends when its standard input closes
 """
 
+import atexit
 import contextlib
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -99,6 +101,27 @@ def take_over(connection, request):
     importlib.import_module("numpy.random").seed()
 
 
+def preload():
+    """Import, and spare the exit from undoing it, which costs more than most jobs do.
+
+    A job's own objects, threads and exit handlers still end as in any process.
+    """
+    kept = {}
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+    atexit.register(lambda: [sys.modules.pop(name, None) for name in kept])  # so it runs last
+    before = set(sys.modules)
+    gc.disable()
+    for name in PRELOADED:
+        importlib.import_module(name)
+    for name in sys.modules.keys() - before:
+        if name.partition(".")[0] not in sys.stdlib_module_names:
+            kept[name] = sys.modules[name]
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)  # before the destructors of the libraries loaded so far
+    gc.freeze()  # or each process would copy the whole heap as it collects
+    gc.enable()
+
+
 def run_as_main(first, *rest):
     """What `python first *rest` does."""
     if first == "-c":
@@ -120,11 +143,7 @@ def run_as_main(first, *rest):
 
 if __name__ == "__main__":
     this_module = sys.modules["__main__"]  # kept alive once another takes its name
-    gc.disable()
-    for name in PRELOADED:
-        importlib.import_module(name)
-    gc.freeze()  # or each process would copy the whole heap as it collects
-    gc.enable()
+    preload()
     connection, request = serve(socket.socket(fileno=int(sys.argv[1])))
     take_over(connection, request)
     run_as_main(*request["arguments"])

@@ -1,7 +1,9 @@
 """Runs the kernels in Triton's interpreter, less two faults and work that changes no result."""
 
 import dataclasses
+import functools
 import importlib
+import inspect
 import os
 import pkgutil
 from unittest import mock
@@ -22,6 +24,7 @@ def start():
 
     _skip_unread_overflow_checks(interpreter.interpreter_builder)
     _patch_language_once_a_launch(interpreter)
+    _remember_lookups(interpreter)
     _type_comparisons_as_booleans(interpreter)
     _round_to_bf16(interpreter)
 
@@ -34,19 +37,44 @@ def _skip_unread_overflow_checks(builder):
 def _patch_language_once_a_launch(interpreter):
     """It scans all of `triton.language` on every call of a helper, which is half of its time."""
     patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    patched_modules = set()
+    tl, patched = interpreter.tl, set()
+
+    @functools.cache
+    def languages_of(function):
+        return frozenset(v for v in function.__globals__.values() if v is tl or v is tl.core)
 
     def patch_if_new(function):
-        if function.__module__ in patched_modules:
+        if languages_of(function) in patched:
             return None
-        patched_modules.add(function.__module__)
+        patched.add(languages_of(function))
         return patch_language(function)
 
     def launch_anew(*arguments, **keywords):
-        patched_modules.clear()
+        patched.clear()
         return launch(*arguments, **keywords)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_anew
+
+
+def _remember_lookups(interpreter):
+    """It lists the builtins for every launch, and builds a table of dtypes for every value."""
+    is_builtin, look_up, dtypes = interpreter.tl.core.is_builtin, interpreter._get_np_dtype, {}
+
+    @functools.cache
+    def builtins_of(package):
+        return [name for name, _ in inspect.getmembers(package, is_builtin)]
+
+    def patch_builtins(package, builder, scope):
+        for name in builtins_of(package):
+            if is_builtin(member := getattr(package, name)):
+                interpreter._patch_attr(package, name, member, builder, scope)
+
+    def numpy_dtype(dtype):
+        if (name := dtype.scalar.name) not in dtypes:
+            dtypes[name] = look_up(dtype)
+        return dtypes[name]
+
+    interpreter._patch_builtin, interpreter._get_np_dtype = patch_builtins, numpy_dtype
 
 
 def _type_comparisons_as_booleans(interpreter):

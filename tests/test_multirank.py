@@ -32,11 +32,12 @@ def test_forked_ranks_see_what_new_ones_do_and_draw_their_own_numbers(tmp_path):
     ("ending", "status", "output"),
     [
         ("raise SystemExit(3)", 3, "at exit\n"),
+        ("class A: __del__ = lambda _: print('freed')\na = A()", 0, "at exit\nfreed\n"),
         ("1 / 0", 1, "at exit\n"),
         ("raise KeyboardInterrupt", -signal.SIGINT, "at exit\n"),
         ("import signal; signal.raise_signal(signal.SIGKILL)", -signal.SIGKILL, ""),
     ],
 )
 def test_a_forked_rank_ends_as_python_does(ending, status, output):
-    job = multirank.run(["-c", f"import atexit; atexit.register(print, 'at exit'); {ending}"], 1)
+    job = multirank.run(["-c", f"import atexit; atexit.register(print, 'at exit')\n{ending}"], 1)
     assert (job.returncodes, job.stdouts) == ([status], [output])
