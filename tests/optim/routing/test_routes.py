@@ -102,6 +102,12 @@ def bare(*shape):
     return nn.Parameter(torch.randn(shape))
 
 
+def stacked_linear(count, inputs, outputs):
+    layer = nn.Linear(inputs, outputs, bias=False)
+    layer.weight = bare(count, outputs, inputs)
+    return layer
+
+
 # A module, for_model's options, and how to take its first weight apart into Linear layers' weights.
 FUSED = {
     "Conv1D": (lambda: holding(c_fc=conv1d(16, 40)), {}, lambda w: [w.T]),
@@ -142,6 +148,25 @@ FUSED = {
         {},
         lambda w: [half for expert in w for half in expert.chunk(2)],
     ),
+    "gate and up, stacked": (
+        lambda: holding(w13=stacked_linear(2, 16, 24), w2=nn.Linear(24, 16)),
+        {},
+        lambda w: list(w),
+    ),
+    "experts, gate and up stacked": (
+        lambda: holding(
+            experts=holding(
+                w13=holding(weight=bare(2, 2, 24, 16)), w2=holding(weight=bare(2, 16, 24))
+            )
+        ),
+        {},
+        lambda w: list(w.flatten(0, 1)),
+    ),
+    "qkv, interleaved by group": (
+        lambda: holding(wqkv=nn.Linear(16, 48), head_dim=8, heads_per_kv=1),
+        {},
+        lambda w: [w],
+    ),
     "experts side by side, inputs first": (
         lambda: holding(experts=holding(w2=bare(72, 16), num_experts=3, ffn_hidden_size=24)),
         {},
@@ -175,6 +200,17 @@ def test_fused_weights_get_the_update_of_the_equal_linear_layers(path, case):
         reference.step()
     for ours, theirs, before in zip(apart(fused.detach()), separate, start, strict=True):
         assert error(ours - before, theirs - before) < path.rounding
+
+
+def test_a_linear_layer_with_a_stack_for_its_weight_is_no_guess():
+    (row,) = pm.Muon.for_model(stacked_linear(5, 4, 3)).plan()
+    assert (row.matrices, row.guess) == (((3, 4),) * 5, False)
+
+
+def test_a_compressor_of_keys_and_values_has_one_matrix_and_a_table_of_positions():
+    model = holding(ape=bare(4, 16), wkv=nn.Linear(32, 16), norm=nn.RMSNorm(8), head_dim=8)
+    plan = pm.Muon.for_model(model).plan()
+    assert (plan["wkv.weight"].matrices, plan["ape"].role) == (((16, 32),), "embedding")
 
 
 SIZES = {

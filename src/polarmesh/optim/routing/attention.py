@@ -89,8 +89,13 @@ def _heads(label: str, block: Block, outputs: int, inputs: int) -> int | tuple[i
 def _keys_are_values(block: Block, outputs: int, inputs: int) -> bool:
     """Whether one head is both: there is room for no more, or one norm follows for both."""
     size = block.node.number(_HEAD_SIZE)
-    norms = [child for child in block.node.children if child.is_norm and "kv" in child.words]
-    widths = {weight.numel() for norm in norms for weight in norm.weights.values()}
+    widths = {
+        weight.numel()
+        for child in block.node.children
+        for weight in child.weights.values()
+        if child.is_norm
+        and ("kv" in child.words or (child.label, weight.numel()) == ("norm", size))
+    }
     return outputs == size or bool(widths & {size, outputs} - {inputs})
 
 
@@ -115,6 +120,7 @@ def _is_interleaved(label: str, owner: Node, outputs: int) -> bool:
     return bool(QKV.fullmatch(label)) and (
         (label == "c_attn" and multi_query is False)  # GPTBigCode
         or label == "linear_qkv"  # Megatron
+        or bool(owner.number(["heads_per_kv"]))  # torchtitan
         or bool(re.search("CodeGen|InternLM", type(owner.module).__name__))
         or bool(
             key and value and outputs == (owner.number(_HEADS) or 0) * (2 * key + value)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.routing.attention import Split, split_attention
 from polarmesh.optim.routing.blocks import DOWN, GATE_UP, QKV, Block, Blocks
@@ -44,6 +46,8 @@ def storage(shape: Sequence[int], place: Place, role: Role) -> Matrices:
     """How the weight is stored, whatever is fused in it."""
     node = place.adapter or place.node
     is_convolution = isinstance(node.module, CONVOLUTIONS)
+    if isinstance(node.module, nn.Linear) and len(shape) > 2 and shape[-1] == node.sides.inputs:
+        return Matrices({"stacked": True}, ["stack of matrices"])
     if is_convolution or len(shape) > 3:
         if not is_convolution and "expert" in place.name:
             return Matrices({"stacked": True}, ["stack of matrices"])
@@ -105,6 +109,8 @@ def _split(
     gate = block.gates.get((node, name))
     if gate and gate.transposed:
         outputs, turned = shape[-1], {"transposed": True}
+    if (gate or GATE_UP.fullmatch(label)) and _stacks_gate_and_up(shape, options, owner):
+        return Split("one each for gate and up", {})
     if (gate or GATE_UP.fullmatch(label)) and outputs % 2 == 0:
         if owner.node.attribute("is_concatenated") is False:
             return Split("gate and up are interleaved, so kept whole", {})
@@ -117,6 +123,16 @@ def _split(
         if split and split.options and not split.by_head:
             return Split("may be fused, but kept whole", {}, guess=True)
     return split._replace(options=turned | split.options) if split and split.options else split
+
+
+def _stacks_gate_and_up(shape: Sequence[int], options: dict[str, Any], owner: Block) -> bool:
+    """Whether they have a dimension of their own, which the MLP's second weight then lacks."""
+    weights = [*owner.node.weights.values()]
+    weights += [weight for child in owner.node.children for weight in child.weights.values()]
+    *stack, hidden, width = shape
+    seconds = {(*stack[:-1], width, hidden), (*stack[:-1], hidden, width)}
+    is_pair = bool(options.get("stacked")) and stack[-1] == 2
+    return is_pair and any(weight.shape in seconds for weight in weights)
 
 
 def _experts_side_by_side(shape: Sequence[int], label: str, node: Node, count: int) -> Split | None:

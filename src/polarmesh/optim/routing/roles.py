@@ -26,7 +26,7 @@ MATRIX_ROLES = (
 ROLES = (*MATRIX_ROLES, "embedding", "head", "norm", "bias", "vector")
 
 _TABLE = re.compile(
-    r"emb|token|(^|_)pos|^w?[pt]e$|quer(y|ies)$|latents|^W_E$|(^|_)(table|prompt|codebook)s?$"
+    r"emb|token|(^|_)pos|^w?[pt]e$|^ape$|quer(y|ies)$|latents|^W_E$|(^|_)(table|prompt|codebook)s?$"
 )
 _BARE_HEAD = re.compile(r"lm_head|^W_U$")
 _REASONS = {
