@@ -79,6 +79,15 @@ def test_the_accelerate_loop_learns_and_resumes(run_here, capsys, monkeypatch):
     assert losses(capsys.readouterr().out) == {step: whole[step] for step in range(21, 41)}
 
 
+def test_the_lightning_module_learns_and_resumes(run_here, capsys):
+    pytest.importorskip("lightning")
+    run_here("lightning_module.py")
+    whole = losses(capsys.readouterr().out)
+    assert whole[10] < whole[1] - 0.4
+    run_here("lightning_module.py", "--resume runs/lightning/epoch=4.ckpt")
+    assert losses(capsys.readouterr().out) == {step: whole[step] for step in range(6, 11)}
+
+
 def test_fsdp2_resumes_on_another_number_of_ranks(tmp_path):
     def train(ranks, launcher, *more):
         arguments = [EXAMPLES / "fsdp2.py", "--steps", "10", "--save-every", "5", *more]
