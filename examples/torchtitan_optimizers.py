@@ -1,12 +1,16 @@
-"""Muon as torchtitan 0.4's container of optimizers, with one for each pipeline part.
+"""Train with torchtitan and Muon, through a container with an optimizer for each pipeline part.
 
-Use `MuonContainer.Config(lr=...)` where a recipe has `OptimizersContainer.Config(...)`.
+    torchrun --nproc-per-node 2 -m torchtitan.train --module torchtitan_optimizers --config llama
+
+It needs torchtitan 0.4, torch 2.15 and GPUs. Copy this file into a clone of torchtitan and run it
+there, since the recipe reads the tokenizer and the text under tests/assets.
 """
 
 from dataclasses import dataclass
 
 from torchtitan.components.checkpointer.utils import canonical_fqn
 from torchtitan.components.optim.optimizer import OptimizersContainer
+from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
 import polarmesh as pm
 
@@ -36,3 +40,10 @@ class MuonContainer(OptimizersContainer):
             for group in optimizer.param_groups:
                 group["param_names"] = [canonical_fqn(name) for name in group["param_names"]]
         self._post_init([param for part in model_parts for param in part.parameters()])
+
+
+def llama():
+    """Any other recipe takes the same line."""
+    config = llama3_debugmodel()
+    config.optim.optimizer = MuonContainer.Config(lr=8e-4)
+    return config
