@@ -401,7 +401,14 @@ def every_reader_gets_the_new_weights(world):
         return view
 
     def compiled(run):
-        return torch.compile(lambda model: model.layers[1].weight * 1, backend="eager")(run.model)
+        def backend(graph, _):
+            def run_graph(*inputs):  # a real back end's kernels would not wait
+                assert {type(each) for each in inputs} <= {torch.Tensor, nn.Parameter}
+                return graph(*inputs)
+
+            return run_graph
+
+        return torch.compile(lambda model: model.layers[1].weight * 1, backend=backend)(run.model)
 
     readers = [
         lambda run: run.model.state_dict()["layers.1.weight"],
@@ -422,6 +429,18 @@ def every_reader_gets_the_new_weights(world):
             found = found.clone()
             run.optimizer.wait_for_weights()
             assert torch.equal(found, view), step
+        run.check()
+
+
+@case
+def after_weights_were_lost_the_model_can_load_a_checkpoint(world):
+    with Run(world, averaging={"overlap_forward": True}) as run:
+        lost = mock.Mock(**{"wait.side_effect": pm.CommunicationError("a rank has died")})
+        with mock.patch.object(Operations, "broadcasts", return_value=lost):
+            run.train([0])
+        with pytest.raises(pm.CommunicationError, match="Load a checkpoint"):
+            run.model.state_dict()
+        run.model.load_state_dict(run.twin.state_dict())
         run.check()
 
 

@@ -68,7 +68,8 @@ class ShardedGradient(Tensor):
                 f"{name} needs a whole gradient, but GradientAverager(optimizer=...) leaves each "
                 "rank only the part that it steps. To clip, give Muon max_grad_norm in place of "
                 "clip_grad_norm_; for norms, read optimizer.grad_norm or optimizer.stats(). For "
-                "whole gradients, make the averager without optimizer."
+                "whole gradients, make the averager without optimizer. To move the model, call "
+                "zero_grad() first."
             )
         if name == "zero_":
             for target in targets:
