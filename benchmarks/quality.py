@@ -195,21 +195,24 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes that share the device")
     parser.add_argument("--seeds", type=int, nargs="+", help="default: the study's, from 0")
     parser.add_argument("--model", choices=MODELS, help="default: the study's")
+    parser.add_argument("--lr", type=float, help="default: the study's")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--text", help="default: Python's standard library")
     options = parser.parse_args()
     if "time" in options.study and options.jobs > 1:
         parser.error("the study `time` needs the device to itself; leave --jobs out")
 
+    setting = options.steps, options.text
     options.out.touch()
     results = [json.loads(line) for line in options.out.read_text().splitlines()]
     done = {Run(*(result[field] for field in Run._fields)) for result in results}
-    runs = [
-        Run(study, options.model or STUDIES[study].model, *case, seed, options.steps, options.text)
+    runs = dict.fromkeys(
+        Run(study, options.model or model, name, options.lr or lr, seed, *setting)
         for study in options.study
-        for seed in options.seeds or range(STUDIES[study].seeds)
-        for case in STUDIES[study].cases
-    ]
+        for model, seeds, cases in [STUDIES[study]]
+        for seed in options.seeds or range(seeds)
+        for name, lr in cases
+    )
     # Seed by seed, so that a job that is cut short has some of everything.
     runs = sorted((run for run in runs if run not in done), key=lambda run: run.seed)
     failed = False
