@@ -118,7 +118,7 @@ def test_elementwise_rules_get_their_own_learning_rates():
 JOBS = f"""
 import dataclasses, json, shutil
 from pathlib import Path
-import polarmesh as pm
+import polarmesh as pm, pytest
 from polarmesh.train import run
 from polarmesh.train.settings import PRESETS, Preset, Request
 
@@ -145,6 +145,15 @@ with pm.init("gloo", device="cpu") as world:
     complete = run._Run.complete
     run._Run.complete = lambda self, report: (self._save(), complete(self, report))[1]
     job(world, "again", "begun")
+
+    def spoiling(self, step, measure_logits, take=run.Trainer.step):
+        if step == 4 and world.rank == 1:
+            self.model.blocks[1].mlp_in.weight.register_hook(lambda gradient: gradient / 0)
+        return take(self, step, measure_logits)
+
+    run._Run.complete, run.Trainer.step = complete, spoiling
+    with pytest.raises(run.RunError, match="step 4: the loss or its gradient"):
+        job(world, "spoilt", "begun", steps=4)
     if world.rank == 0:
         print(json.dumps(summaries))
 """

@@ -142,8 +142,9 @@ def test_ranks_that_drift_apart_are_reported(folder):
 
 
 @pytest.mark.gpu
-def test_two_nccl_ranks_learn(folder):
-    arguments = [*TRAIN, "--backend", "nccl", "--steps", "40"]
+@pytest.mark.parametrize("options", ["", "--shard-state --state-bits 8 --qk-clip 1"])
+def test_two_nccl_ranks_learn(folder, options):
+    arguments = [*TRAIN, "--backend", "nccl", "--steps", "40", *options.split()]
     run = json.loads(multirank.run(arguments, 2, backend="nccl").check().stdout)
     assert run["warnings"] == []  # so the ranks' weights are still the same
     assert (run["world_size"], run["backend"], run["ortho_backend"]) == (2, "nccl", "triton")

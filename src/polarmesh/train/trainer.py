@@ -63,7 +63,8 @@ class Trainer:
         ).to(device)
         self._parameters = list(self.model.parameters())
         self.optimizer = build_optimizer(self.model, settings, comm)
-        self.averager = GradientAverager(self.model, comm)
+        with_owners = self.optimizer if settings.shard_state else None
+        self.averager = GradientAverager(self.model, comm, optimizer=with_owners)
         self._clip = QKClip(self.model, settings.qk_clip, comm)
 
     def step(self, step: int, measure_logits: bool = False) -> Readings:
