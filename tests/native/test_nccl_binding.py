@@ -86,8 +86,9 @@ def test_constants(header):
 
 def test_config_is_laid_out_and_filled_as_the_compiler_does_it(wheel, tmp_path):
     compiler = shutil.which("cc") or pytest.skip("needs a C compiler")
-    # nccl.h wants CUDA's headers, but only this type from them.
-    (tmp_path / "cuda_runtime.h").write_text("#include <stddef.h>\ntypedef void* cudaStream_t;\n")
+    # nccl.h wants CUDA's headers, but only these types from them.
+    types = "#include <stddef.h>\ntypedef void *cudaStream_t, *cudaEvent_t;\n"
+    (tmp_path / "cuda_runtime.h").write_text(types)
     (tmp_path / "cuda_fp16.h").touch()
     names = [name for name, _ in nccl.Config._fields_]
     prints = "".join(
