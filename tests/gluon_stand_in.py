@@ -249,6 +249,8 @@ class Machine:
     def async_copy_shared_to_global(self, target, corner, box):
         threading.current_thread().stores.append((target.box(corner), box))
 
+    async_load, async_store = async_copy_global_to_shared, async_copy_shared_to_global
+
     def store_wait(self, pending):
         warp = threading.current_thread()
         warp.pause()
@@ -313,7 +315,7 @@ WORDS = {
     "store": Pointer.store,
     "to_tensor": lambda a: Value(raw(a)),
     "static_range": range,
-    "_reinterpret": Shared._reinterpret,
+    **dict.fromkeys(("_reinterpret", "reinterpret"), Shared._reinterpret),
     **{
         name: getattr(tl, name)
         for name in (
