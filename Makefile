@@ -12,13 +12,14 @@ TORCH_newest := torch
 demo: .venv-demo/installed
 	.venv-demo/bin/polarmesh train
 
-# Two workers with a thread each. Bytecode is kept, or every rank would compile polarmesh anew.
+# Three workers keep two cores busy, since many tests wait for a timeout or another process.
+# Bytecode is kept, or every rank would compile polarmesh anew.
 test: .venv/installed wheels
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv/bin/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 # Each in a venv of its own. Delete .venv-newest to move on to a later torch.
 test-oldest test-newest: test-%: .venv-%/installed wheels
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv-$*/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv-$*/bin/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
