@@ -533,6 +533,9 @@ def broadcasts_from_several_roots_start_as_one(r):
 def open_communicator(source, check, device):
     backend, timeout = multirank.backend(), 40
     if source == "rccl":  # the path that ROCm takes, on whatever torch calls NCCL here
+        if torch.cuda.is_available():  # or torch would ask AMD's library how many GPUs there are
+            torch.cuda.init()
+            torch.cuda.device_count()
         with mock.patch.object(torch.version, "hip", "stand-in"):
             return pm.init(backend, timeout, check=check, device=device)
     if source == "init":
