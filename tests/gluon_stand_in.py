@@ -207,16 +207,17 @@ class Machine:
     def warp_specialize(self, jobs, warps, registers):
         self.warps += [Warp(self, job, arguments) for job, arguments in jobs]
 
-    def atomic_add(self, pointer, amount, sem):
-        before = pointer.load()
-        if amount == 0:  # a warp that spins has nothing to do until the value changes
-            seen, cell = getattr(threading.current_thread(), "seen", None), pointer.reach(True)[0]
-            if seen == (pointer.address, before.data):
-                threading.current_thread().pause(lambda: cell.item() != before.data)
-            threading.current_thread().seen = pointer.address, before.data
+    def atomic_add(self, pointer, amount, sem, mask=True):
+        warp, before = threading.current_thread(), pointer.load(mask)
+        if amount == 0:  # a warp that spins has nothing to do until a value changes
+            memory, places, _ = pointer.reach(mask)
+            seen = torch.as_tensor(pointer.address).tolist(), memory[places].tolist()
+            if seen == getattr(warp, "seen", None):
+                warp.pause(lambda: memory[places].tolist() != seen[1])
+            warp.seen = seen
             return before
-        threading.current_thread().seen = None
-        pointer.store(before + amount)
+        warp.seen = None
+        pointer.store(before + amount, mask)
         return before
 
     def init(self, barrier, arrivals):

@@ -90,9 +90,20 @@ def test_it_is_as_accurate_as_torchs_products(chains, kernel_device, shape, sche
         assert error(ours, right) < 1.2 * error(twin, right)
 
 
-def test_the_result_does_not_depend_on_how_tiles_are_shared_out(chains, kernel_device, monkeypatch):
-    x, results = torch.randn(5, 140, 130, device=kernel_device), []
-    for grid in (1, 5), (3, 2), (9, 1):
+@pytest.mark.parametrize(
+    ("shape", "grids"),
+    [
+        ((5, 140, 130), [(1, 5), (3, 2), (9, 1)]),
+        # Products that overlap, on a wide and a tall X.
+        ((1, 390, 520), [(1, 1), (5, 1, True)]),
+        ((1, 520, 300), [(1, 1), (7, 1, True)]),
+    ],
+)
+def test_the_result_does_not_depend_on_how_tiles_are_shared_out(
+    chains, kernel_device, monkeypatch, shape, grids
+):
+    x, results = torch.randn(shape, device=kernel_device), []
+    for grid in grids:
         monkeypatch.setattr(sizes, "grid_for", lambda *_, of=grid: sizes.Grid(*of))
         triton_path._kept_graph.cache_clear()
         results.append(pm.orthogonalize(x, SHORT, "triton"))
@@ -164,7 +175,11 @@ def test_it_takes_batches_that_fill_a_hopper_gpu_on_a_known_triton(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(48, 768, 768), (5, 2048, 2048), (12, 3072, 768), (5, 1111, 4099), (300, 128, 704)]
+    "shape",
+    [
+        *[(48, 768, 768), (5, 2048, 2048), (12, 3072, 768), (5, 1111, 4099), (300, 128, 704)],
+        *[(1, 4096, 4096), (1, 3000, 9000), (2, 8192, 2048)],  # whose products overlap
+    ],
 )
 def test_two_at_once_repeat_exactly(shape):
     """Each then has only some of the multiprocessors, and its tiles go in another order."""

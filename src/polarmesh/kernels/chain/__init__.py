@@ -9,4 +9,8 @@ A multiprocessor runs one program, whose warps have a job each and talk through 
 
 Tiles are taken in an order in which each needs only earlier ones, so it cannot deadlock, however
 few programs the GPU runs at once. A symmetric matrix is kept as the squares of its lower triangle.
+
+A tile waits for the whole product before it, while other matrices keep the GPU busy. Where there
+are too few of them, it waits only for its *lines*: the rows of squares that it reads. One product's
+last tiles then run beside the next one's first.
 """

@@ -5,7 +5,7 @@ from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from polarmesh.kernels.chain import commands, kernel, rings
-from polarmesh.kernels.chain.sizes import BOX, Grid, squares_of
+from polarmesh.kernels.chain.sizes import BOX, Grid, lines_of, squares_of
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.table import Entries
 from polarmesh.kernels.update.calls import Norms, epilogue_arguments
@@ -25,18 +25,19 @@ def chain_calls(
     x, squares, spare = memory
     count, (_, rows, cols) = len(entries.rows), x.shape
     words = spare.view(torch.int32)
-    tables = {
-        "commands": words,
-        "counters": words[len(program) * commands.WIDTH.value :],
-        "count": count,
-    }
+    tables = {"commands": words, "counters": words[len(program) * commands.WIDTH.value :]}
+    side = cols if tall else rows
+    lines = lines_of(side) if grid.overlaps else 0
+    clearing = tables | {"length": 1 + count * len(program) * (1 + lines), "program": program}
     arguments = tables | {
         "x": TensorDescriptor.from_tensor(x, [1, BOX, BOX], rings.COPIED.value),
         "squares": TensorDescriptor.from_tensor(squares, [1, BOX, BOX], rings.COPIED.value),
         "guesses": norms.guesses,
         "products": len(program),
+        "lines": lines,
+        "count": count,
         "group": grid.group,
-        "triangle": squares_of(cols if tall else rows),
+        "triangle": squares_of(side),
         "rows": rows,
         "cols": cols,
         "tall": int(tall),
@@ -45,6 +46,6 @@ def chain_calls(
     arguments |= epilogue_arguments(entries)
     options = {"num_warps": 4, "maxnreg": kernel.REGISTERS}
     return [
-        KernelCall(commands.write_commands, 1, tables | {"program": program}, {"num_warps": 1}),
+        KernelCall(commands.write_commands, 1, clearing, {"num_warps": 1}),
         KernelCall(kernel.chain, grid.programs, arguments, options),
     ]

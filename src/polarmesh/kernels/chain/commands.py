@@ -18,17 +18,19 @@ IDENTITY = tl.constexpr(12)
 WEIGHT = tl.constexpr(13)  # three
 TWIN_SCALE = tl.constexpr(16)
 TWIN_WEIGHT = tl.constexpr(17)  # two
+OVERLAPS = tl.constexpr(19)  # 1 if it writes no slot that the product before it reads
 # The dispatcher adds:
-STEPS = tl.constexpr(19)  # along the sum; 0 when no tile is left
-MATRIX = tl.constexpr(20)
-ROW = tl.constexpr(21)  # in squares, of the first multiplier; the second has the row above
-COL = tl.constexpr(22)
-SQUARES = tl.constexpr(23)  # 1 if the second multiplier has nothing to do, else 2
-WITHOUT_LEFT = tl.constexpr(24)  # which multiplier, if either, has the right operand as its left
-LEFT_IS_TRIANGLE = tl.constexpr(25)
-RIGHT_IS_TRIANGLE = tl.constexpr(26)
-LEFT_TURN = tl.constexpr(27)  # two: the step from which the operand is stored across the sum
-RIGHT_TURN = tl.constexpr(29)
+STEPS = tl.constexpr(20)  # along the sum; 0 when no tile is left
+MATRIX = tl.constexpr(21)
+ROW = tl.constexpr(22)  # in squares, of the first multiplier; the second has the row above
+COL = tl.constexpr(23)
+SQUARES = tl.constexpr(24)  # 1 if the second multiplier has nothing to do, else 2
+WITHOUT_LEFT = tl.constexpr(25)  # which multiplier, if either, has the right operand as its left
+LEFT_IS_TRIANGLE = tl.constexpr(26)
+RIGHT_IS_TRIANGLE = tl.constexpr(27)
+LEFT_TURN = tl.constexpr(28)  # two: the step from which the operand is stored across the sum
+RIGHT_TURN = tl.constexpr(30)
+COUNTER = tl.constexpr(31)  # the first of this matrix's counters for this product
 WIDTH = tl.constexpr(32)
 
 NONE = tl.constexpr(-1)
@@ -45,14 +47,14 @@ SIDE = tl.constexpr(128)
 BOX = tl.constexpr(64)  # the side of what one copy moves, and the length of a step
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["length"])
 def write_commands(
-    commands: tl.tensor, counters: tl.tensor, count: tl.tensor, program: tl.constexpr
+    commands: tl.tensor, counters: tl.tensor, length: tl.tensor, program: tl.constexpr
 ) -> None:
-    """Store the products' words, and clear the ticket counter and the matrices' own."""
+    """Store the products' words, and clear the `length` counters."""
     for product in tl.static_range(len(program)):
         for word in tl.static_range(len(program[product])):
             tl.store(commands + product * WIDTH + word, program[product][word])
-    for start in range(0, count + 1, 128):
+    for start in range(0, length, 128):
         at = start + tl.arange(0, 128)
-        tl.store(counters + at, 0, at <= count)
+        tl.store(counters + at, 0, at < length)

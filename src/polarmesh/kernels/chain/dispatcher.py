@@ -8,10 +8,9 @@ from triton.experimental.gluon import language as gl
 from polarmesh.kernels.chain import commands, rings
 from polarmesh.kernels.chain._compat import reinterpret
 from polarmesh.kernels.chain.commands import BOX, SIDE
-from polarmesh.kernels.chain.rings import Ring
+from polarmesh.kernels.chain.rings import LANES, Ring
 from polarmesh.kernels.runtime import table
 
-_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 # X is covered this many pairs of rows at a time, so that neighbours share operands in L2.
 _BAND = gl.constexpr(8)
 
@@ -19,7 +18,9 @@ _BAND = gl.constexpr(8)
 class Problem(NamedTuple):
     commands: Any
     counters: Any
-    """The next ticket, and then the finished squares of each matrix."""
+    """The next ticket. Then each product of each matrix counts its squares: all, and by line."""
+    lines: Any
+    """0 unless a product may start before the last one has ended."""
     guesses: Any
     products: Any
     count: Any
@@ -32,12 +33,12 @@ class Problem(NamedTuple):
 
 @gluon.jit
 def _field(words: gl.tensor, field: gl.tensor) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, commands.WIDTH, _LANES) == field, words, 0), 0)
+    return gl.sum(gl.where(gl.arange(0, commands.WIDTH, LANES) == field, words, 0), 0)
 
 
 @gluon.jit
 def _with(words: gl.tensor, field: gl.constexpr, value: gl.tensor) -> gl.tensor:
-    return gl.where(gl.arange(0, commands.WIDTH, _LANES) == field, value, words)
+    return gl.where(gl.arange(0, commands.WIDTH, LANES) == field, value, words)
 
 
 @gluon.jit
@@ -98,12 +99,23 @@ def _corrected(words: gl.tensor, problem: Problem, matrix: gl.tensor) -> gl.tens
 
 
 @gluon.jit
+def _wait_for_inputs(counters: gl.tensor, needed: gl.tensor) -> None:
+    """Each lane watches one counter."""
+    missing = gl.sum(needed, 0)
+    while missing > 0:
+        done = gl.atomic_add(counters, 0, mask=needed > 0, sem="acquire")
+        missing = gl.sum(((needed > 0) & (done < needed)).to(gl.int32), 0)
+    rings.synchronise()
+    rings.run_ptx("fence.proxy.async.global;")
+
+
+@gluon.jit
 def dispatch(problem: Problem, queue: Ring, wanted: gl.shared_memory_descriptor) -> None:
     down, across = gl.cdiv(problem.rows, SIDE), gl.cdiv(problem.cols, SIDE)
     side = gl.where(problem.tall != 0, across, down)
     triangle_tiles = gl.cdiv(side, 2) * (side // 2 + 1)
     x_tiles = gl.cdiv(down, 2) * across
-    lane = gl.arange(0, commands.MOST_PRODUCTS, _LANES)
+    lane = gl.arange(0, commands.MOST_PRODUCTS, LANES)
     used = lane < problem.products
     applies = gl.load(
         problem.commands + lane * commands.WIDTH + commands.APPLIES_BEFORE, used, other=0
@@ -138,13 +150,24 @@ def dispatch(problem: Problem, queue: Ring, wanted: gl.shared_memory_descriptor)
         )
         words = _with(words, commands.SQUARES, 1 + paired.to(gl.int32))
 
-        needed = _field(squares_before, product)
-        done = 0
-        while done < needed:
-            done = gl.atomic_add(problem.counters + 1 + matrix, 0, sem="acquire")
-        rings.run_ptx("fence.proxy.async.global;")
+        width = 1 + problem.lines
+        counter = 1 + (matrix * problem.products + product) * width
+        words = _with(words, commands.COUNTER, counter)
+
+        # Lane 0 waits for a whole product. If this one overlaps the last, that is the one before,
+        # and the next three lanes wait for the lines of the last that this tile reads.
+        overlaps = gl.where(problem.lines > 0, _field(words, commands.OVERLAPS), 0)
+        whole = _field(squares_before, product - overlaps)
+        whole -= _field(squares_before, product - overlaps - 1)
+        length = gl.where(kind == commands.GRAM, down + across - side, side)
+        needed = gl.where(lane == 0, whole, gl.where(lane < 4, overlaps * length, 0))
+        line = gl.where(lane == 1, row, gl.where(lane == 2, row - paired.to(gl.int32), col))
+        if kind == commands.APPLY:
+            line = gl.where(problem.tall != 0, col, gl.where(lane == 3, row, line))
+        watched = counter - width + gl.where(lane == 0, 0 - overlaps * width, 1 + line)
+        _wait_for_inputs(problem.counters + watched, needed)
         _send(queue, turn, words)
         rings.wait(wanted, turn)
         turn += 1
         ticket = gl.atomic_add(problem.counters, 1, sem="relaxed")
-    _send(queue, turn, gl.zeros([commands.WIDTH], gl.int32, _LANES))
+    _send(queue, turn, gl.zeros([commands.WIDTH], gl.int32, LANES))

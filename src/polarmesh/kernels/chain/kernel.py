@@ -16,8 +16,8 @@ REGISTERS = 128
 """A thread's at launch. The single warps then give most of theirs to the multipliers."""
 
 _SIZES = [
-    "products", "count", "group", "triangle", "rows", "cols", "tall", "guessed", "target_rows",
-    "target_cols",
+    "products", "lines", "count", "group", "triangle", "rows", "cols", "tall", "guessed",
+    "target_rows", "target_cols",
 ]  # fmt: skip
 
 
@@ -30,6 +30,7 @@ def chain(
     entries: gl.tensor,
     guesses: gl.tensor,
     products: gl.tensor,
+    lines: gl.tensor,
     count: gl.tensor,
     group: gl.tensor,
     triangle: gl.tensor,
@@ -51,7 +52,7 @@ def chain(
 
     scratch = Scratch(x, squares, count, triangle)
     problem = Problem(
-        commands, counters, guesses, products, count, group, rows, cols, tall, guessed
+        commands, counters, lines, guesses, products, count, group, rows, cols, tall, guessed
     )
     target = Target(entries, target_rows, target_cols)
     gl.warp_specialize(
@@ -62,8 +63,8 @@ def chain(
             (load_right, (scratch, queue, common, wanted)),
             (load_left, (scratch, queue, first, 0)),
             (load_left, (scratch, queue, second, 1)),
-            (store, (scratch, counters, queue, first, first_staged, 0)),
-            (store, (scratch, counters, queue, second, second_staged, 1)),
+            (store, (scratch, problem, queue, first, first_staged, 0)),
+            (store, (scratch, problem, queue, second, second_staged, 1)),
         ],
         [4, 1, 1, 1, 1, 1, 1],
         [216, 40, 40, 40, 40, 40, 40],

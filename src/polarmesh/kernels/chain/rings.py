@@ -13,6 +13,7 @@ from polarmesh.kernels.chain import commands
 from polarmesh.kernels.chain._compat import reinterpret
 from polarmesh.kernels.chain.commands import BOX
 
+LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 COPIED = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=3))

@@ -11,8 +11,6 @@ from polarmesh.kernels.gemm.tiling import LONG_SUM, Gpu
 SIDE: int = commands.SIDE.value
 BOX: int = commands.BOX.value
 MOST_PRODUCTS: int = commands.MOST_PRODUCTS.value
-TABLE_BYTES = 4 * (MOST_PRODUCTS * commands.WIDTH.value + 2)
-"""For each matrix: enough for the commands and the counters."""
 
 # Gluon is experimental, so a Triton that the chain has not run on gets the plain kernel.
 TRITONS = ("3.6.", "3.7.", "3.9.")
@@ -26,15 +24,26 @@ class Grid(NamedTuple):
     programs: int
     group: int
     """Matrices that advance together. The fewer, the more of their results stay in L2."""
+    overlaps: bool = False
+    """Whether a tile waits only for the lines that it reads, since the group is too small."""
+
+
+def table_bytes(side: int, products: int) -> int:
+    """For each matrix: enough for the commands and the counters."""
+    return 4 * (1 + products * (int(commands.WIDTH.value) + 1 + lines_of(side)))
+
+
+def lines_of(side: int) -> int:
+    return -(-side // SIDE)
 
 
 def squares_of(side: int) -> int:
-    across = -(-side // SIDE)
+    across = lines_of(side)
     return across * (across + 1) // 2
 
 
 def _tiles_of(side: int) -> int:
-    across = -(-side // SIDE)
+    across = lines_of(side)
     return -(-across // 2) * (across // 2 + 1)
 
 
@@ -51,5 +60,5 @@ def smallest_group(gpu: Gpu, short: int) -> int:
 
 
 def grid_for(gpu: Gpu, count: int, short: int) -> Grid:
-    groups = max(1, count // smallest_group(gpu, short))
-    return Grid(gpu.multiprocessors, -(-count // groups))
+    groups = count // smallest_group(gpu, short)
+    return Grid(gpu.multiprocessors, -(-count // max(1, groups)), overlaps=not groups)

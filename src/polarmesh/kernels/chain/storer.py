@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from polarmesh.kernels.chain import commands, rings
 from polarmesh.kernels.chain._compat import async_store
 from polarmesh.kernels.chain.commands import BOX, SIDE
+from polarmesh.kernels.chain.dispatcher import Problem
 from polarmesh.kernels.chain.rings import Ring, word
 from polarmesh.kernels.chain.square import (
     Scratch,
@@ -37,18 +38,25 @@ def _store_half(
 
 
 @gluon.jit
-def _count_as_done(counter: gl.tensor) -> None:
+def _count_as_done(
+    counters: gl.tensor, lines: gl.tensor, square: Square, is_x: gl.tensor, tall: gl.tensor
+) -> None:
+    """A square of a triangle lies on two lines, and one of X on one."""
     # `store_wait` only says that the slots were read, not that others can see the copies.
     rings.run_ptx("cp.async.bulk.wait_group 0;")
     rings.run_ptx("fence.proxy.async.global;")
     rings.synchronise()
-    gl.atomic_add(counter, 1, sem="release")
+    lane = gl.arange(0, 32, rings.LANES)
+    first = gl.where(is_x & (tall != 0), square.col, square.row)
+    on_lines = gl.where(lines > 0, gl.where(is_x | (square.row == square.col), 1, 2), 0)
+    at = gl.where(lane == 0, 0, 1 + gl.where(lane == 1, first, square.col))
+    gl.atomic_add(counters + at, 1, mask=lane <= on_lines, sem="release")
 
 
 @gluon.jit
 def store(
     scratch: Scratch,
-    counters: gl.tensor,
+    problem: Problem,
     queue: Ring,
     ring: Ring,
     staged: gl.shared_memory_descriptor,
@@ -72,7 +80,8 @@ def store(
                     )
                     rings.signal(ring.empty, at + part)
                 halves += 2
-                _count_as_done(counters + 1 + matrix)
+                counters = problem.counters + word(queue, turn, commands.COUNTER)
+                _count_as_done(counters, problem.lines, square, is_x, problem.tall)
             at += 2 + 2 * twins
         rings.signal(queue.empty, turn)
         turn += 1

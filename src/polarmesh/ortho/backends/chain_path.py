@@ -31,7 +31,12 @@ def launches(
 
     kinds = [product.kind for product in program]
     words = tuple(
-        _command(product, layout.slots, kinds[:index].count("apply"))
+        _command(
+            product,
+            layout.slots,
+            kinds[:index].count("apply"),
+            index > 0 and _may_overlap(program[index - 1], product, layout),
+        )
         for index, product in enumerate(program)
     )
     grid = sizes.grid_for(gpu, len(entries.rows), layout.side)
@@ -41,7 +46,14 @@ def launches(
     )
 
 
-def _command(product: Product, slots: Mapping[int, int], applies_before: int) -> tuple[int, ...]:
+def _may_overlap(before: Product, product: Product, layout: Layout) -> bool:
+    read = {layout.place_of(number) for number in before.inputs}
+    return not any(layout.place_of(output.target) in read for output in product.outputs)
+
+
+def _command(
+    product: Product, slots: Mapping[int, int], applies_before: int, overlaps: bool
+) -> tuple[int, ...]:
     """A result without a slot goes to the epilogue."""
     words, none = [0] * commands.STEPS.value, int(commands.NONE)
 
@@ -55,6 +67,7 @@ def _command(product: Product, slots: Mapping[int, int], applies_before: int) ->
     put(commands.ADDENDS, 0 if twins else len(product.addends))
     put(commands.ADDEND, *(slots[number] for number in product.addends))
     put(commands.APPLIES_BEFORE, applies_before)
+    put(commands.OVERLAPS, int(overlaps))
     put(commands.INPUTS, (product.left, product.right).count(0))
     put(commands.IDENTITY, _bits(out.identity))
     fields = (commands.SCALE, commands.WEIGHT), (commands.TWIN_SCALE, commands.TWIN_WEIGHT)

@@ -55,11 +55,15 @@ class Layout:
         """For each matrix of the program, which slot of its kind it has."""
         self._sizes = [
             aligned_elements(norms_bytes(shape, self._x)),
-            aligned_elements(sizes.TABLE_BYTES) if chained else 0,
+            aligned_elements(sizes.table_bytes(side, len(plan.program))) if chained else 0,
             (1 + max(self._x_slots.values())) * math.prod(self._x),
             (1 + max(self._square_slots.values())) * math.prod(self._square),
         ]
         self.elements = sum(self._sizes)
+
+    def place_of(self, number: int) -> tuple[int | None, int | None]:
+        """Equal for matrices of the program that take the same memory in turn."""
+        return self._x_slots.get(number), self._square_slots.get(number)
 
     def divide(self, workspace: Tensor, count: int) -> Regions:
         lengths = [count * size for size in self._sizes]
