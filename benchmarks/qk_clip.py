@@ -20,6 +20,7 @@ from polarmesh.kernels.attention.calls import Tiles
 from polarmesh.kernels.attention.masks import Mask
 
 LENGTH = 4096
+STEPS = 6  # in each turn, queued one behind the other
 LLAMA_1B = {
     "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256,
     "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
@@ -95,9 +96,9 @@ def time_steps(batches, rounds):
 
     def turn(tokens, threshold):
         if threshold is None:
-            return seconds(partial(step, tokens), 2)
+            return seconds(partial(step, tokens), STEPS)
         with pm.QKClip(model, threshold) as clip:
-            taken = seconds(partial(step, tokens, clip), 2)
+            taken = seconds(partial(step, tokens, clip), STEPS)
             if not all(heads.isfinite().all() for heads in clip.max_logits().values()):
                 raise SystemExit(f"not every head was measured: {clip.max_logits()}")
             return taken

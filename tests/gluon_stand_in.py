@@ -44,6 +44,10 @@ class Value:
     def __getitem__(self, index):
         return Value(self.data[index])
 
+    @property
+    def shape(self):
+        return self.data.shape
+
     def item(self):
         return Value(self.data.item())
 
@@ -209,7 +213,8 @@ class Machine:
 
     def atomic_add(self, pointer, amount, sem, mask=True):
         warp, before = threading.current_thread(), pointer.load(mask)
-        if amount == 0:  # a warp that spins has nothing to do until a value changes
+        if not torch.as_tensor(raw(amount)).any():
+            # a warp that spins has nothing to do until a value changes
             memory, places, _ = pointer.reach(mask)
             seen = torch.as_tensor(pointer.address).tolist(), memory[places].tolist()
             if seen == getattr(warp, "seen", None):
@@ -308,6 +313,7 @@ WORDS = {
     "cdiv": lambda a, b: (a + b - 1) // b,
     "sqrt": lambda a: Value(raw(a) ** 0.5),
     "sum": lambda a, axis: Value(raw(a).sum(axis)),
+    "max": lambda a, axis: Value(raw(a).amax(axis)),
     "split": lambda a: tuple(map(Value, raw(a).unbind(-1))),
     "arange": lambda start, stop, layout: Value(torch.arange(start, stop, dtype=torch.int32)),
     "zeros": lambda shape, dtype, layout: Value(torch.zeros(shape, dtype=DTYPES[dtype])),

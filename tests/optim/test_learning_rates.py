@@ -49,3 +49,18 @@ def test_writing_to_the_tensor_steers_every_group_also_after_loading(bias):
     assert set(rates(optimizer)) == {0.5}
     lr.zero_()
     assert not any(moved.any() for moved in run(optimizer, params, 1))
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_writing_through_one_group_steers_all_and_a_loop_over_them_counts_once(shape):
+    model, lr = torch.nn.Linear(4, 4), torch.full(shape, 0.01)
+    optimizer = pm.Muon.for_model(model, lr, overrides={"weight": "muon"})
+    params = list(model.parameters())
+    for group, value in zip(optimizer.param_groups, (0.0, 0.5), strict=True):
+        group["lr"].fill_(value)
+        assert [bool(moved.any()) for moved in run(optimizer, params, 1)] == [value > 0] * 2
+        assert [*rates(optimizer), float(lr)] == [value] * 3
+    for group in optimizer.param_groups:
+        group["lr"] *= 0.5
+    run(optimizer, params, 1)
+    assert rates(optimizer) == [0.25] * 2

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polarmesh._compat import has_own_memory
-from polarmesh.kernels.runtime.graphs import outside_capture
+from polarmesh.kernels.runtime.graphs import on_device, outside_capture
 from polarmesh.optim.distributed import drift, gradients
 from polarmesh.optim.distributed.broadcasts import WeightBroadcasts
 from polarmesh.optim.distributed.consistency import Agreement, Consistency, Wish
@@ -69,6 +69,21 @@ class DeviceStep:
         if self._drift is not None:
             check, self._drift = self._drift, None
             check.warn()
+
+    def repeat(self, addresses: NDArray[np.int64], request: Request) -> bool:
+        """Take the whole step, if it is the last one's graph again and involves no other rank."""
+        program = self.program
+        if not (program and program.launches and program.is_one_graph and self.is_repeatable):
+            return False
+        layout, launches = program.plan.layout, program.launches
+        if layout.comms or layout.optional or launches.local.is_due(self._steps + 1):
+            return False
+        if not launches.whole.is_captured:  # Ctrl-C could come between its launches
+            return False
+        self._steps += 1
+        with on_device(self.device):
+            program.repeat(addresses, request)
+        return True
 
     def begin(
         self,

@@ -21,7 +21,7 @@ from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.signature import signature_of
 from polarmesh.optim.state.members import Member, Options, Request, Scaling, members_of
 from polarmesh.optim.state.owners import StateOwners
-from polarmesh.optim.stats import StepStats
+from polarmesh.optim.stats import GradientNorm, StepStats
 
 CUT_SHORT = (
     "A step of Muon was cut short, so some parameters have taken it and others have not. Load a "
@@ -32,7 +32,7 @@ CUT_SHORT = (
 class Dispatcher:
     def __init__(self) -> None:
         self.owners = StateOwners()
-        self.grad_norm: Tensor | None = None
+        self.norm: GradientNorm | None = None
         self.stats: list[StepStats] = []
         self.was_cut_short = False
         self.owners_only = False
@@ -96,6 +96,12 @@ class Dispatcher:
         if last and now and now.traits == last[0]:
             addresses = np.array(now.gradients, dtype=np.int64)[last[3]]
             stepped, parts = now.stepped, [(self._devices[last[1]], last[2], addresses)]
+            if parts[0][0].repeat(addresses, request):
+                self._last = last
+                if self.norm is not None:
+                    self.norm = self.norm._replace(scale=_copy_of(request.scaling.scale))
+                _finish(request, stepped)
+                return
         else:
             last = None
             members = self.members(request.groups, request.options)
@@ -142,8 +148,12 @@ class Dispatcher:
                 program.measure()
         # A rank whose options alone have changed must still make the agreed plan's collectives.
         options = programs[0].plan.layout.options if programs else Options()
+        self.norm = None
         if options.wants_norms:
-            self._clip(programs, scaling, options.max_grad_norm)
+            sums = [program.plan.sums for program in programs]
+            self.norm = GradientNorm(sums, _copy_of(given.scale), programs[0].plan.layout.device)
+            if options.max_grad_norm is not None:
+                _clip(programs, scaling, self.norm.wide(), options.max_grad_norm)
 
         shares = any(program.plan.layout.talks for program in programs)
         with deferred_ctrl_c(may_wait=shares), self._noting_failure():
@@ -154,7 +164,7 @@ class Dispatcher:
                 known = {id(own.plan): own for own in self.stats}
                 self.stats = [known.get(id(p.plan)) or StepStats(p.plan) for p in programs]
                 for own_stats in self.stats:
-                    own_stats.add_up(given.scale)
+                    own_stats.add_up()
             for step, members, _ in parts:
                 if step.broadcasts is not None:
                     step.broadcasts.start()
@@ -163,32 +173,7 @@ class Dispatcher:
                     ]
             if self._weights_order is None:
                 self.wait_for_weights()
-            # The kernels write behind autograd's back, which must still notice stale saved weights.
-            torch.autograd.graph.increment_version(stepped)
-            if given.scale is not None:
-                _unscale_gradients(request.groups, given.scale)
-
-    def _clip(
-        self,
-        programs: Sequence[Program],
-        scaling: Scaling,
-        limit: float | None,
-    ) -> None:
-        first, *others = (program.gradient_squares() for program in programs)
-        norm = sum((own.to(first.device) for own in others), first).sqrt()
-        scale = 1.0 if scaling.scale is None else scaling.scale.reshape(()).to(norm.device)
-        norm = norm if scaling.scale is None else norm / scale
-        self.grad_norm = norm.float().to(programs[0].plan.layout.device)
-        if limit is None:
-            return
-        # As clip_grad_norm_, which would multiply the gradients by min(1, limit / (norm + 1e-6)).
-        excess = norm.add(1e-6).div_(limit).clamp_(min=1.0)
-        scaling = scaling._replace(scale=excess if scaling.scale is None else excess * scale)
-        for program in programs:
-            with on_device(program.plan.layout.device):
-                program.scale(scaling)
-                if program.measures_twice:
-                    program.measure()
+            _finish(request, stepped)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -206,6 +191,30 @@ class Dispatcher:
             self._in_users_graphs.append(DeviceStep(device, self._devices[device]))
             return self._in_users_graphs[-1]
         return self._devices[device]
+
+
+def _clip(programs: Sequence[Program], scaling: Scaling, norm: Tensor, limit: float) -> None:
+    # As clip_grad_norm_, which would multiply the gradients by min(1, limit / (norm + 1e-6)).
+    excess = norm.add_(1e-6).div_(limit).clamp_(min=1.0)
+    if scaling.scale is not None:
+        excess *= scaling.scale.reshape(()).to(norm.device)
+    for program in programs:
+        with on_device(program.plan.layout.device):
+            program.scale(scaling._replace(scale=excess))
+            if program.measures_twice:
+                program.measure()
+
+
+def _finish(request: Request, stepped: list[Tensor]) -> None:
+    # The kernels write behind autograd's back, which must still notice stale saved weights.
+    torch.autograd.graph.increment_version(stepped)
+    if request.scaling.scale is not None:
+        _unscale_gradients(request.groups, request.scaling.scale)
+
+
+def _copy_of(scale: Tensor | None) -> Tensor | None:
+    """GradScaler changes its own in place."""
+    return None if scale is None else scale.clone()
 
 
 def _by_device(members: Sequence[Member]) -> dict[torch.device, list[Member]]:

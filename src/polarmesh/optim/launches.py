@@ -23,11 +23,22 @@ class Launches:
         self.tables, self._quadratic = Tables(plan, settings), quadratic
         self.owner, self.local = FusedOwner(self.tables), FusedStep(self.tables, spare)
         self._passes: FusedPasses | None = None
+        self._whole: Replay | None = None
 
     @property
     def passes(self) -> FusedPasses:
         assert self._passes is not None
         return self._passes
+
+    @property
+    def whole(self) -> Replay:
+        """The step as one graph, for a plan with nothing to do between its parts."""
+        if self._whole is None:
+            stats, device = self.tables.plan.stats, self.tables.plan.device
+            parts = self.passes.measure, self.passes.decide, self.local.replay
+            first, *rest = (stage for part in parts for stage in part.stages)
+            self._whole = Replay([[*first, [] if stats is None else [stats.zero_]], *rest], device)
+        return self._whole
 
     def load(
         self,
@@ -43,7 +54,10 @@ class Launches:
         if self._passes is None or self._passes.forms != self.tables.forms:
             self._passes = FusedPasses(self.tables, self.owner, self._quadratic)
             new += *self._passes.replays, *self.owner.replays
-        if self.local.load(stepped_here, settings, step):
+            self._whole = None
+        if (forms := self.local.new_forms(stepped_here, step)) is not None:
+            self._whole = None  # first, so that its scratch memory can be reused
+            self.local.rebuild(forms, settings)
             new.append(self.local.replay)
         branches = [branch for replay in new for stage in replay.stages for branch in stage]
         compile_together(branches, self.tables.plan.device)

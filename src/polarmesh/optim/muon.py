@@ -273,7 +273,7 @@ class Muon(Optimizer):
 
     def _settings(self) -> list[Settings]:
         self._group_watch.check(self.param_groups)
-        self._rates.follow()
+        self._rates.follow(self.param_groups)
         return [groups.checked_settings(group) for group in self.param_groups]
 
     def _options(self, may_resolve: bool = True) -> Options:
@@ -310,7 +310,8 @@ class Muon(Optimizer):
 
         It is None unless `max_grad_norm` or `track_stats` is set.
         """
-        return self._dispatcher.grad_norm
+        norm = self._dispatcher.norm
+        return None if norm is None else norm.value()
 
     def stats(self) -> dict[str, dict[str, float]]:
         """For each parameter that had a gradient in the last step, over the whole of it:
@@ -322,7 +323,9 @@ class Muon(Optimizer):
             raise RuntimeError(
                 "stats() needs measurements; build the optimizer with track_stats=True"
             )
-        found = {name: own for each in self._dispatcher.stats for name, own in each.read().items()}
+        norm, found = self._dispatcher.norm, {}
+        for each in self._dispatcher.stats:
+            found |= each.read(None if norm is None else norm.scale)
         return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
 
     def wait_for_weights(self) -> None:
@@ -360,7 +363,7 @@ class Muon(Optimizer):
         """
         self._dispatcher.settle()
         self._warn_if_cut_short()
-        self._rates.follow()
+        self._rates.follow(self.param_groups)
         # torch.distributed.checkpoint silently loads only the keys that it finds here.
         with torch.no_grad():
             exported = {

@@ -25,7 +25,7 @@ from polarmesh.optim.passes.torch_owner import compute_round
 from polarmesh.optim.passes.torch_passes import TorchPasses
 from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state import tensors
-from polarmesh.optim.state.members import Scaling
+from polarmesh.optim.state.members import Request, Scaling
 from polarmesh.optim.state.tensors import Work
 from polarmesh.ortho.sharded.exchange import Step, shuffle_in_torch
 
@@ -56,6 +56,10 @@ class Program:
             from polarmesh.optim import launches
 
             self.launches = launches.Launches(plan, settings, clips and simple, spare)
+        self.is_one_graph = self.launches is not None and not (
+            clips or self._torch.members or plan.selectors or plan.reductions or plan.exchanges
+        )
+        """Whether nothing comes between measuring and the kernels' update."""
         pieces = (piece for each in plan.exchanges for own in each.pieces for piece in own)
         self._unaligned = {piece.member for piece in pieces if not piece.region.is_aligned}
         self._blocks_fit: dict[tuple[int, tuple[int, ...]], bool] = {}
@@ -125,10 +129,17 @@ class Program:
                 self.plan.nbytes, dtype=torch.uint8, device=self.plan.layout.device
             )
         if self.launches:
-            self.launches.tables.send_addresses(
-                0 if self._memory is None else self._memory.data_ptr()
-            )
-            self.launches.tables.send_numbers(self.settings)
+            buffers = 0 if self._memory is None else self._memory.data_ptr()
+            self.launches.tables.send(buffers, self.settings)
+
+    def repeat(self, addresses: NDArray[np.int64], request: Request) -> None:
+        """The whole of a step that `is_one_graph` and `is_repeatable`."""
+        assert self.launches is not None
+        self.settings, tables = request.settings, self.launches.tables
+        tables.move_gradients(addresses)
+        tables.send(0, request.settings)
+        tables.copy_tensors(request.settings, request.scaling)
+        self.launches.whole()
 
     def scale(self, scaling: Scaling) -> None:
         settings = self.settings
@@ -142,6 +153,8 @@ class Program:
 
     def measure(self) -> None:
         plan = self.plan
+        if self.is_one_graph:
+            return
         if self._torch.members or plan.selectors:
             plan.memory.zero_()
         if self._torch.members:
@@ -156,24 +169,15 @@ class Program:
                     plan.reduced.where(off_axis, comm.all_reduce(plan.reduced.clone()))
                 )
 
-    def gradient_squares(self) -> Tensor:
-        """Of the rows that are finite."""
-        sums = self.plan.sums
-        return sums[:, columns.GRADIENT].masked_fill(sums[:, columns.BAD] != 0, 0.0).sum()
-
     def update(self) -> None:
-        plan, launches = self.plan, self.launches
-        for selector in plan.selectors:
-            selector.select(plan.sums)
-        if plan.stats is not None:
-            plan.stats.zero_()
-        if self._torch.members:
-            self._torch.decide()
-        if launches:
-            launches.passes.decide()
-        self._exchange()
-        if launches:
-            launches.local.replay()
+        plan = self.plan
+        if self.launches and self.is_one_graph:
+            self.launches.whole()
+        else:
+            self._decide()
+            self._exchange()
+            if self.launches:
+                self.launches.local.replay()
         jobs = [self._job(index) for index in self._stepped_here(fused=False)]
         if jobs:
             torch_step(jobs, self._torch.settings, self._torch.scaling, plan.layout.options.backend)
@@ -184,6 +188,16 @@ class Program:
         """Keep no gradient alive."""
         self._works = self._torch.works = ()
         self._memory = self._memory if keeps_buffers else None
+
+    def _decide(self) -> None:
+        for selector in self.plan.selectors:
+            selector.select(self.plan.sums)
+        if self.plan.stats is not None:
+            self.plan.stats.zero_()
+        if self._torch.members:
+            self._torch.decide()
+        if self.launches:
+            self.launches.passes.decide()
 
     def _exchange(self) -> None:
         for _, buffer in self.plan.small_buffers:

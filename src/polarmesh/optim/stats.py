@@ -1,6 +1,8 @@
-"""`track_stats`: each parameter's norms, added up on the device during the step."""
+"""The gradients' norm and each parameter's statistics, from sums that the step leaves behind."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +11,28 @@ from torch import Tensor
 from polarmesh.kernels.runtime import columns
 from polarmesh.optim.passes.plan import StepPlan
 from polarmesh.optim.transfers import upload
+
+
+class GradientNorm(NamedTuple):
+    """It is worked out only when asked for, and holds until the next step."""
+
+    sums: Sequence[Tensor]
+    """Each device's."""
+    scale: Tensor | None
+    """GradScaler's."""
+    device: torch.device
+
+    def wide(self) -> Tensor:
+        """Of the rows that are finite, in float64."""
+        first, *others = (
+            own[:, columns.GRADIENT].masked_fill(own[:, columns.BAD] != 0, 0.0).sum()
+            for own in self.sums
+        )
+        norm = sum((own.to(first.device) for own in others), first).sqrt()
+        return norm if self.scale is None else norm / self.scale.reshape(()).to(norm.device)
+
+    def value(self) -> Tensor:
+        return self.wide().float().to(self.device)
 
 
 class StepStats:
@@ -20,21 +44,24 @@ class StepStats:
 
         self._counted = mask([bool(own.member.share) or own.is_first_copy for own in shared])
         self._axes = [(c, mask([c in own.mesh.comms for own in shared])) for c in plan.layout.comms]
-        self._squares, self._scale = torch.empty(0), torch.ones(())
+        self._squares: Tensor | None = None
 
-    def add_up(self, scale: Tensor | None) -> None:
-        """`scale` is GradScaler's."""
-        assert self.plan.stats is not None
-        self._squares = self.plan.stats.sum(2, dtype=torch.float64)
-        self._scale = torch.ones(()) if scale is None else scale.clone()
+    def add_up(self) -> None:
+        """Over the ranks, if there are others."""
         if self._axes:
+            self._squares = self._own_squares()
             shared = self._squares[: len(self._counted)].masked_fill_(~self._counted, 0.0)
             for comm, on_axis in self._axes:
                 shared.copy_(comm.all_reduce(shared.clone()).where(on_axis, shared))
 
-    def read(self) -> dict[str, dict[str, float]]:
-        sums, squares, found = self.plan.sums.cpu().numpy(), self._squares.tolist(), {}
-        scale = float(self._scale)
+    def _own_squares(self) -> Tensor:
+        assert self.plan.stats is not None
+        return self.plan.stats.sum(2, dtype=torch.float64)
+
+    def read(self, loss_scale: Tensor | None) -> dict[str, dict[str, float]]:
+        squares = (self._own_squares() if self._squares is None else self._squares).tolist()
+        sums, found = self.plan.sums.cpu().numpy(), {}
+        scale = 1.0 if loss_scale is None else float(loss_scale)
         for index, own in enumerate(self.plan.layout.placements):
             rows = self.plan.rows_of(index)
             mine, elements = sums[rows.start : rows.stop], own.member.parameter.numel()

@@ -168,13 +168,13 @@ def work_is_divided_and_the_plan_says_how(world):
 
 
 @case
-def whole_experts_and_heads_need_no_traffic(world):
+def whole_experts_and_heads_do_not_travel(world):
     heads = (4 * 2 * world.size, 10), [Shard(0)], {"split": 2 * world.size}
     pair = Pair(world, [((world.size + 1, 6, 10), [Shard(0)]), heads]).run([0])
     pair.give_gradients(1)
     with traffic.recorded() as calls:
         pair.step()
-    assert not calls
+    assert [call.name for call in calls] == ["all_reduce"]  # the header
     pair.check()
     assert pair.optimizer.plan()[1].owners == tuple(k // 2 for k in range(2 * world.size))
 

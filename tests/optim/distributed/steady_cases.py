@@ -46,6 +46,7 @@ def a_difference_after_steady_steps_is_the_same_error_on_all_and_changes_nothing
     for specs, options in (
         (SPECS, {"rule": "normuon"}),
         ([FEW[3], *REPLICAS[:4]][::-1][1:], {"shard_state": True}),
+        ([((world.size, 6, 8), FEW[0][1])] * 2, {}),  # whole experts, which do not travel
     ):
         pair = pair_for(world, specs, **options).run(range(3))
         for change, message in CHANGES.items():

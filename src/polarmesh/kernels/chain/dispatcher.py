@@ -103,7 +103,7 @@ def _wait_for_inputs(counters: gl.tensor, needed: gl.tensor) -> None:
     """Each lane watches one counter."""
     missing = gl.sum(needed, 0)
     while missing > 0:
-        done = gl.atomic_add(counters, 0, mask=needed > 0, sem="acquire")
+        done = gl.atomic_add(counters, gl.zeros_like(needed), mask=needed > 0, sem="acquire")
         missing = gl.sum(((needed > 0) & (done < needed)).to(gl.int32), 0)
     rings.synchronise()
     rings.run_ptx("fence.proxy.async.global;")

@@ -50,7 +50,7 @@ def _count_as_done(
     first = gl.where(is_x & (tall != 0), square.col, square.row)
     on_lines = gl.where(lines > 0, gl.where(is_x | (square.row == square.col), 1, 2), 0)
     at = gl.where(lane == 0, 0, 1 + gl.where(lane == 1, first, square.col))
-    gl.atomic_add(counters + at, 1, mask=lane <= on_lines, sem="release")
+    gl.atomic_add(counters + at, gl.zeros_like(at) + 1, mask=lane <= on_lines, sem="release")
 
 
 @gluon.jit

@@ -59,6 +59,10 @@ class Replay:
         self._may_capture: bool | None = None if device.type == "cuda" else False
         self._graph: torch.cuda.CUDAGraph | None = None
 
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
+
     def __call__(self) -> None:
         if is_capturing(self._device):
             _run_side_by_side(self.stages, self._device, "user's graph")

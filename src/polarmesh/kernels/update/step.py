@@ -55,6 +55,14 @@ def count_skip(entry: tl.tensor) -> None:
 
 
 @triton.jit
+def _by_row(tile: tl.tensor, reduce: tl.constexpr) -> tl.tensor:
+    """One value for at most 8 rows. Rows 8 apart lie in one thread, and so combine for free."""
+    if tile.shape[0] > 8:
+        tile = reduce(tile.reshape(tile.shape[0] // 8, 8, tile.shape[1]), 0)
+    return reduce(tile, 1)
+
+
+@triton.jit
 def descend(
     entry: tl.tensor,
     offsets: tl.tensor,
@@ -89,9 +97,10 @@ def descend(
     if access.stats:
         after = tl.where(inside, tl.where(live, after, before), 0.0)
         moved = tl.where(inside & live, after - before, 0.0)
+        slots = _by_row((slots[:, None] + 0 * offsets).to(tl.int32), tl.max)
         stats = table.pointer(entry, table.STATS, tl.float32, False) + slots % _SLOTS
-        tl.atomic_add(stats, tl.sum(moved * moved, 1), sem="relaxed")
-        tl.atomic_add(stats + _SLOTS, tl.sum(after * after, 1), sem="relaxed")
+        tl.atomic_add(stats, _by_row(moved * moved, tl.sum), sem="relaxed")
+        tl.atomic_add(stats + _SLOTS, _by_row(after * after, tl.sum), sem="relaxed")
 
 
 @triton.jit

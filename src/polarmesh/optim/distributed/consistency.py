@@ -88,7 +88,7 @@ class Consistency:
         """
         old = self.agreement if self.agreement and self.agreement.comms == layout.comms else None
         same = old is not None and old.fingerprint == layout.fingerprint
-        if not (layout.comms and self._compares) or (same and not layout.talks):
+        if not (layout.comms and self._compares):
             if asks or not same:
                 self.agreement = Agreement(layout.fingerprint, layout.lines, layout.comms, wish)
             return overflowed
@@ -113,7 +113,7 @@ class Consistency:
                 "this rank's Muon is taking its first step, and other ranks' is not; build a new "
                 "optimizer on every rank or on none"
             )
-        return stop if layout.talks or self._unread else overflowed
+        return stop
 
 
 def _defers(comms: Sequence[Communicator]) -> bool:

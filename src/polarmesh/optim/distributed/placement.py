@@ -160,7 +160,7 @@ class Layout:
         """Each axis once, however many meshes have it."""
         self.groups = list(dict.fromkeys(own.member.group for own in shared))
         self.talks = any(own.agreed for own in shared)
-        """Whether every step has collectives."""
+        """Whether every step has collectives beyond its header."""
         wanted = options._replace(max_grad_norm=options.max_grad_norm is not None)._asdict()
         self.lines = [
             f"{key}={value}" for key, value in wanted.items() if key not in ("comm", "backend")

@@ -47,19 +47,19 @@ class FusedStep:
         self._absent_since: dict[int, int] = {}
         self.replay = Replay([], tables.plan.device)
 
-    def load(self, present: Collection[int], settings: Sequence[Settings], step: int) -> bool:
-        """Whether that took new launches."""
+    def new_forms(self, present: Collection[int], step: int) -> dict[int, Form] | None:
+        """What to `rebuild` the graph for; None if it will do as it is."""
         since = self._absent_since
         self._absent_since = since = {
             k: since.get(k, step) for k in self._forms if k not in present
         }
         forms = {k: form for k, form in self._forms.items() if step - since.get(k, step) < PATIENCE}
         forms |= {index: self._tables.forms[index] for index in present}
-        if forms == self._forms:
-            return False
+        return None if forms == self._forms else forms
+
+    def rebuild(self, forms: dict[int, Form], settings: Sequence[Settings]) -> None:
         self.replay, self._forms = Replay([], self._tables.plan.device), {}
         self.replay, self._forms = self._build(forms, settings), forms
-        return True
 
     def is_due(self, step: int) -> bool:
         """Whether a placement has now been absent for so long that it should leave the graph."""

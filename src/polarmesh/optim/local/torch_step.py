@@ -4,6 +4,7 @@ Skipping is done with masks and not with branches, so that the host never waits 
 can branch, and its ordinary steps take a shortcut with far fewer passes over memory.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -132,8 +133,8 @@ def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
     gradient = stages.unscaled(work.gradient, wide_dtype(work.weights), scaling)
     largest = gradient.abs().amax() if gradient.numel() else gradient.new_ones(())
     wanted = _wanted(job, 1)[0]
-    live = wanted & largest.isfinite()
-    work.state["skipped"].add_(wanted & ~live)
+    live = wanted & (largest < math.inf)
+    work.state["skipped"].add_(wanted ^ live)
     with stages.updating({key: work.state[key] for key in rule.state}, live) as state:
         change = rule.apply(rule.direction(gradient, state, context), state, context)
         stages.flush_idle(state, largest == 0)
@@ -155,10 +156,10 @@ def _matrices(
     )
     settings, wide = context.options, wide_dtype(parts[0].weights)
     gradient = stages.unscaled(torch.cat([part.gradient for part in parts]), wide, scaling)
-    idle = gradient.abs().amax((1, 2), keepdim=True) == 0
+    idle = _largest(gradient) == 0
     direction = rule.direction(gradient, large, context)
-    wanted = torch.cat([part.wanted for part in parts])
-    live = wanted & direction.abs().amax((1, 2), keepdim=True).isfinite()
+    wanted = torch.cat([part.wanted for part in parts]) if parts[1:] else parts[0].wanted
+    live = wanted & (_largest(direction) < math.inf)
     # With no gradient to feed the momentum, the update fades instead of staying full size.
     floor = idle.to(wide) * settings.eps
     whole = replace(
@@ -170,13 +171,13 @@ def _matrices(
     change = rule.apply(update, large, context).where(live, 0.0)
     stages.flush_idle(large, idle)
     decay = 1.0 - live.to(wide) * (context.lr * stages.weight_decay_of(settings, rule))
-    count, cautious = len(parts[0].weights), settings.cautious_decay
+    count, cautious, skipped = len(parts[0].weights), settings.cautious_decay, wanted ^ live
     for index, part in enumerate(parts):
         own = slice(index * count, (index + 1) * count)
         stages.commit(
             part.state, {key: new[own] for key, new in (large | small).items()}, live[own]
         )
-        part.skipped.add_((wanted & ~live)[own].sum())
+        part.skipped.add_(skipped[own].sum() if count > 1 else skipped[index, 0, 0])
         stages.descend(
             part.weights,
             part.residual,
@@ -185,6 +186,12 @@ def _matrices(
             cautious=cautious,
             stats=part.stats,
         )
+
+
+def _largest(batch: Tensor) -> Tensor:
+    """Each matrix's largest magnitude, or NaN, in one launch."""
+    largest: Tensor = torch.linalg.vector_norm(batch, math.inf, (1, 2), keepdim=True)
+    return largest
 
 
 def _true_weights(part: _Part) -> Tensor:

@@ -22,7 +22,7 @@ from polarmesh.optim.transfers import upload
 
 Entry = list[int]
 
-_ADDRESSES = int(table.ADDRESSES)
+_ADDRESSES, _SETTINGS_WIDTH = int(table.ADDRESSES), int(table.SETTINGS_WIDTH)
 # Stands for the address of a gradient that has no elements.
 _EMPTY = 16
 _LINKED_AT_ONCE = 16
@@ -50,15 +50,18 @@ class Tables:
     def __init__(self, plan: StepPlan, settings: Sequence[Settings]) -> None:
         self.plan, self._members = plan, len(plan.layout.placements)
         self._cautious = [own.cautious_decay for own in settings]
-        self._values = np.zeros(1 + _ADDRESSES * self._members, dtype=np.int64)
-        self._addresses = torch.empty(len(self._values), dtype=torch.int64, device=plan.device)
-        shape = 2 * len(settings), int(table.SETTINGS_WIDTH)
-        self.settings = torch.empty(shape, dtype=torch.float64, device=plan.device)
+        # The settings and then the addresses, so that one copy brings what most steps change.
+        size = 2 * len(settings) * _SETTINGS_WIDTH
+        self._host = np.zeros(size + 1 + _ADDRESSES * self._members, dtype=np.int64)
+        self._numbers, self._values = self._host[:size].view(np.float64), self._host[size:]
+        self._device = torch.empty(len(self._host), dtype=torch.int64, device=plan.device)
+        self.settings = self._device[:size].view(torch.float64).view(2 * len(settings), -1)
+        self._addresses = self._device[size:]
+        self._changing = self._device[: size + 1 + self._members]
         self.forms: dict[int, Form] = {}
         """The latest of each placement that has had a gradient."""
-        # What the device holds. It is unknown during a copy, which Ctrl-C may interrupt.
-        self._sent_addresses = b""
-        self._sent_settings: Sequence[tuple[float, ...]] = ()
+        self._is_sent = False
+        """Whether the device has all the addresses that `load` found."""
 
     def load(self, works: Sequence[Work | None], unusable: Collection[int]) -> None:
         rows, placements = [], self.plan.layout.placements
@@ -76,38 +79,29 @@ class Tables:
             if index in unusable:
                 row[0] = int(table.UNUSABLE)
             rows.append(row)
+        self._is_sent = False
         self._values[1:] = np.array(rows, dtype=np.int64).T.ravel()
 
     def move_gradients(self, addresses: NDArray[np.int64]) -> None:
         """The same works, but with those gradients that have an address here somewhere else."""
         np.copyto(self._values[1 : 1 + self._members], addresses, where=addresses != 0)
 
-    def send_addresses(self, buffers: int) -> None:
+    def send(self, buffers: int, settings: Sequence[Settings]) -> None:
         self._values[0] = buffers
-        if (values := self._values.tobytes()) != self._sent_addresses:
-            first, sent, self._sent_addresses = 8 * (1 + self._members), self._sent_addresses, b""
-            count = 1 + self._members if values[first:] == sent[first:] else len(self._values)
-            upload(self._values[:count], self.plan.device, self._addresses[:count])
-            self._sent_addresses = values
-
-    def send_numbers(self, settings: Sequence[Settings]) -> None:
-        rows = [_numbers(own, rule) for own in settings for rule in own.rules]
-        if rows != self._sent_settings:
-            self._sent_settings = ()
-            upload(np.array(rows, dtype=np.float64), self.plan.device, self.settings)
-            self._sent_settings = rows
+        self._numbers[:] = [n for own in settings for r in own.rules for n in _numbers(own, r)]
+        target = self._changing if self._is_sent else self._device
+        upload(self._host[: target.shape[0]], self.plan.device, target)
+        self._is_sent = True
 
     def copy_tensors(self, settings: Sequence[Settings], scaling: Scaling) -> None:
         """The settings that are on the device already."""
-        values: list[tuple[slice, int, object]] = [
-            (slice(2 * k, 2 * k + 2), table.LR, own.lr) for k, own in enumerate(settings)
-        ]
-        for column, value in zip((table.LOSS_SCALE, table.OVERFLOWED), scaling, strict=True):
-            values.append((slice(None), column, value))
-        for rows, column, given in values:
-            if isinstance(given, Tensor):
-                self._sent_settings = ()
-                self.settings[rows, int(column)].copy_(given.reshape(()))
+        for k, own in enumerate(settings):
+            if isinstance(own.lr, Tensor):
+                self.settings[2 * k : 2 * k + 2, int(table.LR)].copy_(own.lr.reshape(()))
+        if scaling.scale is not None:
+            self.settings[:, int(table.LOSS_SCALE)].copy_(scaling.scale.reshape(()))
+        if scaling.overflowed is not None:
+            self.settings[:, int(table.OVERFLOWED)].copy_(scaling.overflowed.reshape(()))
 
     def entry(self, index: int, row: int, **others: int) -> Entry:
         """For a row of this placement. `others` are further columns, by their names."""
@@ -224,4 +218,4 @@ def _numbers(own: Settings, rule: Rule | None) -> tuple[float, ...]:
     if rule is not None:
         lr = 0.0 if isinstance(own.lr, Tensor) else own.lr
         row = lr, weight_decay_of(own, rule), own.eps, 1.0, 0.0, *rule.kernel_numbers(own)
-    return row + (0.0,) * (int(table.SETTINGS_WIDTH) - len(row))
+    return row + (0.0,) * (_SETTINGS_WIDTH - len(row))
