@@ -5,6 +5,7 @@ It is a program of its own because a process cannot both interpret and compile k
 
 import contextlib
 import json
+import re
 import sys
 from unittest import mock
 
@@ -29,6 +30,11 @@ def compile_call(launch, capability):
     options, *specialised = kernel._pack_args(backend, keywords, *bind(**keywords))
     source = GluonASTSource if kernel.is_gluon() else ASTSource
     return triton.compile(source(kernel, *specialised), target, options.__dict__)
+
+
+def conditional_sums(kernel):
+    """How many of a warp's sums have a predicate, which ptxas has been seen to get wrong."""
+    return len(re.findall(r"@!?U?P\d +REDUX", kernel.asm["sass"]))
 
 
 def record_calls(gpu):
@@ -72,6 +78,7 @@ def main(capability):
             "name": kernel.name,
             "shared": kernel.metadata.shared,
             "uses": [op for op in ("wgmma", "mma.sync", "cp.async.bulk.tensor") if op in ptx],
+            "conditional_sums": conditional_sums(kernel) if kernel.name == "chain" else 0,
         }
     print(json.dumps(list(kernels.values())))
 

@@ -38,6 +38,7 @@ def test_kernels_compile_onto_tensor_cores_and_fit(
     assert "fusion" not in done.stderr
     kernels = json.loads(done.stdout)
     assert {kernel["name"] for kernel in kernels} == KERNELS | own_kernels
+    assert not any(kernel["conditional_sums"] for kernel in kernels)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
     assert all(
         kernel["uses"] == instructions

@@ -89,13 +89,13 @@ def _with_operands(
 
 @gluon.jit
 def _corrected(words: gl.tensor, problem: Problem, matrix: gl.tensor) -> gl.tensor:
+    # No branch: ptxas 12.8 has given a warp's sum inside one another branch's condition.
     inputs = _field(words, commands.INPUTS) * problem.guessed
-    if inputs > 0:
-        correction = gl.load(problem.guesses + matrix * table.GUESS_WIDTH + table.CORRECTION)
-        scale = _field(words, commands.SCALE).to(gl.float32, bitcast=True) * correction
-        scale *= gl.where(inputs == 2, correction, 1.0)
-        words = _with(words, commands.SCALE, scale.to(gl.int32, bitcast=True))
-    return words
+    guess = problem.guesses + matrix * table.GUESS_WIDTH
+    correction = gl.load(guess + table.CORRECTION, inputs > 0, other=1.0)
+    scale = _field(words, commands.SCALE).to(gl.float32, bitcast=True) * correction
+    scale *= gl.where(inputs == 2, correction, 1.0)
+    return _with(words, commands.SCALE, scale.to(gl.int32, bitcast=True))
 
 
 @gluon.jit

@@ -53,9 +53,12 @@ class Replay:
     The graph keeps no tensor alive; the launches do.
     """
 
-    def __init__(self, stages: Sequence[Branches], device: torch.device) -> None:
+    def __init__(
+        self, stages: Sequence[Branches], device: torch.device, urgent: bool = False
+    ) -> None:
+        """A graph's kernels have the priority of their capture, whichever stream replays them."""
         self.stages = [own for stage in stages if (own := [branch for branch in stage if branch])]
-        self._device = device
+        self._device, self._urgent = device, urgent
         self._may_capture: bool | None = None if device.type == "cuda" else False
         self._graph: torch.cuda.CUDAGraph | None = None
 
@@ -68,7 +71,7 @@ class Replay:
             _run_side_by_side(self.stages, self._device, "user's graph")
             return
         if self._graph is None and self._may_capture:
-            self._graph = capture(self.stages, self._device)
+            self._graph = capture(self.stages, self._device, self._urgent)
             self._may_capture = False
         if self._graph is not None:
             self._graph.replay()
@@ -84,11 +87,15 @@ def run_in_turn(branches: Branches) -> None:
             launch()
 
 
-def _run_side_by_side(stages: Sequence[Branches], device: torch.device, purpose: str) -> None:
+def _run_side_by_side(
+    stages: Sequence[Branches], device: torch.device, purpose: str, urgent: bool = False
+) -> None:
     """On a stream for each branch, so that one fills the gaps that another leaves."""
     first = torch.cuda.current_stream(device)
     for branches in stages:
-        others = [own_stream(device, (purpose, k)) for k in range(min(len(branches), 6) - 1)]
+        others = [
+            own_stream(device, (purpose, k), urgent) for k in range(min(len(branches), 6) - 1)
+        ]
         streams = [first, *others]
         try:
             for stream in others:
@@ -101,15 +108,17 @@ def _run_side_by_side(stages: Sequence[Branches], device: torch.device, purpose:
                 first.wait_stream(stream)
 
 
-def capture(stages: Sequence[Branches], device: torch.device) -> torch.cuda.CUDAGraph | None:
+def capture(
+    stages: Sequence[Branches], device: torch.device, urgent: bool = False
+) -> torch.cuda.CUDAGraph | None:
     """None, with a warning, if the capture fails. Nothing has run then."""
     # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
     graph = torch.cuda.CUDAGraph()
     try:
-        with _CAPTURING, torch.cuda.stream(own_stream(device, "capture")):
+        with _CAPTURING, torch.cuda.stream(own_stream(device, "capture", urgent)):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                _run_side_by_side(stages, device, "capture")
+                _run_side_by_side(stages, device, "capture", urgent)
             finally:
                 graph.capture_end()
     except RuntimeError as error:
