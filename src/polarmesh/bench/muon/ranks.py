@@ -17,6 +17,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -32,7 +33,6 @@ from polarmesh.bench.muon.report import Report, Row, describe_device, with_ratio
 from polarmesh.bench.muon.run import (
     announced_backend,
     check_rounds,
-    device_named,
     dtype_named,
     is_out_of_memory,
 )
@@ -63,6 +63,14 @@ class Cluster:
             raise ValueError(f"--link-gb-s is {self.link_gb_s}; pass a positive number")
         if self.link_multiprocessors < 1:
             raise ValueError(f"--link-sms is {self.link_multiprocessors}; pass 1 or more")
+
+
+class _Run(NamedTuple):
+    choice: Choice
+    device: str
+    backend: str
+    rounds: int
+    dtype: str
 
 
 class SimulatedJob(Job):
@@ -224,32 +232,24 @@ def bench_ranks(
     dtype_named(dtype_name)
     for name in models:
         shapes.model_batches(name)
-    run = _launched if detect().size > 1 else _simulated
+    bench = _launched if detect().size > 1 else _simulated
     # A peer's messages must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        return run(models, cluster, choice, device_name, backend, rounds, dtype_name)
+        return bench(models, cluster, _Run(choice, device_name, backend, rounds, dtype_name))
 
 
-def _simulated(
-    models: Sequence[str],
-    cluster: Cluster,
-    choice: Choice,
-    device_name: str,
-    backend: str,
-    rounds: int,
-    dtype_name: str,
-) -> Report:
+def _simulated(models: Sequence[str], cluster: Cluster, run: _Run) -> Report:
     if cluster.ranks is None:
         raise ValueError("no launcher started other ranks; pass --ranks to simulate that many")
-    device = _simulating_device(device_name)
-    report, compare = _prepare(device, backend, rounds, choice)
+    device = _simulating_device(run.device)
+    report, compare = _prepare(device, run)
     measured = None
     for name in models or shapes.default_models(device):
         try:
             with simulated_job(
-                name, cluster.ranks, cluster.layout, cluster.link_gb_s, device=device_name,
-                link_multiprocessors=cluster.link_multiprocessors, dtype=dtype_name,
-                backend=backend,
+                name, cluster.ranks, cluster.layout, cluster.link_gb_s, device=run.device,
+                link_multiprocessors=cluster.link_multiprocessors, dtype=run.dtype,
+                backend=run.backend,
             ) as job:  # fmt: skip
                 report.rows.extend(compare(job, case=name))
                 measured = job.link_measured_gb_s
@@ -265,22 +265,14 @@ def _simulated(
     )  # fmt: skip
 
 
-def _launched(
-    models: Sequence[str],
-    cluster: Cluster,
-    choice: Choice,
-    device_name: str,
-    backend: str,
-    rounds: int,
-    dtype_name: str,
-) -> Report | None:
+def _launched(models: Sequence[str], cluster: Cluster, run: _Run) -> Report | None:
     if cluster.ranks not in (None, size := detect().size):
         raise ValueError(f"--ranks is {cluster.ranks}, but the launcher started {size}; pass that")
     if cluster.link_gb_s is not None:
         raise ValueError("--link-gb-s simulates a link, and these ranks are real; leave it out")
-    if device_name not in ("auto", "cpu", "cuda"):
-        raise ValueError(f"--device is {device_name!r}; under a launcher pass auto, cpu or cuda")
-    on_gpu = device_name == "cuda" or (device_name == "auto" and torch.cuda.is_available())
+    if run.device not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"--device is {run.device!r}; under a launcher pass auto, cpu or cuda")
+    on_gpu = run.device == "cuda" or (run.device == "auto" and torch.cuda.is_available())
     transport, where = ("nccl", None) if on_gpu else ("gloo", "cpu")
     with (
         init(transport, _TIMEOUT_SECONDS, check=False, device=where) as comm,
@@ -294,9 +286,9 @@ def _launched(
             mine = torch.tensor(values, dtype=torch.float64, device=comm.device)
             return comm.all_reduce(mine, "max").tolist()
 
-        report, compare = _prepare(comm.device, backend, rounds, choice)
+        report, compare = _prepare(comm.device, run)
         for name in models or shapes.default_models(comm.device):
-            sides, dtype = shapes.parameter_shapes(name), dtype_named(dtype_name)
+            sides, dtype = shapes.parameter_shapes(name), dtype_named(run.dtype)
             report.rows.extend(
                 compare(Job(sides, comm.device, dtype, cluster.layout), case=name, highest=highest)
             )
@@ -305,19 +297,17 @@ def _launched(
         return report if comm.rank == 0 else None
 
 
-def _prepare(
-    device: torch.device, backend: str, rounds: int, choice: Choice
-) -> tuple[Report, Callable[..., list[Row]]]:
+def _prepare(device: torch.device, run: _Run) -> tuple[Report, Callable[..., list[Row]]]:
     """An empty report, and what times the chosen contenders in a job."""
-    path = announced_backend(backend, device)
-    chosen = step_contenders(device, backend, choice, across_ranks=True)
+    path = announced_backend(run.backend, device)
+    chosen = step_contenders(device, run.backend, run.choice, across_ranks=True)
     compare = functools.partial(
         time_optimizers,
         factories={each.name: each.optimizer for each in chosen},
-        rounds=rounds,
+        rounds=run.rounds,
         rules={each.name: each.rule for each in chosen},
     )
-    return Report(describe_device(device), path, str(torch.__version__), rounds, []), compare
+    return Report(describe_device(device), path, str(torch.__version__), run.rounds, []), compare
 
 
 def _simulating_device(name: str) -> torch.device:
