@@ -33,6 +33,7 @@ from polarmesh.bench.muon.report import Report, Row, describe_device, with_ratio
 from polarmesh.bench.muon.run import (
     announced_backend,
     check_rounds,
+    device_named,
     dtype_named,
     is_out_of_memory,
 )

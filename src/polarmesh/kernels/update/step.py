@@ -84,11 +84,10 @@ def descend(
         # A residual that no longer rounds away belongs to a weight that the user has overwritten.
         before = tl.where(whole.to(access.dtype).to(tl.float32) == before, whole, before)
     live = table.decided(entry, table.LIVE) != 0
-    kept = table.decided(entry, table.DECAY) * before
+    decay = table.decided(entry, table.DECAY)
     if access.cautious:
-        opposed = ((update > 0) & (before < 0)) | ((update < 0) & (before > 0))
-        kept = tl.where(opposed, before, kept)
-    after = kept - table.decided(entry, table.STEP_SIZE) * update
+        decay = tl.where(update * before < 0, 1.0, decay)
+    after = decay * before - table.decided(entry, table.STEP_SIZE) * update
     rounded = after.to(access.dtype)
     tl.store(weights, rounded, inside & live)
     if access.dtype != tl.float32:
