@@ -323,9 +323,9 @@ class Muon(Optimizer):
             raise RuntimeError(
                 "stats() needs measurements; build the optimizer with track_stats=True"
             )
-        norm, found = self._dispatcher.norm, {}
-        for each in self._dispatcher.stats:
-            found |= each.read(None if norm is None else norm.scale)
+        norm = self._dispatcher.norm
+        read = (each.read(None if norm is None else norm.scale) for each in self._dispatcher.stats)
+        found = {name: own for each in read for name, own in each.items()}
         return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
 
     def wait_for_weights(self) -> None:

@@ -22,24 +22,25 @@ def first_steps():
     return params
 
 
-def prefetch(done, augment):
+def prefetch(done):
     # Every stream of torch's pool, so that a capture on any of them would meet this thread.
     streams = [torch.cuda.Stream(priority=-(k % 2)) for k in range(64)]
     for count, stream in enumerate(itertools.cycle(streams)):
         batch = torch.full((4096,), float(count)).pin_memory()
         with torch.cuda.stream(stream):
-            arrived = augment(batch.to(DEVICE, non_blocking=True))
+            arrived = batch.to(DEVICE, non_blocking=True)
+            arrived += 0 * torch.rand_like(arrived)  # as augmentation draws random numbers
             assert torch.equal(arrived.cpu(), batch)
         if done.is_set():
             return count
     return None
 
 
-def beside_a_prefetcher(augment=lambda batch: batch):
+def beside_a_prefetcher():
     warnings.filterwarnings("error", "capturing a CUDA graph failed")
     expected, done = first_steps(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        prefetcher = pool.submit(prefetch, done, augment)
+        prefetcher = pool.submit(prefetch, done)
         try:
             for _ in range(40):
                 assert all(map(torch.equal, first_steps(), expected))
@@ -56,6 +57,9 @@ def a_failed_capture_falls_back():
         replay()
     replay()
     assert seen == [1, 2, 3]
+    torch.cuda.empty_cache()
+    assert torch.randn(4, device=DEVICE).any()
+    assert all(map(torch.equal, first_steps(), first_steps()))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from polarmesh.bench._compat import (
     init_fake_process_group,
 )
 from polarmesh.bench.muon.links import LARGE_BYTES, IdealGpuLink, Link, Work, copy, read
-from polarmesh.kernels.runtime.graphs import Replay
+from polarmesh.kernels.runtime.graphs import Action, run_in_turn
 
 Group = Any
 # The fake process group would do these in no time, which would flatter whoever calls them.
@@ -39,7 +39,7 @@ class Network:
         self._noise = (noise / 256).half().to(device)
         self._grouped: list[tuple[Tensor, bool]] | None = None
         """In a group of broadcasts: their tensors so far, and whether this rank is the root."""
-        self._replays: dict[object, Replay] = {}
+        self._replays: dict[object, Action] = {}
 
     @contextlib.contextmanager
     def as_rank(self, rank: int, size: int) -> Iterator[None]:
@@ -112,7 +112,7 @@ class Network:
                 self._replays.clear()
             reads = [partial(read, tensor) for tensor, is_root in large if is_root]
             writes = [partial(copy, [pair]) for pair in pairs if is_ideal]
-            self._replays[key] = Replay([[[*reads, *writes]]], self._device)
+            self._replays[key] = _as_one_call([*reads, *writes], self._device)
         self._replays[key]()
         return self._start([] if is_ideal else pairs, sum(tensor.nbytes for tensor, _ in calls))
 
@@ -172,6 +172,15 @@ class Network:
         self.nbytes += nbytes
         filled = [(t, s if s.numel() else self._noise) for t, s in pairs if t.numel()]
         return self.link.start(filled, nbytes)
+
+
+def _as_one_call(actions: Sequence[Action], device: torch.device) -> Action:
+    run = partial(run_in_turn, [actions])
+    if device.type != "cuda" or not actions:
+        return run
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # torch's, since reductions allocate
+        run()
+    return graph.replay
 
 
 def _unbound(method: Callable[..., Work | None]) -> Callable[..., Work | None]:

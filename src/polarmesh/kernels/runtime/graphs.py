@@ -5,6 +5,7 @@ import ctypes
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -27,13 +28,18 @@ def own_stream(device: torch.device, purpose: object, urgent: bool = False) -> t
     with torch.cuda.device(device):
         torch.cuda.mem_get_info()  # gives this thread the device's context
         status = _driver().cuStreamCreateWithPriority(ctypes.byref(handle), _NON_BLOCKING, -urgent)
-    if status or not handle.value:
-        raise RuntimeError(f"CUDA could not make a stream on {device}: error {status}")
+    _check(status, f"make a stream on {device}")
     return torch.cuda.ExternalStream(handle.value, device)  # type: ignore[no-untyped-call]
 
 
+@functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int, task: str) -> None:
+    if status:
+        raise RuntimeError(f"CUDA could not {task}: error {status}")
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -47,20 +53,55 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]
     return contextlib.nullcontext()
 
 
+class Graph:
+    """A CUDA graph, made through the driver.
+
+    torch's own claims the random number generator while it captures, which fails any other thread
+    that draws from it. It also ignores the priority of the stream that replays it.
+    """
+
+    def __init__(self, launch: Action, device: torch.device) -> None:
+        driver, nodes, self._handle = _driver(), ctypes.c_void_p(), ctypes.c_void_p()
+        self._device = device
+        with _CAPTURING, torch.cuda.stream(own_stream(device, "capture")):
+            stream = _current_stream(device)
+            _check(driver.cuStreamBeginCapture_v2(stream, _RELAXED_CAPTURE_MODE), "start a capture")
+            try:
+                launch()
+            finally:
+                status = driver.cuStreamEndCapture(stream, ctypes.byref(nodes))
+            _check(status, "end a capture")
+            no_flags = ctypes.c_ulonglong(0)
+            status = driver.cuGraphInstantiateWithFlags(ctypes.byref(self._handle), nodes, no_flags)
+            driver.cuGraphDestroy(nodes)
+        _check(status, "build a graph")
+        weakref.finalize(self, _destroy, self._handle).atexit = False
+
+    def replay(self) -> None:
+        stream = _current_stream(self._device)
+        _check(_driver().cuGraphLaunch(self._handle, stream), "launch a graph")
+
+
+def _destroy(handle: ctypes.c_void_p) -> None:
+    with _relaxed():  # the collector may come in the middle of a user's capture
+        _driver().cuGraphExecDestroy(handle)
+
+
+def _current_stream(device: torch.device) -> ctypes.c_void_p:
+    return ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
+
+
 class Replay:
     """Stages of branches. The first call launches them, and later ones replay a CUDA graph.
 
-    The graph keeps no tensor alive; the launches do.
+    The graph keeps no tensor alive; the launches do. They must allocate nothing.
     """
 
-    def __init__(
-        self, stages: Sequence[Branches], device: torch.device, urgent: bool = False
-    ) -> None:
-        """A graph's kernels have the priority of their capture, whichever stream replays them."""
+    def __init__(self, stages: Sequence[Branches], device: torch.device) -> None:
         self.stages = [own for stage in stages if (own := [branch for branch in stage if branch])]
-        self._device, self._urgent = device, urgent
+        self._device = device
         self._may_capture: bool | None = None if device.type == "cuda" else False
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: Graph | None = None
 
     @property
     def is_captured(self) -> bool:
@@ -71,7 +112,7 @@ class Replay:
             _run_side_by_side(self.stages, self._device, "user's graph")
             return
         if self._graph is None and self._may_capture:
-            self._graph = capture(self.stages, self._device, self._urgent)
+            self._graph = capture(self.stages, self._device)
             self._may_capture = False
         if self._graph is not None:
             self._graph.replay()
@@ -87,15 +128,11 @@ def run_in_turn(branches: Branches) -> None:
             launch()
 
 
-def _run_side_by_side(
-    stages: Sequence[Branches], device: torch.device, purpose: str, urgent: bool = False
-) -> None:
+def _run_side_by_side(stages: Sequence[Branches], device: torch.device, purpose: str) -> None:
     """On a stream for each branch, so that one fills the gaps that another leaves."""
     first = torch.cuda.current_stream(device)
     for branches in stages:
-        others = [
-            own_stream(device, (purpose, k), urgent) for k in range(min(len(branches), 6) - 1)
-        ]
+        others = [own_stream(device, (purpose, k)) for k in range(min(len(branches), 6) - 1)]
         streams = [first, *others]
         try:
             for stream in others:
@@ -108,19 +145,10 @@ def _run_side_by_side(
                 first.wait_stream(stream)
 
 
-def capture(
-    stages: Sequence[Branches], device: torch.device, urgent: bool = False
-) -> torch.cuda.CUDAGraph | None:
+def capture(stages: Sequence[Branches], device: torch.device) -> Graph | None:
     """None, with a warning, if the capture fails. Nothing has run then."""
-    # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
-    graph = torch.cuda.CUDAGraph()
     try:
-        with _CAPTURING, torch.cuda.stream(own_stream(device, "capture", urgent)):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                _run_side_by_side(stages, device, "capture", urgent)
-            finally:
-                graph.capture_end()
+        return Graph(functools.partial(_run_side_by_side, stages, device, "capture"), device)
     except RuntimeError as error:
         warnings.warn(
             f"capturing a CUDA graph failed, so its kernels are launched one by one: {error}",
@@ -128,18 +156,23 @@ def capture(
             stacklevel=2,
         )
         return None
-    return graph
 
 
 @contextlib.contextmanager
 def outside_capture(device: torch.device) -> Iterator[None]:
     """During a user's capture, allocate and copy for real, once, and not on each replay."""
+    with _relaxed(), torch.cuda.stream(stream := own_stream(device, "outside")):
+        yield
+        stream.synchronize()
+
+
+@contextlib.contextmanager
+def _relaxed() -> Iterator[None]:
+    """Allow this thread the calls that a capture forbids."""
     exchange_mode = _driver().cuThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
     exchange_mode(ctypes.byref(mode))
     try:
-        with torch.cuda.stream(stream := own_stream(device, "outside")):
-            yield
-            stream.synchronize()
+        yield
     finally:
         exchange_mode(ctypes.byref(mode))

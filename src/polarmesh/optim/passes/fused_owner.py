@@ -97,8 +97,7 @@ class FusedOwner:
         elements = max((own.elements for own in batches.values()), default=0)
         workspace = torch.empty(elements, dtype=torch.float16, device=device)
         self.compute = {
-            key: Replay([own.calls(workspace, True)], device, urgent=True)
-            for key, own in batches.items()
+            key: Replay([own.calls(workspace, True)], device) for key, own in batches.items()
         }
         self.replays = [*self.compute.values(), *self.shuffles.values()]
 

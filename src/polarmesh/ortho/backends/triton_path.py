@@ -14,6 +14,7 @@ from polarmesh.kernels.runtime.calls import compile_together
 from polarmesh.kernels.runtime.graphs import (
     Action,
     Branches,
+    Graph,
     capture,
     is_capturing,
     on_device,
@@ -215,7 +216,7 @@ def _is_aligned(x: Tensor) -> bool:
 @dataclass
 class _Kept:
     calls: int = 0
-    graphs: list[torch.cuda.CUDAGraph | None] = field(default_factory=list)
+    graphs: list[Graph | None] = field(default_factory=list)
 
 
 @functools.lru_cache(maxsize=64)
