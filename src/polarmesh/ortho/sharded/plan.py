@@ -9,11 +9,16 @@ from numpy.typing import NDArray
 
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.owners import Task, Unit, assign, too_slow_for_owners
-from polarmesh.ortho.sharded.rounds import Footprint, Pattern, Round, Timeline, pattern_of
+from polarmesh.ortho.sharded.rounds import (
+    MOST_IN_FLIGHT,
+    Footprint,
+    Pattern,
+    Round,
+    Timeline,
+    pattern_of,
+)
 
 DEFAULT_BUDGET = 2 * 2**30
-# One round arrives and one returns while a third is computed.
-_MOST_IN_FLIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -70,10 +75,10 @@ def plan_mesh(tasks: Sequence[Task], budget: int | None = None, path: str = "aut
 
     if all(timeline.nbytes <= timeline.even_count * limit for timeline in timelines):
         rounds = [each for timeline in timelines for each in timeline.even_rounds()]
-        relaxed = MeshPlan(mesh, owners, rounds, _MOST_IN_FLIGHT, flops)
+        relaxed = MeshPlan(mesh, owners, rounds, MOST_IN_FLIGHT, flops)
         if relaxed.nbytes <= limit:
             return relaxed
-    in_flight = min(_MOST_IN_FLIGHT, limit // needs[largest])
+    in_flight = min(MOST_IN_FLIGHT, limit // needs[largest])
     rounds = [each for timeline in timelines for each in timeline.full_rounds(limit // in_flight)]
     return MeshPlan(mesh, owners, rounds, in_flight, flops)
 

@@ -20,6 +20,8 @@ from polarmesh.ortho.sharded.owners import Task, Unit
 
 MOST_PADDING = 1.25
 """An all-gather's padded size is at most this many times its contents."""
+MOST_IN_FLIGHT = 3
+"""One round arrives and one returns while a third is computed."""
 
 # Enough rounds to hide all but the first and last transfers, and few enough to keep them large.
 _COLLECTIVES = 8
@@ -133,7 +135,8 @@ class Timeline:
         wanted = 1 if by_gram else _COLLECTIVES // max(1, 2 * len(moves) + len(copies))
         if self._on_kernels:
             wanted = min(wanted, int(self._end // _SMALLEST_ROUND_FLOPS))
-        return max(1, min(wanted, self.nbytes // _SMALLEST_ROUND_BYTES))
+        # One more would wait for the first to return, and leave the link idle at the end.
+        return max(1, min(wanted, MOST_IN_FLIGHT, self.nbytes // _SMALLEST_ROUND_BYTES))
 
     def even_rounds(self) -> Iterator[Round]:
         """A few rounds of equal work."""
