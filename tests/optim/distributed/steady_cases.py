@@ -158,13 +158,8 @@ def several_rounds_overlap_on_streams_and_replay(world):
     side, batch = (1024, 5) if world.device.type == "cuda" else (16, 1)
     for placements in FEW[0][1], FEW[2][1], None:
         specs = [((side, 2 * side), placements)] * (4 * batch * world.size)
-        slot = (
-            batch
-            * 2
-            * side**2
-            * (2 if world.defers else 8)
-            * (2 if placements else 2.25 * world.size)
-        )
+        matrix = 2 * side**2 * (2 if world.defers else 8)  # bytes on the wire
+        slot = batch * matrix * (2 if placements else 1 + rounds.MOST_PADDING * world.size)
         with mock.patch.multiple(rounds, _SMALLEST_ROUND_FLOPS=1.0, _SMALLEST_ROUND_BYTES=1):
             pair = pair_for(world, specs, buffer_mib=3.4 * slot / 2**20).run([0])
         with traffic.recorded() as calls:
