@@ -79,9 +79,9 @@ SWEEP = [(name, lr * 2**n) for n in (0, 1, -1, 2, -2) for name, lr in MIDDLE_RAT
 MUONS, MIXTURES = ("muon", "torch.optim.Muon"), ("muon, torch's iteration", "muon, torch's norm")
 STUDIES = {
     "rules": Study("11M", 3, SWEEP),
-    "high-rate": Study("26M", 8, at([16e-3], *MUONS, *MIXTURES)),
+    "high-rate": Study("26M", 3, at([16e-3], *MUONS, *MIXTURES)),
     "widths": Study("11M", 3, at([8e-3], "bf16, 32 bits", "bf16, 16 bits", "bf16, 8 bits")),
-    "logits": Study("11M", 3, at([16e-3, 32e-3], "no clip", "clip at 100")),
+    "logits": Study("11M", 2, at([16e-3, 32e-3], "no clip", "clip at 100")),
     "time": Study("26M", 3, at([8e-3], *MUONS) + at([1e-3], "torch.optim.AdamW")),
 }
 
