@@ -1,6 +1,7 @@
 """Groups and options that come late, or in another library's terms."""
 
 import math
+import sys
 import warnings
 
 import pytest
@@ -15,6 +16,7 @@ import polarmesh as pm
     [
         ("lr", math.nan),
         ("lr", torch.tensor(-1.0)),
+        ("lr", torch.ones(2)),
         ("weight_decay", math.inf),
         ("momentum", 1.5),
         ("adjust_lr_fn", "orginal"),
@@ -33,6 +35,44 @@ def test_a_bad_option_set_late_is_refused_and_nothing_changes(key, value):
         with pytest.raises(ValueError, match=key):
             optimizer.step()
     assert torch.equal(params[0], before)
+
+
+def test_an_option_written_in_place_is_checked_too():
+    params, decay, betas = parameters((8, 8), (8,)), torch.tensor(0.1), [0.9, 0.99]
+    optimizer = pm.Muon(params, weight_decay=decay, adamw_betas=betas)
+    run(optimizer, params, 2)
+    decay.fill_(math.nan)
+    with pytest.raises(ValueError, match="weight_decay is"):
+        optimizer.step()
+    decay.fill_(0.2)
+    optimizer.step()
+    betas[1] = 1.0
+    with pytest.raises(ValueError, match=r"adamw_betas is 1\.0"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1)])
+def test_a_group_for_each_parameter_takes_linear_work(lr):
+    def calls(count):
+        groups, events = [{"params": [p]} for p in parameters(*[(2, 2)] * count)], []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            pm.Muon(groups, lr)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls(2)  # imports
+    assert calls(200) < 4.1 * calls(50)
+
+
+def test_a_parameter_in_two_groups_is_refused():
+    first, tied = parameters((8, 8), (8, 8))
+    groups = [{"params": [first]}, {"params": [tied]}]
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        pm.Muon([*groups, {"params": [tied]}])
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        pm.Muon(groups).add_param_group({"params": [tied]})
 
 
 @pytest.mark.parametrize(
@@ -56,7 +96,12 @@ def test_other_libraries_names_warn_and_name_ours():
         build(cautious_wd=True)
     with pytest.warns(UserWarning, match="adamw_eps"):
         pm.Muon(parameters((8, 8), (8,)), eps=1e-6)
+    (late := build()).param_groups[0]["mu"] = 0.9
+    with pytest.warns(UserWarning, match="mu=0.9.*momentum"):
+        late.step()
     with warnings.catch_warnings(action="error"):
+        late.param_groups[0]["weight_decay"] = 0.0
+        late.step()
         build(algorithm="muon", cautious_wd=False, label="mine")
         build(algorithm="adamw", use_muon=False)
         pm.Muon(parameters((8, 8)), eps=1e-6)

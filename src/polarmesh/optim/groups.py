@@ -25,13 +25,13 @@ OPTIONS = (
 )  # fmt: skip
 _FIRST_ADJUSTMENTS = None, "original", "match_rms_adamw"
 _SAVED_FUNCTION = "a function"
-_WATCHED = (*OPTIONS[1:], "betas", "maximize", "amsgrad", *CUT_OPTIONS)
 # What other libraries call our options. Any further key is the user's own.
 _FOREIGN = {
     "algorithm": "rule", "cautious_wd": "cautious_decay", "mu": "momentum",
     "beta1": "adamw_betas", "beta2": "adamw_betas", "epsilon": "adamw_eps",
     "adjust_lr": "adjust_lr_fn", "flatten": "stacked", "split_sizes": "split",
 }  # fmt: skip
+_WATCHED = (*OPTIONS[1:], "betas", "maximize", "amsgrad", *CUT_OPTIONS, *_FOREIGN)
 
 
 class _Group(dict[str, Any]):
@@ -86,7 +86,8 @@ def checked_settings(group: Group) -> Settings:
     lr, before = group["lr"], getattr(group, "checked", {})
     # A schedule that ends at 0 may round to just below it. Reading a rate on a GPU would wait.
     is_readable = not isinstance(lr, Tensor) or lr.is_cpu
-    if is_readable and not (isinstance(lr, float | Tensor) and -1e-12 < float(lr) < math.inf):
+    is_scalar = isinstance(lr, float) or (isinstance(lr, Tensor) and lr.numel() == 1)
+    if is_readable and not (is_scalar and -1e-12 < float(lr) < math.inf):
         _check_range("lr", lr, math.inf, "a finite number, 0 or more")
     if (now := _watched(group)) != before:
         if late := [key for key in CUT_OPTIONS if key in group]:
@@ -99,13 +100,24 @@ def checked_settings(group: Group) -> Settings:
         changed = {key for key in before if before[key] != now.get(key)}
         if changed & {"eps", "adamw_eps"} == {"eps"} and _is_in_adamws_terms(group):
             group["adamw_eps"] = group["eps"]
+        if (now.keys() - before.keys()) & _FOREIGN.keys():
+            warn_of_foreign_options(group)
         if isinstance(group, _Group):
-            group.checked = _watched(group)
+            group.checked = _snapshot(_watched(group))
     return settings_of(group)
 
 
 def _watched(group: Group) -> dict[str, Any]:
     return {key: group[key] for key in _WATCHED if key in group}
+
+
+def _snapshot(value: Any) -> Any:
+    """Equal to `value` until that is written to in place."""
+    if isinstance(value, Tensor):
+        return value.detach().clone() if value.numel() == 1 else value
+    if type(value) is dict:
+        return {key: _snapshot(each) for key, each in value.items()}
+    return type(value)(map(_snapshot, value)) if type(value) in (list, tuple) else value
 
 
 def _is_in_adamws_terms(group: Group) -> bool:
@@ -180,7 +192,7 @@ def complete(group: Group, defaults: Mapping[str, Any]) -> Group:
         completed.pop("cautious_decay", None)
     if rules_of(completed) == rules_of({"use_muon": completed["use_muon"]}):
         completed.pop("rule", None)
-    completed.checked = _watched(completed)
+    completed.checked = _snapshot(_watched(completed))
     return completed
 
 
@@ -253,9 +265,6 @@ def _check(group: Group) -> None:
     for name in ("maximize", "amsgrad", "backend", "comm"):
         if group.get(name):
             raise ValueError(f"a group has {name}={group[name]!r}, which Muon ignores; remove it")
-    lr = group["lr"]
-    if isinstance(lr, Tensor) and lr.numel() != 1:
-        raise ValueError(f"lr is a tensor of shape {tuple(lr.shape)}; pass one of a single element")
     for name in ("lr", "weight_decay", "eps", "adamw_eps"):
         _check_range(name, group[name], math.inf, "a finite number, 0 or more")
     _check_range("momentum", group["momentum"], 1.0, "a number from 0 to below 1")
@@ -303,5 +312,9 @@ def _check_iteration(coefficients: object, steps: object, schedule: str) -> None
 def _check_range(name: str, value: object, limit: float, wanted: str) -> None:
     if not isinstance(value, Real | Tensor):
         raise TypeError(f"{name} is {value!r}; pass {wanted}")
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(
+            f"{name} is a tensor of shape {tuple(value.shape)}; pass one of a single element"
+        )
     if not 0.0 <= float(value) < limit:
         raise ValueError(f"{name} is {value!r}; pass {wanted}")

@@ -73,6 +73,9 @@ class Muon(Optimizer):
             so for fp16 weights, in a CUDA graph, and where `comm` is a communicator.
     """
 
+    _added: set[Tensor] | None = None
+    """The parameters so far, while the constructor adds its groups."""
+
     def __init__(
         self,
         params: ParamsT,
@@ -137,7 +140,10 @@ class Muon(Optimizer):
             "state_format": 1,
         }
         groups.complete(self._later, defaults := dict(groups.complete(defaults, {})))
+        self._added = set()
         super().__init__(params, defaults)
+        del self._added
+        self._rates.separate(self.param_groups)
         if eps not in (1e-7, 1e-8) and any(
             member.rule.name == "adamw" and self.param_groups[member.group]["adamw_eps"] == 1e-8
             for member in members_of(self.param_groups)
@@ -196,7 +202,7 @@ class Muon(Optimizer):
         group = groups.complete(param_group, self.defaults | self._later)
         if self.param_groups and "param_names" in self.param_groups[0]:
             group["params"] = groups.with_names(group["params"], len(self.param_groups))
-        super().add_param_group(group)
+        self._append(group)
         try:
             if len(set(group["params"])) != len(group["params"]):
                 raise ValueError("a parameter appears twice in one group; pass tied weights once")
@@ -215,8 +221,22 @@ class Muon(Optimizer):
             self.param_groups.pop()
             raise
         self._group_watch.add(group)
-        self._rates.separate(self.param_groups)
+        if self._added is None:
+            self._rates.separate(self.param_groups)
         groups.warn_of_foreign_options(group)
+
+    def _append(self, group: Group) -> None:
+        """torch compares a group with every earlier one, which is quadratic in the constructor."""
+        if self._added is None:
+            super().add_param_group(group)
+            return
+        every, self.param_groups = self.param_groups, self.param_groups[:1]
+        super().add_param_group(group)
+        if not self._added.isdisjoint(group["params"]):
+            raise ValueError("some parameters appear in more than one parameter group")
+        self._added.update(group["params"])
+        every.append(group)
+        self.param_groups = every
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
