@@ -21,6 +21,19 @@ class Preconditioned(pm.rules.Rule):
         return context.lr * update.clamp(-0.2, 0.2)
 
 
+class Delayed(pm.rules.Rule):
+    """Twice the gradient of two steps ago, by stages that write to whatever they are given."""
+
+    state = {"last": pm.rules.StateSpec(), "older": pm.rules.StateSpec()}  # noqa: RUF012
+
+    def direction(self, gradient, state, context):
+        oldest, state["older"], state["last"] = state["older"], state["last"], gradient.mul_(2)
+        return oldest
+
+    def apply(self, update, state, context):
+        return update.mul_(context.lr)
+
+
 def from_the_manual():
     """Hyperball, from the very text that users copy."""
     manual = (Path(__file__).parents[2] / "docs/rules.md").read_text()

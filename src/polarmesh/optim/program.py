@@ -183,6 +183,7 @@ class Program:
             torch_step(jobs, self._torch.settings, self._torch.scaling, plan.layout.options.backend)
         for work in filter(None, self._works):
             tensors.finish(work)
+            tensors.count_rounding(work, self._torch.scaling.overflowed)
 
     def release(self, keeps_buffers: bool = False) -> None:
         """Keep no gradient alive."""

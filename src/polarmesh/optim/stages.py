@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 
 import torch
@@ -48,10 +48,33 @@ def unscaled(gradient: Tensor, dtype: torch.dtype, scaling: Scaling) -> Tensor:
     return gradient / scaling.scale.reshape(()).to(gradient.device, dtype)
 
 
+def run_stage(rule: Rule, stage: str, value: Tensor, state: State, context: Context) -> Tensor:
+    """A user's stage gets a copy, since `value` may be `.grad` or state, and is checked."""
+    function: Callable[[Tensor, State, Context], Tensor] = getattr(rule, stage)
+    if rule.kernels:
+        return function(value, state, context)
+    given = set(state)
+    result = function(value.clone(), state, context)
+    name = f"{type(rule).__name__}.{stage}"
+    if new := state.keys() - given:
+        raise ValueError(
+            f"{name} made state[{min(new)!r}], which would be lost; declare it in the class's "
+            "`state`, with the extent 'weight' for direction and apply, or another for transform"
+        )
+    if not isinstance(result, Tensor) or result.shape != value.shape:
+        found = tuple(result.shape) if isinstance(result, Tensor) else result
+        raise ValueError(
+            f"{name} was given {tuple(value.shape)} and returned {found}; return a tensor of the "
+            "shape that it is given"
+        )
+    return result
+
+
 @contextlib.contextmanager
-def updating(stored: State, live: Tensor) -> Iterator[State]:
+def updating(rule: Rule, stored: State, live: Tensor) -> Iterator[State]:
     """State for a rule to change. The changes last only where the step is `live`."""
-    in_place = live.is_cpu and bool(live.all())
+    # A user's rule may move a tensor to another key, or return one that it has replaced.
+    in_place = bool(rule.kernels and live.is_cpu and live.all())
     state = {key: value if in_place else value.clone() for key, value in stored.items()}
     yield state
     commit(stored, state, live)

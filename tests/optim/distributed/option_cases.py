@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import traffic
 from models import whole
-from optim.rules_for_tests import RULES
+from optim.rules_for_tests import RULES, Delayed
 from pairs import FP16_ROUNDING, Pair, case, every_placement, through_a_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -69,6 +69,11 @@ def every_rule_skips_on_all_ranks_and_resumes_on_one(world):
         pair.optimizer.load_state_dict(through_a_file(pair.reference.state_dict()))
         pair.reference.load_state_dict(ours)
         pair.run([2]).check(world.exact[1])
+
+
+@case
+def a_users_stages_may_work_in_place(world):
+    pair_for(world, FEW[2:4], rule=Delayed()).run(range(3)).check(world.exact[1])
 
 
 @case

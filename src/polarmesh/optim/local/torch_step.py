@@ -135,8 +135,9 @@ def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
     wanted = _wanted(job, 1)[0]
     live = wanted & (largest < math.inf)
     work.state["skipped"].add_(wanted ^ live)
-    with stages.updating({key: work.state[key] for key in rule.state}, live) as state:
-        change = rule.apply(rule.direction(gradient, state, context), state, context)
+    with stages.updating(rule, {key: work.state[key] for key in rule.state}, live) as state:
+        direction = stages.run_stage(rule, "direction", gradient, state, context)
+        change = stages.run_stage(rule, "apply", direction, state, context)
         stages.flush_idle(state, largest == 0)
     decay = 1.0 - live.to(gradient.dtype) * (context.lr * stages.weight_decay_of(settings, rule))
     options = {"cautious": settings.cautious_decay, "stats": job.stats}
@@ -157,7 +158,7 @@ def _matrices(
     settings, wide = context.options, wide_dtype(parts[0].weights)
     gradient = stages.unscaled(torch.cat([part.gradient for part in parts]), wide, scaling)
     idle = _largest(gradient) == 0
-    direction = rule.direction(gradient, large, context)
+    direction = stages.run_stage(rule, "direction", gradient, large, context)
     wanted = torch.cat([part.wanted for part in parts]) if parts[1:] else parts[0].wanted
     live = wanted & (_largest(direction) < math.inf)
     # With no gradient to feed the momentum, the update fades instead of staying full size.
@@ -167,8 +168,8 @@ def _matrices(
         orthogonalize=partial(orthogonalize_with_floor, settings.schedule, backend, floor),
         weights=torch.cat([_true_weights(p) for p in parts]) if rule.reads_weights else None,
     )
-    update = rule.transform(direction.where(live, 0.0), small, whole)
-    change = rule.apply(update, large, context).where(live, 0.0)
+    update = stages.run_stage(rule, "transform", direction.where(live, 0.0), small, whole)
+    change = stages.run_stage(rule, "apply", update, large, context).where(live, 0.0)
     stages.flush_idle(large, idle)
     decay = 1.0 - live.to(wide) * (context.lr * stages.weight_decay_of(settings, rule))
     count, cautious, skipped = len(parts[0].weights), settings.cautious_decay, wanted ^ live

@@ -85,7 +85,8 @@ def _transform(
         for key, spec in small.items()
     }
     state = {key: value.clone() for key, value in old.items()}
-    update = rule.transform(x, state, replace(context, orthogonalize=iterate, weights=weights))
+    context = replace(context, orthogonalize=iterate, weights=weights)
+    update = stages.run_stage(rule, "transform", x, state, context)
     for key, spec in small.items():
         new = state[key].where(decisions[:, columns.LIVE] != 0, old[key])
         for matrix, value in zip(matrices, new, strict=True):

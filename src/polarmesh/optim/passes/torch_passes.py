@@ -155,7 +155,7 @@ class TorchPasses:
                 _inside(buffer, piece, piece.sent).zero_()
         for piece, work, decision in self._taking_part(exchange, number):
             live, selected = decision[columns.LIVE] != 0, _selected(piece, decision.device)
-            with stages.updating(_state(piece, work), live) as state:
+            with stages.updating(work.rule, _state(piece, work), live) as state:
                 direction = self._direction(piece, work, state, selected)
                 stages.flush_idle(state, decision[columns.FLOOR] != 0)
             if not piece.supplies:
@@ -186,8 +186,9 @@ class TorchPasses:
             if piece.slices and piece.slices.selection.compact:
                 axis, whole = piece.slices.selection.axis, update.new_zeros(weights.shape)
                 update = whole.index_copy_(axis, _chosen(piece, update.device), update)
-            with stages.updating(_state(piece, work), live) as state:
-                change = work.rule.apply(update, state, context).where(live, 0.0)
+            with stages.updating(work.rule, _state(piece, work), live) as state:
+                change = stages.run_stage(work.rule, "apply", update, state, context)
+                change = change.where(live, 0.0)
             stages.descend(
                 weights,
                 None if residual is None else piece.region.of(residual),
@@ -224,9 +225,8 @@ class TorchPasses:
         gradient = stages.unscaled(
             piece.region.of(work.gradient), wide_dtype(work.weights), self.scaling
         )
-        return work.rule.direction(
-            gradient, state, replace(self._context(piece, work), selected=selected)
-        )
+        context = replace(self._context(piece, work), selected=selected)
+        return stages.run_stage(work.rule, "direction", gradient, state, context)
 
 
 def _state(piece: Piece, work: Work) -> State:

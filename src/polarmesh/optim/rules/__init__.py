@@ -46,10 +46,10 @@ def check(rule: Rule) -> None:
     """Raise if a user's rule declares what cannot work."""
     name = type(rule).__name__
     for key, spec in rule.state.items():
-        if not isinstance(spec, StateSpec) or key in ("residual", "skipped"):
+        if not isinstance(spec, StateSpec) or key in ("residual", "skipped", "roundings"):
             raise TypeError(
                 f"{name}.state has {key!r}: {spec!r}; give it a pm.rules.StateSpec, under any key "
-                "but the optimizer's own 'residual' and 'skipped'"
+                "but the optimizer's own 'residual', 'skipped' and 'roundings'"
             )
         if not rule.on_matrices and spec.extent not in ("weight", "scalar"):
             raise ValueError(

@@ -14,7 +14,7 @@ State = dict[str, Tensor]
 Extent = Literal["weight", "output", "input", "long_side", "scalar"]
 AdjustLr = str | Callable[[int, int], float] | None
 
-_STAGES = {"direction", "accumulate", "transform", "apply", "state", "selects"}
+_STAGES = {"direction", "accumulate", "transform", "apply", "state", "selects", "on_matrices"}
 
 
 class Settings(NamedTuple):
@@ -102,17 +102,18 @@ class Rule:
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
-        # A faster form is the twin of one class's maths, and would ignore a subclass's.
-        if vars(cls).keys() & _STAGES:
-            for name in {"kernels", "preview"} - vars(cls).keys():
+        # A faster form is the twin of one class's maths. It would ignore a subclass or a mixin.
+        for name in "kernels", "preview":
+            twin = next((base for base in cls.__mro__ if name in vars(base)), cls)
+            if any(getattr(cls, key, None) is not getattr(twin, key, None) for key in _STAGES):
                 setattr(cls, name, None)
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
-        """Elementwise, on any part of the gradient, which it leaves alone: what to transform."""
+        """Elementwise, on any part of the gradient: what to transform."""
         return gradient
 
     def transform(self, direction: Tensor, state: State, context: Context) -> Tensor:
-        """On a (count, outputs, inputs) batch of whole matrices: the update."""
+        """On a (count, outputs, inputs) batch of whole matrices: each one's update."""
         return context.orthogonalize(direction)
 
     def apply(self, update: Tensor, state: State, context: Context) -> Tensor:

@@ -20,7 +20,7 @@ from polarmesh.optim.state.members import Member, Share
 from polarmesh.optim.state.slots import Slot, local_shape, slots_of
 from polarmesh.optim.state.tensors import own_weights, placed
 
-_OPTIONAL = ("residual", "skipped")
+_OPTIONAL = ("residual", "skipped", "roundings")
 
 
 def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:

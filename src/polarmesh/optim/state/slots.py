@@ -48,6 +48,9 @@ def slots_of(member: Member) -> list[Slot]:
             slots.append(Slot(key, small, encodings.wide_dtype(parameter), None, placement))
     if parameter.itemsize < 4:
         slots.append(large("residual", "residual"))
+    if not member.rule.kernels and any(slot.kind == "squares" for slot in slots):
+        # Narrow squares are rounded by the step's number, which a user's rule need not keep.
+        slots.append(Slot("roundings", (), torch.float32, None, "everywhere"))
     return [*slots, Slot("skipped", (), torch.float32, None, "everywhere")]
 
 

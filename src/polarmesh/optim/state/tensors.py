@@ -140,12 +140,19 @@ def widen(work: Work) -> Work:
 def finish(work: Work) -> None:
     """Write back what was a copy."""
     if work.encoded is not None:
+        count = work.state.get("step" if work.rule.kernels else "roundings")
         for slot in slots_of(work.member):
             if slot.kind:
                 pair = work.state[slot.key], work.encoded[slot.key]
-                encodings.encode(*pair, slot.kind, work.weights, work.state.get("step"))
+                encodings.encode(*pair, slot.kind, work.weights, count)
     if work.original is not None:
         work.original.copy_(work.weights)
+
+
+def count_rounding(work: Work, stop: Tensor | None) -> None:
+    """With or without a gradient, so that replicas count alike."""
+    if (count := work.state.get("roundings")) is not None:
+        count.add_(1 if stop is None else stop.reshape(()).to(count.device) == 0)
 
 
 @contextlib.contextmanager
