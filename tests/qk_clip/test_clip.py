@@ -204,6 +204,21 @@ def test_narrow_residuals_are_scaled_with_their_weights(path, bits, dtype):
     assert {optimizer.state[p]["residual"].dtype for p in parameters} == {dtype}
 
 
+def test_a_layer_that_is_frozen_later_is_named_and_left_alone_until_it_thaws():
+    layer = Attention(kv_heads=4)
+    before, clip = layer.wq.weight.clone(), pm.QKClip(layer)
+    layer.wk.requires_grad_(False)
+    clip.observe(layer, max_logits=torch.full((4,), 400.0))
+    with pytest.warns(UserWarning, match="leaves '' alone.*frozen") as caught:
+        clip.step()
+    assert caught[0].filename == __file__
+    assert torch.equal(layer.wq.weight, before)
+    layer.wk.requires_grad_(True)
+    clip.observe(layer, max_logits=torch.full((4,), 400.0))
+    clip.step()
+    assert torch.equal(layer.wq.weight, before / 2)
+
+
 def test_logits_that_overflowed_leave_the_weights_alone():
     layer = Attention(kv_heads=4)
     before, clip = layer.wq.weight.clone(), pm.QKClip(layer)

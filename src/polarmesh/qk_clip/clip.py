@@ -20,7 +20,7 @@ from polarmesh.optim import Muon
 from polarmesh.qk_clip.finding import Layer, find_layers
 from polarmesh.qk_clip.layouts import is_a
 from polarmesh.qk_clip.masks import mask_from
-from polarmesh.qk_clip.notices import Notices
+from polarmesh.qk_clip.notices import FROZEN, Notices
 from polarmesh.qk_clip.observer import Observer
 from polarmesh.qk_clip.ranks import Ranks, Replicas, check_same
 from polarmesh.qk_clip.scaling import Scaling, targets_of
@@ -161,7 +161,8 @@ class QKClip:
         self._current_ranks(scaling).maximum(joined)
         self._last, outcome = joined.tensor_split([-2 * len(outcomes)])
         spared = outcome[0::2] > outcome[1::2]
-        scaling.apply(self._last, self._threshold, spared, list(self._optimizers))
+        left_alone = self._with_frozen(spared, scaling)
+        scaling.apply(self._last, self._threshold, left_alone, list(self._optimizers))
         for part in maxima:
             part.fill_(-math.inf)
 
@@ -196,6 +197,15 @@ class QKClip:
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A layer may hold its clip. Its copy then holds the same one, which ignores it."""
         return self
+
+    def _with_frozen(self, spared: Tensor, scaling: Scaling) -> Tensor:
+        weights = (it for it in scaling.targets if it.parameter.ndim > 1)
+        if frozen := sorted({it.layer for it in weights if not it.parameter.requires_grad}):
+            self._notices.say(FROZEN, [self._layers[layer][0] for layer in frozen], stacklevel=5)
+            spared = spared.clone()
+            for layer in frozen:
+                spared[layer].fill_(True)
+        return spared
 
     def _current_scaling(self) -> Scaling:
         """Made as late as can be, since trainers move and shard a model after they are given it."""

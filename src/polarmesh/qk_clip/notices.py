@@ -13,6 +13,7 @@ REASONS = (
     "projections' outputs. Either they are normalised, which undoes any scaling, or a fused "
     "projection has its rows in another order. Put the layer in `exclude`, or in `layouts`.",
 )
+FROZEN = "QKClip leaves {} alone while a projection of queries or keys is frozen."
 
 
 class Notices:
@@ -20,7 +21,7 @@ class Notices:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._said: set[tuple[int, str]] = set()
+        self._said: set[tuple[str, str]] = set()
         self._pending: tuple[Tensor, torch.Event | None] | None = None
         self.unseen = set(names)
 
@@ -45,7 +46,11 @@ class Notices:
             [n for n, on in zip(self._names, row, strict=True) if on] for row in flags
         )
         self.unseen.intersection_update(unseen)
-        for reason, names in enumerate(([n for n in unseen if n in self.unseen], spared)):
-            if new := [name for name in names if (reason, name) not in self._said]:
-                self._said.update((reason, name) for name in new)
-                warnings.warn(REASONS[reason].format(", ".join(map(repr, new))), stacklevel=5)
+        self.say(REASONS[0], [name for name in unseen if name in self.unseen], stacklevel=6)
+        self.say(REASONS[1], spared, stacklevel=6)
+
+    def say(self, reason: str, names: Sequence[str], stacklevel: int) -> None:
+        """Once for each layer."""
+        if new := [name for name in names if (reason, name) not in self._said]:
+            self._said.update((reason, name) for name in new)
+            warnings.warn(reason.format(", ".join(map(repr, new))), stacklevel=stacklevel)

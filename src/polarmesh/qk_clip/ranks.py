@@ -46,10 +46,11 @@ class Ranks:
         elif replicas == "auto" and not meshes:
             self._groups.append(dist.group.WORLD)
         else:
+            auto = "" if meshes else ', or "auto" for all ranks'
             warnings.warn(
                 f"QKClip takes its maxima over {reached} of this job's {world} ranks. If the "
                 "others hold copies of these weights, the copies will drift apart: pass their "
-                'Communicator as comm, or "auto" for all ranks. If they do not, pass comm=False.',
+                f"Communicator as comm{auto}. If they do not, pass comm=False.",
                 stacklevel=5,
             )
 

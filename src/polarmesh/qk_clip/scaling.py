@@ -88,7 +88,8 @@ class Scaling:
         for target, factors in zip(self.targets, by_target, strict=True):
             stepping = next((it for it in optimizers if target.parameter in it.state), None)
             state = stepping.state[target.parameter] if stepping else {}
-            residual = local(state["residual"]) if "residual" in state else None
+            is_narrow = target.parameter.itemsize < 4 and "residual" in state
+            residual = local(state["residual"]) if is_narrow else None
             if not local(target.parameter).numel():
                 continue
             if residual is None:
