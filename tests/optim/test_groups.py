@@ -86,6 +86,20 @@ def test_an_option_set_late_acts_as_in_the_constructor(use_muon, late):
     assert torch.equal(*run(optimizer, params, 2), *run(reference, twins, 2))
 
 
+def test_trying_an_option_in_plan_leaves_no_trace_in_the_next_step(path):
+    moved = []
+    for tries in False, True:
+        params = parameters((8, 8), device=path.device)
+        optimizer = pm.Muon(params, backend=path.backend, max_grad_norm=1e3)
+        run(optimizer, params, 2)
+        if tries:
+            optimizer.max_grad_norm = 1e-3
+            optimizer.plan()
+            optimizer.max_grad_norm = 1e3
+        moved += run(optimizer, params, [2])
+    assert torch.equal(*moved)
+
+
 def test_other_libraries_names_warn_and_name_ours():
     def build(**options):
         return pm.Muon([{"params": parameters((8, 8)), **options}])
@@ -94,6 +108,10 @@ def test_other_libraries_names_warn_and_name_ours():
         build(algorithm="adamw")
     with pytest.warns(UserWarning, match="cautious_decay"):
         build(cautious_wd=True)
+    with pytest.warns(UserWarning, match="max_grad_norm=1.0.*the whole optimizer's"):
+        build(max_grad_norm=1.0)
+    with pytest.warns(UserWarning, match=r"Lion\(betas\)"):
+        build(rule="lion", betas=(0.95, 0.98))
     with pytest.warns(UserWarning, match="adamw_eps"):
         pm.Muon(parameters((8, 8), (8,)), eps=1e-6)
     (late := build()).param_groups[0]["mu"] = 0.9

@@ -47,7 +47,7 @@ def load(
             share = saving.saved_share(state)
             if share and (share.rank, len(share.bounds)) == (comm.rank, comm.size + 1):
                 owners.adopt(parameter, share.bounds)
-        members = owners.assign(members, comm, also=found)
+        members = owners.assign(members, comm, loading=found)
     states = {
         m.parameter: saving.restore(found[m.parameter], m) for m in members if m.parameter in found
     }

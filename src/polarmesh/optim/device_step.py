@@ -53,6 +53,7 @@ class DeviceStep:
         if self._layout is None or now != self._signature:
             self._layout = Layout(members, settings, options, self.device, self._meshes)
             self._signature, self._absent_since, self._codes = now, {}, {}
+            self.is_repeatable = False  # plan() may have seen options that the next step will not
         return self._layout
 
     def chosen(self, layout: Layout) -> frozenset[int]:

@@ -42,11 +42,13 @@ class Dispatcher:
         self._last: tuple[list[object], torch.device, list[Member], list[int]] | None = None
 
     def members(
-        self, groups: Sequence[Group], options: Options, also: Collection[Tensor] = ()
+        self, groups: Sequence[Group], options: Options, *, fixes_owners: bool = True
     ) -> list[Member]:
+        """What one rank may call alone must not fix owners: the others would deal them later."""
         members = members_of(groups)
         if options.shard_state and options.comm is not None:
-            return self.owners.assign(members, options.comm, also)
+            owners = self.owners if fixes_owners else self.owners.copy()
+            return owners.assign(members, options.comm)
         return members
 
     def layouts(

@@ -32,6 +32,9 @@ _FOREIGN = {
     "adjust_lr": "adjust_lr_fn", "flatten": "stacked", "split_sizes": "split",
 }  # fmt: skip
 _WATCHED = (*OPTIONS[1:], "betas", "maximize", "amsgrad", *CUT_OPTIONS, *_FOREIGN)
+_OPTIMIZERS_OWN = (
+    "max_grad_norm", "shard_state", "track_stats", "wire_bits", "buffer_mib", "fused_unscale",
+)  # fmt: skip
 
 
 class _Group(dict[str, Any]):
@@ -132,7 +135,10 @@ def warn_of_foreign_options(group: Group) -> None:
         "algorithm": (on_matrices if on_matrices and has_matrices else other).name,
         "cautious_wd": option(group, "cautious_decay"),
     }
-    for key, ours in _FOREIGN.items():
+    instead = _FOREIGN | {key: f"the whole optimizer's {key}" for key in _OPTIMIZERS_OWN}
+    if isinstance(other, rules.Lion):
+        instead["betas"], in_effect["betas"] = "rule=pm.rules.Lion(betas)", other.betas
+    for key, ours in instead.items():
         if key in group and not (key in in_effect and group[key] == in_effect[key]):
             warnings.warn(
                 f"a group has {key}={group[key]!r}, which Muon ignores; its option is {ours}",
@@ -238,7 +244,9 @@ def restore(saved: Mapping[str, Any], current: Sequence[Group]) -> list[Group]:
 def _own_code(saved: Group, own: Group) -> dict[str, Any]:
     """The options that a state dict names but cannot hold: a user's rule, and a function."""
     kept: dict[str, Any] = {"state_bits": option(own, "state_bits")}
-    ours, theirs = rules.as_rule(option(own, "rule")), saved.get("rule", "muon")
+    ours = rules.as_rule(option(own, "rule"))
+    from_torchs_adamw = ours.name == "adamw" and "betas" in saved and "use_muon" not in saved
+    theirs = saved.get("rule", "adamw" if from_torchs_adamw else "muon")
     theirs = theirs if isinstance(theirs, str) else rules.as_text(theirs)
     use_muon = saved.get("use_muon", own["use_muon"])
     built_in = rules.BUILT_IN.get(name := theirs.partition(" ")[0])

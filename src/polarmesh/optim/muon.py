@@ -359,7 +359,7 @@ class Muon(Optimizer):
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
         settings, options = self._settings(), self._options()
-        members = self._dispatcher.members(self.param_groups, options)
+        members = self._dispatcher.members(self.param_groups, options, fixes_owners=False)
         layouts = self._dispatcher.layouts(members, settings, options)
         return describe(members, layouts, self._decisions)
 
@@ -386,9 +386,11 @@ class Muon(Optimizer):
         self._rates.follow(self.param_groups)
         # torch.distributed.checkpoint silently loads only the keys that it finds here.
         with torch.no_grad():
+            options = self._options()
+            members = self._dispatcher.members(self.param_groups, options, fixes_owners=False)
             exported = {
                 member.parameter: saving.exported(member, self.state.get(member.parameter, {}))
-                for member in self._dispatcher.members(self.param_groups, self._options())
+                for member in members
                 if member.parameter.requires_grad or self.state.get(member.parameter)
             }
 

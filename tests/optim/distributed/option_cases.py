@@ -176,6 +176,70 @@ def state_stays_with_its_owner_as_layers_thaw_freeze_and_join(world):
 
 
 @case
+def one_rank_alone_may_look_at_sharded_state_before_layers_are_frozen(world):
+    pair = pair_for(world, REPLICAS, shard_state=True)
+    if world.rank == 0:
+        pair.optimizer.plan(), pair.optimizer.state_dict()
+    pair.give_gradients(0)
+    for param in pair.params[0], pair.twins[0]:
+        param.requires_grad_(False).grad = None
+    pair.step()
+    pair.check(world.exact[1])
+
+
+@case
+def owners_that_would_cut_a_matrix_or_miss_rows_are_refused(world):
+    spec = (400, 8), None, {"use_muon": False}
+    pair = pair_for(world, [spec], shard_state=True).run([0])
+    pair.optimizer.param_groups[0]["use_muon"] = True
+    with pytest.raises(ValueError, match=r"divided group0.param0.*under muon.*new optimizer"):
+        pair.optimizer.step()
+    pair.reference.param_groups[0]["use_muon"] = True
+    pair.reference.step()
+    pair.params[0].data.copy_(pair.twins[0])
+    pair.optimizer.load_state_dict(pair.reference.state_dict())  # which deals them anew
+    pair.run([1]).check(world.exact[1])
+
+    (param,) = (pair := pair_for(world, [spec], shard_state=True).run([0])).params
+    param.data = param.new_ones(408, 8)
+    param.grad = torch.ones_like(param)
+    with pytest.raises(ValueError, match=r"does not suit \(408, 8\).*resizing"):
+        pair.optimizer.step()
+
+
+@case
+def whole_8_bit_state_can_be_divided_later(world):
+    pair = pair_for(world, REPLICAS, torch.bfloat16, state_bits=8).run([0])
+    before = pair.optimizer.full_state_dict()["state"]
+    pair.optimizer.shard_state = True
+    torch.testing.assert_close(pair.optimizer.full_state_dict()["state"], before, rtol=0, atol=0)
+    pair.run([1]).check(2 * FP16_ROUNDING)
+
+
+@case
+def a_16_bit_runs_state_goes_on_with_wide_weights_and_is_saved_again(world):
+    saved = pair_for(world, REPLICAS, torch.bfloat16).run([0]).reference.state_dict()
+    pair = pair_for(world, REPLICAS, shard_state=True)
+    pair.optimizer.load_state_dict(saved)
+    pair.reference.load_state_dict(pair.optimizer.full_state_dict())
+    pair.run([1]).check(world.exact[1])
+    assert not any("residual" in own for own in pair.optimizer.state.values())
+
+
+@case
+def sharded_state_is_saved_in_the_background(world):
+    pair = pair_for(world, REPLICAS, shard_state=True).run([0])
+    place = world.folder / f"background-{world.size}"
+    expected = pair.optimizer.full_state_dict()["state"]
+    group = torch.distributed.new_group(backend="gloo")
+    saving = dcp.async_save(pair.optimizer.state_dict(), checkpoint_id=place, process_group=group)
+    pair.run([1])
+    saving.result()
+    dcp.load(state := pair.reference.state_dict(), checkpoint_id=place)
+    torch.testing.assert_close(state["state"], expected, rtol=0, atol=0, check_device=False)
+
+
+@case
 def a_share_of_the_state_loads_only_where_it_belongs(world):
     pair = pair_for(world, REPLICAS, shard_state=True).run([0])
     saved = through_a_file(pair.optimizer.state_dict())

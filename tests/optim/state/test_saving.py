@@ -117,9 +117,10 @@ def test_the_cuts_travel_with_the_state_and_stay_with_their_places():
         optimizer.step()
 
 
-def test_adamws_state_dict_loads_with_its_options():
-    ours, theirs = parameters((9,)), parameters((9,))
-    peer, optimizer = torch.optim.AdamW(theirs, 0.1, (0.5, 0.6), eps=0.3), pm.Muon(ours)
+@pytest.mark.parametrize(("shape", "rule"), [((9,), "muon"), ((4, 9), "adamw")])
+def test_adamws_state_dict_loads_with_its_options(shape, rule):
+    ours, theirs = parameters(shape), parameters(shape)
+    peer, optimizer = torch.optim.AdamW(theirs, 0.1, (0.5, 0.6), eps=0.3), pm.Muon(ours, rule=rule)
     run(peer, theirs, 2)
     ours[0].data.copy_(theirs[0])
     optimizer.load_state_dict(stored(peer.state_dict()))

@@ -54,6 +54,9 @@ class StateShare(Tensor):
             return cls(
                 function(self.part, *rest, **kwargs or {}), self.shape, self.start, self.share
             )
+        if function.overloadpacket is _ATEN.new_empty and tuple(rest[0]) == self.shape:
+            part = function(self.part, self.part.shape, **kwargs or {})  # for async_save's copy
+            return cls(part, self.shape, self.start, self.share)
         if (
             function.overloadpacket is _ATEN.copy_
             and isinstance(self, cls)

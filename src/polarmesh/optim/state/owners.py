@@ -25,20 +25,26 @@ class StateOwners:
         self._bounds: dict[Tensor, tuple[int, ...]] = {}
 
     def assign(
-        self, members: Sequence[Member], comm: Communicator, also: Collection[Tensor] = ()
+        self, members: Sequence[Member], comm: Communicator, loading: Collection[Tensor] = ()
     ) -> list[Member]:
-        """The members with their shares. Frozen ones have none yet, unless they are in `also`."""
+        """The members with their shares. Frozen ones have none yet, unless they are `loading`."""
         self._bounds = {
             m.parameter: bounds
             for m in members
             if len(bounds := self._bounds.get(m.parameter, ())) == comm.size + 1
+            and (m.parameter not in loading or _fits(m, bounds))
         }
         replicas = [m for m in members if can_share(m.parameter, comm) and m.parameter.ndim]
+        for member in replicas:
+            if member.parameter in self._bounds:
+                _refuse_misfit(member, self._bounds[member.parameter])
         new = [
             m
             for m in replicas
             if m.parameter not in self._bounds
-            and (m.parameter.requires_grad or m.parameter.grad is not None or m.parameter in also)
+            and (
+                m.parameter.requires_grad or m.parameter.grad is not None or m.parameter in loading
+            )
         ]
         if new:
             self._deal(new, [m for m in replicas if m.parameter in self._bounds], comm.size)
@@ -110,6 +116,21 @@ def can_share(parameter: Tensor, comm: Communicator) -> bool:
     if is_dtensor(parameter) or comm.size == 1 or not parameter.numel():
         return False
     return control_device(comm).type == "cpu" or local(parameter).device == comm.device
+
+
+def _fits(member: Member, bounds: tuple[int, ...]) -> bool:
+    """Whether they cover the parameter, and leave each of its matrices whole."""
+    is_one_matrix = member.cut and not stack_of(member.cut, member.parameter.shape)
+    return bounds[-1] == len(member.parameter) and not (is_one_matrix and len(set(bounds)) > 2)
+
+
+def _refuse_misfit(member: Member, bounds: tuple[int, ...]) -> None:
+    if not _fits(member, bounds):
+        raise ValueError(
+            f"shard_state has divided {member.name} among the ranks at rows {bounds}, which does "
+            f"not suit {tuple(member.parameter.shape)} under {member.rule.name}; build a new "
+            "optimizer after resizing a layer, or giving it a rule for matrices"
+        )
 
 
 def _flops(member: Member) -> float:

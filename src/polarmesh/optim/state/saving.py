@@ -18,16 +18,19 @@ from polarmesh.optim.state import encodings
 from polarmesh.optim.state._compat import StateShare
 from polarmesh.optim.state.members import Member, Share
 from polarmesh.optim.state.slots import Slot, local_shape, slots_of
-from polarmesh.optim.state.tensors import own_weights, placed
+from polarmesh.optim.state.tensors import own_share, own_weights, placed
 
 _OPTIONAL = ("residual", "skipped", "roundings")
 
 
 def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
     """With zeros for what is not there yet, which step as no state does."""
-    saved, weights = dict(state), own_weights(member)
+    # Weights that have 32 bits by now have no use for a residual.
+    saved, weights = {key: state[key] for key in state if key != "residual"}, own_weights(member)
     for slot in slots_of(member):
         value, dtype = state.get(slot.key), _saved_dtype(slot)
+        if value is not None and slot.kind:
+            value = own_share(value, slot.kind, member)
         if value is None:
             shape = local_shape(slot, member, weights.shape)
             value = placed(slot, member, torch.zeros(shape, dtype=dtype, device=weights.device))

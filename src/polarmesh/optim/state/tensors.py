@@ -59,6 +59,8 @@ def prepare(
         own = member.share.own
         weights, original = weights[own], original[own]
         gradient = None if gradient is None else gradient[own]
+    if gradient is not None and weights.itemsize >= 4:
+        state.pop("residual", None)  # from when the weights had 16 bits
     own_state = ready(member, weights, state, small_only=gradient is None)
     return Work(member, weights, gradient, own_state, cut, original if copied else None)
 
@@ -111,11 +113,10 @@ def _large(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) ->
     assert slot.kind is not None
     if found is None:
         return encodings.zeros(slot.dtype, weights)
+    found = own_share(found, slot.kind, member)
     if found.dtype == torch.uint8:
         fits, laid = len(found) == encodings.blocks_length(weights.numel()), True
     else:
-        if member.share and found.shape == member.parameter.shape != weights.shape:
-            found = found[member.share.own].clone()  # it was whole when it was made or loaded
         fits = found.shape == weights.shape or not (found.numel() or weights.numel())
         laid = (found.stride(), found.shape) == (weights.stride(), weights.shape)
     if not fits:
@@ -124,6 +125,18 @@ def _large(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) ->
         return found
     value = encodings.decode(found, slot.kind, weights)
     return encodings.encode(value, encodings.zeros(slot.dtype, weights), slot.kind, weights)
+
+
+def own_share(stored: Tensor, kind: encodings.Kind, member: Member) -> Tensor:
+    """State may have been made or loaded whole, before there were other ranks to share it with."""
+    if member.share is None or member.share.length == len(member.parameter):
+        return stored
+    whole = member.parameter.detach()
+    if stored.dtype == torch.uint8:
+        own = encodings.blocks_length(whole[member.share.own].numel())
+        if own != len(stored) == encodings.blocks_length(whole.numel()):
+            stored = encodings.decode(stored, kind, whole).bfloat16()
+    return stored[member.share.own].clone() if stored.shape == whole.shape else stored
 
 
 def widen(work: Work) -> Work:
@@ -182,5 +195,7 @@ def _laid_like(weights: Tensor, tensor: Tensor) -> Tensor:
 def _reshaped(tensor: Tensor, weights: Tensor) -> ValueError:
     return ValueError(
         f"a parameter is now {tuple(weights.shape)}, and its gradient or state is "
-        f"{tuple(tensor.shape)}; build a new optimizer after resizing a layer"
+        f"{tuple(tensor.shape)}; build a new optimizer after resizing a layer or changing its "
+        "rule. State that shard_state has divided needs the same comm and shard_state: to change "
+        "them, load full_state_dict() into a new optimizer"
     )
