@@ -7,14 +7,20 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from api import stored
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from api import stored, stored_format2
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 import polarmesh as pm
 from polarmesh.train import checkpoint
 
 FIRST = Path(__file__).with_name("released")
 SECOND = FIRST / "c2c2e43"
+FORMAT2 = FIRST / "format2"
 # Room for another processor's fp32 rounding. A step moves a weight by about 1e-2.
 ROUNDING = {"rtol": 0, "atol": 1e-5}
 
@@ -77,6 +83,42 @@ def test_distributed_checkpoint():
     expected = torch.load(SECOND / "expected.pt")
     reached = stored.advance(optimizer, expected["gradients"])
     torch.testing.assert_close(reached, expected["weights"], **ROUNDING)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("distributed", [False, True])
+def test_optimizer_state_of_format_2(distributed):
+    saved = torch.load(FORMAT2 / "state_dict.pt")
+    assert [group["state_format"] for group in saved["optimizer"]["param_groups"]] == [2] * 4
+    model, optimizer = stored_format2.build()
+    optimizer.param_groups[0]["rule"] = pm.rules.NorMuon(0.1, "long_side")  # the file has beta2
+
+    if distributed:
+        state = get_optimizer_state_dict(model, optimizer)
+        dcp.load(state, checkpoint_id=FORMAT2 / "distributed")
+        set_optimizer_state_dict(model, optimizer, state)
+    else:
+        optimizer.load_state_dict(saved["optimizer"])
+    model.load_state_dict(saved["model"])
+
+    now, then = optimizer.state_dict()["state"], saved["optimizer"]["state"]
+    torch.testing.assert_close(now, then, rtol=0, atol=0, check_dtype=False)
+    reached = stored.advance(optimizer, saved["gradients"])
+    torch.testing.assert_close(reached, saved["weights"], **ROUNDING)
+
+
+def test_a_ranks_share_of_the_state():
+    saved = torch.load(FORMAT2 / "state_dict.pt")
+
+    with stored_format2.second_of_two_ranks() as optimizer:
+        optimizer.load_state_dict(saved["share"])
+        now = optimizer.state_dict()["state"]
+
+    assert torch.equal(now[0]["variance"].part, saved["optimizer"]["state"][0]["variance"][1:])
+    for index, own in saved["share"]["state"].items():
+        for key, then in own.items():
+            ours = now[index][key]
+            assert torch.equal(*((ours.part, then["part"]) if ours.ndim else (ours, then)))
 
 
 def promised_part(now, then):
