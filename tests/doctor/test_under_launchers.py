@@ -1,4 +1,5 @@
 import json
+import re
 
 import multirank
 import pytest
@@ -49,7 +50,9 @@ def test_a_rank_that_stalls_in_a_shared_step_ends_the_checks(install):
 
     checks = json.loads(job.stdout)["checks"]
     assert (job.timed_out, job.returncodes[0]) == (False, 1), job
-    assert any(found["failure"] == "no_communication" for found in checks.values())
+    (failed,) = (found for found in checks.values() if found["failure"] == "no_communication")
+    # On a busy machine it may be late for an earlier check.
+    assert re.search(r"rank 1 (on .*: no answer|did not join)", failed["detail"]), failed
     assert checks["sharded"]["detail"] == "not checked, because the ranks lost each other"
     assert "rank 1 on" in job.stderr
 

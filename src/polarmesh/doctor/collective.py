@@ -3,6 +3,7 @@
 import pkgutil
 import socket
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -57,12 +58,20 @@ def check_together(function: str, context: Context) -> Finding:
         return NOT_WITHOUT_TORCH
     if lost_the_ranks(context.findings):
         return Finding(Status.UNAVAILABLE, "not checked, because the ranks lost each other")
+    # Just before the parent would give up on this process.
+    deadline, failures = time.monotonic() + 0.9 * context.timeout, None
     try:
+        from polarmesh.doctor.cluster.failures import Failures
+
         check = pkgutil.resolve_name(f"polarmesh.doctor.cluster.{function}")
         with _open(context.backend, context, check=None) as comm:
+            failures = Failures(comm)
             found: Finding = check(comm)
     except Exception as error:  # as above
         detail, fix = _cause_and_fix(error, remedy())
+        if failures is not None:
+            others = failures.share(error, deadline - time.monotonic())
+            detail = "\n".join([detail, *shortened(others)])
         return Finding(Status.BROKEN, detail, failure="no_communication", fix=fix)
     return found
 
@@ -147,7 +156,7 @@ def _open(backend: str, context: Context, check: bool | None = True) -> "Communi
     if mpi and (backend == "mpi" or context.launch.under_mpiexec) and not mpi.Is_initialized():
         mpi.Init_thread()
     # Shorter than the check's own, so that the back end gets to say what it was waiting for.
-    return comm.init(backend=backend, timeout=context.timeout * 0.75, check=check)
+    return comm.init(backend=backend, timeout=context.timeout * 0.7, check=check)
 
 
 def _report(context: Context, wrong: int) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """Faults put into one rank of three, which the checks must name. See test_cluster.py."""
 
 import contextlib
+import socket
 import time
 from unittest import mock
 
+import multirank
 import rank_cases
 import torch
 
 import polarmesh as pm
+from polarmesh.comm.bootstrap import rendezvous
 from polarmesh.doctor.cluster import hardware, muon
+from polarmesh.doctor.cluster.failures import Failures
 
 CASES = {}
 
@@ -114,6 +118,39 @@ def a_sharded_result_that_is_not_finite(comm):
         (line,) = problems(muon.check_sharded(comm), "broken")
     assert line.startswith("rank 2 on "), line
     assert line.endswith("inf away from one process, with gather")
+
+
+@case
+def dtensors_need_no_host_name_that_resolves(comm):
+    with (
+        mock.patch.object(socket, "gethostname", return_value=f"pod-{comm.rank}.invalid"),
+        mock.patch.object(rendezvous, "serve", serve_on_loopback),
+        mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME=multirank.LOOPBACK),
+    ):
+        assert muon.check_dtensors(comm).status == "ok"
+
+
+def serve_on_loopback(host, *args, serve=rendezvous.serve):
+    assert host == "127.0.0.1"
+    return serve(host, *args)
+
+
+@case
+def rank_zero_names_the_rank_whose_error_stopped_the_others(comm):
+    error = MemoryError("it is full") if comm.rank == 2 else pm.CommunicationError("it left")
+    line = f"rank 2 on {socket.gethostname()}: MemoryError: it is full"
+    assert Failures(comm).share(error, 10) == [line] * (comm.rank == 0)
+
+
+@case
+def rank_zero_names_the_rank_that_stays_silent(comm):
+    failures, error = Failures(comm), pm.CommunicationTimeoutError("it did not finish")
+    if comm.rank == 2:
+        failures.share(error, 0)
+    comm.barrier()
+    if comm.rank == 0:
+        (line,) = failures.share(error, 0)
+        assert line.startswith(f"rank 1 on {socket.gethostname()}: no answer"), line
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -64,17 +64,33 @@ def check_links(comm: pm.Communicator) -> Finding:
         if link["wrong"]
     ]
     # A round trip is timed, so the two directions have one speed.
-    pairs = {(k["sender"], k["receiver"]): k["gb_s"] for k in links if k["sender"] > k["receiver"]}
-    late, speeds = [], []
-    for is_local, where in ((True, "within a host"), (False, "between hosts")):
-        alike = {(b, a): v for (a, b), v in pairs.items() if (hosts[a] == hosts[b]) == is_local}
-        if alike:
-            speeds.append(f"{min(alike.values()):.3g} to {max(alike.values()):.3g} GB/s {where}")
-        for (a, b), factor in slow({pair: 1 / speed for pair, speed in alike.items()}).items():
-            late.append(f"{name(a)} and {name(b)}: {factor:.0f} times slower than others {where}")
+    pairs = {(k["receiver"], k["sender"]): k["gb_s"] for k in links if k["sender"] > k["receiver"]}
+    speeds, late = _judge_speeds(pairs, hosts)
     summary = "; ".join([f"pairs of ranks: {len(pairs)}", *speeds])
     fix = "check those ranks' cables, network cards and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
     return conclude(summary, wrong, late, fix, {"links": links})
+
+
+def _judge_speeds(
+    pairs: Mapping[tuple[int, int], float], hosts: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The ranges of speed, and the slow links."""
+    speeds, late = [], []
+    # One slow host of three has two thirds of the links between hosts.
+    for is_local, where, healthy in ((True, "within a host", 0.5), (False, "between hosts", 0.25)):
+        alike = {(a, b): v for (a, b), v in pairs.items() if (hosts[a] == hosts[b]) == is_local}
+        if alike:
+            speeds.append(f"{min(alike.values()):.3g} to {max(alike.values()):.3g} GB/s {where}")
+        factors = slow({pair: 1 / speed for pair, speed in alike.items()}, healthy)
+        ends = [{hosts[a], hosts[b]} for a, b in factors]
+        if len(ends) > 1 and len(shared := set.intersection(*ends)) == 1:
+            late.append(f"all {len(ends)} slow links {where} end at {shared.pop()}")
+        late += [
+            f"rank {a} on {hosts[a]} and rank {b} on {hosts[b]}: "
+            f"{factor:.0f} times slower than others {where}"
+            for (a, b), factor in factors.items()
+        ]
+    return speeds, late
 
 
 def _distances(size: int) -> list[int]:

@@ -1,6 +1,5 @@
 """What counts as wrong or slow, and how it is reported."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,11 +19,10 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
     return float(error.sqrt().nan_to_num(nan=float("inf"), posinf=float("inf")))
 
 
-def slow(seconds: Mapping[Any, float]) -> dict[Any, float]:
-    """Those that take several times as long as is usual, with the factor."""
-    times = list(seconds.values())
-    # Among three, the median may itself be the fault.
-    usual = statistics.median_low(times) if len(times) > 3 else min(times, default=0.0)
+def slow(seconds: Mapping[Any, float], healthy: float = 0.5) -> dict[Any, float]:
+    """Those that take several times as long as the quickest `healthy` share, with the factor."""
+    times = sorted(seconds.values()) or [0.0]
+    usual = times[max(int(healthy * len(times)) - 1, 0)]
     return {key: time / usual for key, time in seconds.items() if time > _SLOWDOWN * usual}
 
 
