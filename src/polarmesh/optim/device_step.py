@@ -229,8 +229,9 @@ class DeviceStep:
                 gradient = torch.empty_like(local(member.parameter), dtype=torch.float32).copy_(
                     gradient
                 )
+            columns = "output" if member.cut and member.cut.transposed else "input"
             by_column = any(
-                spec.extent in ("input", "long_side") for spec in member.rule.state.values()
+                spec.extent in (columns, "long_side") for spec in member.rule.state.values()
             )
             contiguous = by_column or (own.is_optional and not is_channels_last(member))
             work = tensors.prepare(member, gradient, states[member.parameter], own.cut, contiguous)

@@ -72,6 +72,21 @@ def every_rule_skips_on_all_ranks_and_resumes_on_one(world):
 
 
 @case
+def state_for_each_column_of_a_kernel_is_saved_in_the_kernels_order(world):
+    specs = [
+        ((4, 2, 3, 3), [Shard(2), Shard(3)], {"split": 2, "rule": RULES["normuon by long side"]}),
+        ((4, 2, 3, 3), [Shard(3), Shard(1)], {"transposed": True}),
+        ((4, 2, 3, 3), None, {"transposed": True}),
+    ]
+    pair = pair_for(world, specs, rule="normuon", mesh=world.meshes.grid)
+    pair.params[2].data = pair.params[2].data.contiguous(memory_format=torch.channels_last)
+    ours = pair.run([0]).optimizer.full_state_dict()
+    pair.optimizer.load_state_dict(pair.reference.state_dict())
+    pair.reference.load_state_dict(ours)
+    pair.run([1]).check(world.exact[1])
+
+
+@case
 def a_users_stages_may_work_in_place(world):
     pair_for(world, FEW[2:4], rule=Delayed()).run(range(3)).check(world.exact[1])
 

@@ -7,6 +7,8 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.dtensors import Box, Sharding
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution, along
@@ -73,6 +75,16 @@ class Geometry:
             left += indices.start * cols * math.prod(self.shape[done:])
             cols *= len(indices)
         return Holding(tuple(layers), Block(rows.start, left, len(rows), cols))
+
+    def flattened_columns(self) -> list[int]:
+        """For each column, the one that it is in the whole tensor when that is flattened."""
+        columns, mesh = [0] * math.prod(self.shape[1:]), self._sharding.mesh
+        whole = np.arange(len(columns)).reshape(self.shape[1:])
+        for rank in itertools.product(*map(range, mesh)):
+            block, box = self.holding(rank).block, self._sharding.box(self.shape, rank)
+            own = whole[tuple(slice(side.start, side.stop) for side in box[1:])]
+            columns[block.left : block.left + block.cols] = own.ravel().tolist()
+        return columns
 
     def offset(self, holding: Holding, matrix: int, block: Block) -> int:
         """Where a matrix's block starts in a contiguous tensor of the holding's shape."""

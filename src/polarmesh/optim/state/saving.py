@@ -12,12 +12,13 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import control_device
-from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local
+from polarmesh.optim.distributed.geometry import geometry_of
+from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local, sharding_of
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import encodings
 from polarmesh.optim.state._compat import StateShare
 from polarmesh.optim.state.members import Member, Share
-from polarmesh.optim.state.slots import Slot, local_shape, slots_of
+from polarmesh.optim.state.slots import Slot, local_shape, slots_of, small_views
 from polarmesh.optim.state.tensors import own_share, own_weights, placed
 
 _OPTIONAL = ("residual", "skipped", "roundings")
@@ -37,6 +38,8 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
         elif slot.kind and not value.is_floating_point():
             decoded = encodings.decode(local(value), slot.kind, weights)
             value = placed(slot, member, decoded.bfloat16().contiguous())
+        if (order := _stored_order(slot, member)) is not None:
+            value = value[order.argsort().to(value.device)]
         if member.share is not None and slot.placement != "everywhere":
             span = _span(slot, member.share)
             value = value[span.start : span.stop] if value.shape == slot.shape else value
@@ -100,8 +103,26 @@ def restore(saved: Mapping[str, Any], member: Member) -> State:
             value = encodings.encode(
                 value, encodings.zeros(slot.dtype, weights), slot.kind, weights
             )
+        if (order := _stored_order(slot, member)) is not None:
+            value = value[order.to(value.device)]
         state[slot.key] = placed(slot, member, value)
     return state
+
+
+def _stored_order(slot: Slot, member: Member) -> Tensor | None:
+    """For each value of small state, its place when saved, if sharding has moved any."""
+    parameter, cut, shape = member.parameter, member.cut, tuple(member.parameter.shape)
+    if slot.kind or not slot.shape or cut is None or cut.stacked or not is_dtensor(parameter):
+        return None
+    sharding = sharding_of(member.name, parameter)
+    if all(dim < 2 for _, dim in sharding.cuts):
+        return None
+    columns = geometry_of(shape, cut, sharding).flattened_columns()
+    order = torch.arange(slot.shape[0], device="cpu")
+    for part in small_views(order, member.rule.state[slot.key], cut, shape):
+        if part.shape[1 if cut.transposed else 2] > 1:
+            part.copy_(part.flatten()[columns].view_as(part))
+    return order
 
 
 def _saved_dtype(slot: Slot) -> torch.dtype:
