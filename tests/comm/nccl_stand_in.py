@@ -172,8 +172,7 @@ class Library:
 
     def reduced(self, comm, address, count, code, op):
         group, values = self.groups[comm], tensor_at(address, count, code).clone()
-        if op == ReduceOp.AVG:
-            values, op = values * values.new_tensor(1 / group.size), ReduceOp.SUM  # as NCCL does
+        assert op != ReduceOp.AVG, "it rules out NVLS, and flushes small fp16 values to zero"
         group.all_reduce(values, ReduceOp(op).name.lower(), False).wait()
         return values
 

@@ -3,6 +3,8 @@
 import math
 import secrets
 import socket
+import warnings
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from types import TracebackType
@@ -53,6 +55,8 @@ class Communicator:
         self._check = check
         self._runner = Runner(transport, control or transport, check, device)
         self._operations = Operations(self._runner)
+        if transport.needs_closing and transport.size > 1:
+            weakref.finalize(self, _warn_unless_closed, self._runner).atexit = False
 
     @classmethod
     def from_process_group(
@@ -312,6 +316,17 @@ class Communicator:
         state = ", closed" if self.closed else ""
         return (
             f"Communicator(rank {self.rank} of {self.size}, {self.backend}, {self.device}{state})"
+        )
+
+
+def _warn_unless_closed(runner: Runner) -> None:
+    """Closing is collective, so a finalizer cannot do it."""
+    if not runner.closed:
+        warnings.warn(
+            "A Communicator was dropped without close(), so its threads and connections last "
+            "until the process ends. Use it in a `with` block.",
+            ResourceWarning,
+            stacklevel=1,
         )
 
 

@@ -14,6 +14,15 @@ def control_device(comm: Communicator) -> torch.device:
     return comm._transport.device
 
 
+def await_peers(comm: Communicator, name: str) -> None:
+    """Keep the collectives of `name` from pairing with the user's, on a rank that skipped it.
+
+    On a borrowed Gloo group, that would abort the process.
+    """
+    comm._runner.refuse_if_stopped(name)
+    comm._runner.exclusive(name, comm._transport.await_peers)
+
+
 def gather_integers(comm: Communicator, values: list[int]) -> list[list[int]]:
     """Every rank's `values`, which must be equally many."""
     mine = torch.tensor([values], dtype=torch.int64, device=control_device(comm))

@@ -105,6 +105,9 @@ class Transport(ABC):
         pairs = zip(buffers, roots, strict=True)
         return _Several([work for pair in pairs if (work := self.broadcast(*pair, overlap))])
 
+    def await_peers(self) -> None:  # noqa: B027
+        """On a borrowed group that allows it, a barrier that none of the user's calls can match."""
+
     @abstractmethod
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work | None: ...
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -11,6 +12,8 @@ import rank_cases
 import torch
 import torch.distributed as dist
 from comm import nccl_stand_in
+from optim_helpers import parameters, run
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 import polarmesh as pm
 from polarmesh.comm.backends import process_group
@@ -49,6 +52,56 @@ def a_timeout_says_whose_limit_ran_out(world):
     times_out(world, 0.5, 1e6, groups)
     times_out(world, 50, None, groups, shorten_to=0.5)
     times_out(world, 50, 0.5, r"within 0.5 s\. Another.*pass a larger timeout")
+
+
+@case("gloo")
+def a_skipped_step_on_dtensors_never_pairs_with_the_users_next_collective(world):
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    mesh = DeviceMesh.from_group(group, "cpu")
+    weight = torch.nn.Parameter(DTensor.from_local(torch.zeros(4, 8), mesh, [Shard(0)]))
+    weight.grad = torch.ones_like(weight)
+    optimizer = pm.Muon([weight])
+    optimizer.step()
+    world.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=(0.5, 60)[world.rank]), group)
+    if world.rank == 0:
+        message = "^step failed on rank 0.*within 0.5 s, the timeout of torch's process group"
+        with pytest.raises(pm.CommunicationTimeoutError, match=message):
+            optimizer.step()
+    else:
+        with pytest.raises(RuntimeError, match="by peer"):
+            dist.all_reduce(torch.ones(1), group=group)
+
+
+@case("gloo")
+def a_step_that_loses_its_peer_half_way_says_that_it_was_cut_short(world):
+    class Failing(pm.rules.Muon):
+        def transform(self, *args):
+            if fails:
+                raise MemoryError
+            return super().transform(*args)
+
+    params, fails = parameters((8, 8), (8, 8)), False
+    with world.split(0) as comm:
+        optimizer = pm.Muon(params, comm=comm, rule=Failing())
+        run(optimizer, params, 1)
+        fails = world.rank == 1
+        with (
+            pytest.raises(MemoryError if fails else pm.CommunicationError, match="cut short"),
+            comm,
+        ):
+            optimizer.step()
+    with pytest.warns(RuntimeWarning, match="cut short"):
+        optimizer.state_dict()
+
+
+@case("gloo", "mpi")
+def a_communicator_that_is_dropped_without_close_warns(world):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        world.split(0).close()
+        assert not caught
+        world.split(0)
+    assert [(each.category, "close()" in str(each)) for each in caught] == [(ResourceWarning, True)]
 
 
 @case("gloo")

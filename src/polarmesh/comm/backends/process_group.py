@@ -32,6 +32,7 @@ _PAIRWISE: dict[str, Callable[..., Tensor]] = {
 _SLICE = timedelta(seconds=0.2)
 _LINGER_SECONDS = 3.0
 _UNUSED_TAG = 28780
+_ARRIVAL_TAG = 28784
 
 
 class GroupTransport(Transport):
@@ -143,6 +144,17 @@ class GroupTransport(Transport):
         work = self._start(self.group.allreduce, [token], dist.AllreduceOptions())
         work.then = token.cpu
         return work
+
+    def await_peers(self) -> None:
+        if not (self._is_gloo and self.borrowed and self.size > 1):
+            return
+        started, seconds = time.monotonic(), self.limit(False)[0]
+        barrier = partial(_barrier_of_messages, self.group, timedelta(seconds=seconds))
+        try:
+            # On a thread, since Gloo's wait for a message is deaf to Ctrl-C. Its limit comes first.
+            run_with_timeout(seconds * self.size, "waiting for the other ranks", barrier)
+        except RuntimeError as error:
+            raise self.explain(error, time.monotonic() - started, False) from error
 
     def split(self, subgroup: Subgroup | None) -> Transport | None:
         # torch's new_group would need the ranks outside this group too, so the parts are our own.
@@ -337,6 +349,14 @@ class _GroupWork:
 
     def done(self) -> bool:
         return bool(self._work.is_completed())
+
+
+def _barrier_of_messages(group: Any, limit: timedelta) -> None:
+    rank, size, tokens = group.rank(), group.size(), torch.zeros(2, 1, device=CPU)
+    for distance in (2**bit for bit in range((size - 1).bit_length())):
+        sent = group.send([tokens[0]], (rank + distance) % size, _ARRIVAL_TAG)
+        group.recv([tokens[1]], (rank - distance) % size, _ARRIVAL_TAG).wait(limit)
+        sent.wait(limit)
 
 
 def _disconnect(group: Any) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
-from polarmesh.comm.control import control_device, gather_json
+from polarmesh.comm.control import await_peers, control_device, gather_json
 from polarmesh.errors import CommunicationError
 from polarmesh.optim.distributed.placement import Layout
 from polarmesh.optim.rules.base import Settings
@@ -142,6 +142,9 @@ def _exchange(
     tensor = upload(header, control_device(layout.comms[0]))
     if overflowed is not None:
         tensor[0, _OVERFLOWED] = overflowed.reshape(()) != 0
+    if not _defers(layout.comms):
+        for comm in layout.comms:
+            await_peers(comm, "step")
     return _highest(layout.comms, tensor)
 
 
