@@ -59,9 +59,13 @@ def test_the_optimizer_must_shard_its_state_over_the_same_comm(comm):
         pm.GradientAverager(model, comm, overlap_forward=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_torchscript_cannot_wait_for_its_weights(comm):
-    model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)))
+    class Scripted(torch.jit.ScriptModule):  # newer torch has no jit.script
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2, 2))
+
+    model = nn.Sequential(Scripted())
     optimizer = pm.Muon(model.parameters(), comm=comm, shard_state=True)
     with pytest.raises(ValueError, match="0 is TorchScript"):
         pm.GradientAverager(model, comm, optimizer=optimizer, overlap_forward=True)
