@@ -13,7 +13,7 @@ BOX: int = commands.BOX.value
 MOST_PRODUCTS: int = commands.MOST_PRODUCTS.value
 
 # Gluon is experimental, so a Triton that the chain has not run on gets the plain kernel.
-TRITONS = ("3.6.", "3.7.", "3.9.")
+TRITONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 # Tiles for each program between a product and the next of the same matrix, so that none waits.
 _SLACK = 1.5
 # With fewer tiles for each multiprocessor, the plain kernel's small tiles finish sooner.
