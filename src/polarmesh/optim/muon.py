@@ -106,17 +106,13 @@ class Muon(Optimizer):
         if not isinstance(fused_unscale, bool | None):
             raise TypeError(f"fused_unscale is {fused_unscale!r}; pass True, False or None")
         self.fused_unscale, self._has_auto_comm = fused_unscale, comm == "auto"
-        self.backend, self.comm, self.buffer_mib, self.wire_bits = (
-            backend,
-            comm,
-            buffer_mib,
-            wire_bits,
-        )
-        self.shard_state, self.max_grad_norm, self.track_stats = (
-            shard_state,
-            max_grad_norm,
-            track_stats,
-        )
+        self.backend = backend
+        self.comm = comm
+        self.buffer_mib = buffer_mib
+        self.wire_bits = wire_bits
+        self.shard_state = shard_state
+        self.max_grad_norm = max_grad_norm
+        self.track_stats = track_stats
         self._dispatcher, self._rates = Dispatcher(), SharedRates()
         self._checked: Options | None = None
         self._options(may_resolve=False)

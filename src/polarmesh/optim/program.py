@@ -143,11 +143,9 @@ class Program:
 
     def scale(self, scaling: Scaling) -> None:
         settings = self.settings
-        self._torch.works, self._torch.settings, self._torch.scaling = (
-            self._works,
-            settings,
-            scaling,
-        )
+        self._torch.works = self._works
+        self._torch.settings = settings
+        self._torch.scaling = scaling
         if self.launches:
             self.launches.tables.copy_tensors(settings, scaling)
 

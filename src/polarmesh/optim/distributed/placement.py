@@ -228,10 +228,8 @@ class Layout:
             if selected := rule.selects(*shape[:: -1 if cut.transposed else 1]):
                 axis, count = selected[0] ^ cut.transposed, selected[1]
                 compact = all(block[2 + axis] == shape[axis] for block in where.blocks.values())
-                selection, reduced = (
-                    Selection(axis, shape[axis], count, compact),
-                    _reduced(where, axis, count),
-                )
+                selection = Selection(axis, shape[axis], count, compact)
+                reduced = _reduced(where, axis, count)
                 shape, travelling = reduced.shape, reduced if compact else where
             narrow = self.options.wire_bits == 16
             method = method_for(settings.schedule, shape, dtype, self.device, backend, narrow)

@@ -119,10 +119,8 @@ def _parts(job: Job) -> Iterator[_Part]:
     residuals = None if work.residual is None else cut.matrices(work.residual)
     wanted = _wanted(job, len(weights) * len(weights[0])).view(len(weights), -1, 1, 1)
     for k, own in enumerate(weights):
-        views, residual = (
-            {key: views[k] for key, views in state.items()},
-            residuals and residuals[k],
-        )
+        views = {key: views[k] for key, views in state.items()}
+        residual = residuals and residuals[k]
         yield _Part(own, gradients[k], views, residual, work.state["skipped"], wanted[k], job.stats)  # type: ignore[arg-type]
 
 

@@ -59,10 +59,8 @@ def small_state_of(
     for key, spec in rule.state.items():
         if spec.extent != "weight":
             part, layer = divmod(number, math.prod(stack_of(cut, shape)))
-            lengths, (_, across) = (
-                part_lengths(spec, cut, shape),
-                spec.shape_for(*part_shapes(cut, shape)[part]),
-            )
+            lengths = part_lengths(spec, cut, shape)
+            _, across = spec.shape_for(*part_shapes(cut, shape)[part])
             return SmallState(
                 key, (across > 1) ^ flipped, 4 * (layer * sum(lengths) + sum(lengths[:part]))
             )
@@ -166,10 +164,8 @@ class FusedOwner:
         aligned = all(value % 8 == 0 for move in shuffle.moves for value in move[1:])
         (linked,), link = self._tables.linked([entries])
         self.links.append(link)
-        tiles, access = (
-            tiles_of(entries, device),
-            table.Access(table.DTYPES[torch.float16], aligned),
-        )
+        tiles = tiles_of(entries, device)
+        access = table.Access(table.DTYPES[torch.float16], aligned)
         arguments = tiles.arguments | {"entries": linked, "access": access}
         return Replay([[[KernelCall(shards.copy, sum(tiles.counts), arguments)]]], device)
 

@@ -164,11 +164,9 @@ class StepPlan:
         )
 
     def _piece(self, mesh: Mesh, matrix: Matrix, piece: route.Piece) -> Piece:
-        geometry, block, slices = (
-            matrix.exchanged.geometry,
-            piece.block,
-            self.slices.get(matrix.row),
-        )
+        geometry = matrix.exchanged.geometry
+        block = piece.block
+        slices = self.slices.get(matrix.row)
         if slices is not None:
             axis, count, _, compact = slices.selection
             block = block._replace(**{("rows", "cols")[axis]: count}) if compact else block
@@ -184,10 +182,8 @@ class StepPlan:
     def _small(self, indices: Sequence[int]) -> list[Tensor]:
         sizes: dict[torch.dtype, dict[tuple[int, str], int]] = defaultdict(dict)
         for index in indices:
-            member, exchanged = (
-                self.layout.placements[index].member,
-                self.layout.placements[index].exchanged,
-            )
+            member = self.layout.placements[index].member
+            exchanged = self.layout.placements[index].exchanged
             assert exchanged is not None
             cut, shape = exchanged.geometry.cut, exchanged.geometry.shape
             for key, spec in member.rule.state.items():

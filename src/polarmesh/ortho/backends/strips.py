@@ -39,10 +39,8 @@ def orthogonalize_strips(
         unpack = unpack_squares_call if chained else unpack_call
         for start, stop in itertools.pairwise([*grams, len(program)]):
             gram, rest = program[start], program[start + 1 : stop]
-            operands, own = (
-                gram.operands(matrices, tall),
-                [Combination(None, gram.outputs[0].scale)],
-            )
+            operands = gram.operands(matrices, tall)
+            own = [Combination(None, gram.outputs[0].scale)]
             parts[-1].append(
                 product_call(gpu, *operands, [], own, triangular=True, packed=(packed, side))
             )

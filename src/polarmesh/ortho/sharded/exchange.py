@@ -187,10 +187,8 @@ def _steps(route: Route, start: int, stop: int) -> Iterator[Step]:
     buffer = following(route.packed)
     yield Step("pack", buffer, buffer)
     for step in route.inbound:
-        source, buffer = (
-            buffer,
-            following(sum(step.received) if isinstance(step, Hop) else step.after),
-        )
+        source = buffer
+        buffer = following(sum(step.received) if isinstance(step, Hop) else step.after)
         if isinstance(step, Shuffle):
             yield Step("shuffle", source, buffer, step, inbound=True)
             continue
@@ -214,10 +212,8 @@ def _steps(route: Route, start: int, stop: int) -> Iterator[Step]:
         elif not at_front and buffer.elements != gather.chunk:  # padding has no room at this end
             source, buffer = buffer, following(gather.chunk)
             yield Step("copy", source, buffer)
-        source, buffer = (
-            buffer._replace(elements=gather.chunk),
-            following(gather.chunk * gather.ranks),
-        )
+        source = buffer._replace(elements=gather.chunk)
+        buffer = following(gather.chunk * gather.ranks)
         yield Step("gather", source, buffer, gather)
         yield Step("wait", source, buffer)
     yield Step("unpack", buffer, buffer)
