@@ -133,6 +133,7 @@ def with_lightning(model, folder, resume, shard=None, **strategy):
         enable_model_summary=False,
     )
     trainer.fit(Module(model, shard), torch.utils.data.DataLoader(ROWS, 4), ckpt_path=resume)
+    model.to(DEVICE)  # fit() ends by moving it to the CPU, for which the plan is another
     return trainer.optimizers[0], folder / "step=2.ckpt"
 
 
