@@ -73,6 +73,20 @@ def test_a_peft_model_trains_and_resumes(runs, tmp_path):
     assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
 
 
+def test_a_run_that_for_model_started_goes_on_without_no_decay(runs, tmp_path):
+    whole, args = runs.tiny_llama(), runs.arguments(tmp_path)
+    data = [{"input_ids": row, "labels": row} for row in runs.ROWS]
+    optimizers = pm.Muon.for_model(whole, args.learning_rate), None
+    runs.transformers.Trainer(whole, args, train_dataset=data, optimizers=optimizers).train()
+
+    resumed, args = runs.spoiled(runs.tiny_llama()), runs.arguments(tmp_path / "resumed")
+    trainer = runs.transformers.Trainer(resumed, args, train_dataset=data)
+    # As for TRL's trainers that have no such argument.
+    trainer.optimizer_cls_and_kwargs = pm.for_trainer(args, no_decay=())
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
+
+
 def test_accelerate_sees_a_skipped_step(runs):
     import accelerate
 

@@ -32,6 +32,7 @@ def for_trainer(args: Any, **options: Any) -> tuple[type[MuonFactory], dict[str,
 
     The learning rate, the decay, and AdamW's betas and epsilon come from `args`. Norms and biases
     are spared from decay as the Trainer spares them. Under DDP the ranks divide the matrices.
+    If a trainer lacks that argument, as TRL's for DPO and GRPO do, assign to its attribute.
 
     Args:
         args: the `TrainingArguments` that the Trainer gets.

@@ -126,6 +126,13 @@ def test_a_state_does_not_overrule_the_user():
         optimizer.load_state_dict(stored()[0])
 
 
+def test_a_scheduler_that_was_made_for_other_groups_is_warned_of():
+    optimizer = pm.Muon.for_model(build(), no_decay=["conv_in.bias"])
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+    with pytest.warns(UserWarning, match="2 parameter groups, and the scheduler was made for 3"):
+        optimizer.load_state_dict(stored()[0])
+
+
 def resume(model, optimizer, folder, flattened=False):
     options = StateDictOptions(flatten_optimizer_state_dict=flattened)
     state = {"optimizer": get_optimizer_state_dict(model, optimizer, options=options)}

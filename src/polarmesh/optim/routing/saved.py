@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,13 @@ def regrouped(
         like = next((g for g, _ in members if g["use_muon"] == use_muon), members[0][0])
         moved = {key: [g[key][k] for g, k in members] for key in ("params", "param_names")}
         result.append(like | later_options(like) | moved | {"use_muon": use_muon, "cuts": None})
+    if len(result) != len(groups) and "initial_lr" in groups[0]:
+        warnings.warn(
+            f"the state has {len(result)} parameter groups, and the scheduler was made for "
+            f"{len(groups)}, which LambdaLR cannot go on with; build the optimizer as it was "
+            "saved. If for_trainer did not start this run, pass it no_decay=()",
+            stacklevel=2,
+        )
     return result
 
 
