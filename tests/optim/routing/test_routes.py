@@ -3,6 +3,7 @@ import torch
 from matrices import error
 from optim_helpers import give_gradients
 from torch import nn
+from torch.nn.utils import prune
 
 import polarmesh as pm
 
@@ -56,6 +57,15 @@ def block():
     return holding(q_head=nn.Linear(8, 8), sa_head=holding(value=nn.Linear(8, 4)))
 
 
+def blocks():
+    return nn.ModuleList(nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8)) for _ in range(2))
+
+
+def dit():
+    final = holding(linear=nn.Linear(8, 12), scales=nn.Sequential(nn.SiLU(), nn.Linear(8, 16)))
+    return holding(patches=nn.Conv2d(3, 8, 2, 2), blocks=blocks(), final_layer=final)
+
+
 HEADS = {
     "compiled": (lambda: torch.compile(mlp(), backend="eager"), ["_orig_mod.2.weight"]),
     "data parallel": (lambda: holding(module=mlp()), ["module.2.weight"]),
@@ -70,6 +80,39 @@ HEADS = {
     "a small network": (
         lambda: holding(iou_head=holding(proj_out=nn.Linear(8, 4), hidden=nn.Linear(8, 8))),
         ["iou_head.proj_out.weight"],
+    ),
+    "before a DiT's last modulation": (dit, ["final_layer.linear.weight"]),
+    "defined before the blocks": (
+        lambda: holding(table=nn.Embedding(50, 8), output=nn.Linear(8, 50), blocks=blocks()),
+        ["output.weight"],
+    ),
+    "before the blocks, without a table": (
+        lambda: holding(x_in=nn.Linear(6, 8), out_layer=nn.Linear(8, 5), blocks=blocks()),
+        ["out_layer.weight"],
+    ),
+    "a padded vocabulary": (
+        lambda: holding(table=nn.Embedding(50, 8), blocks=blocks(), proj=nn.Linear(8, 64)),
+        ["proj.weight"],
+    ),
+    "one for each further token": (
+        lambda: holding(
+            table=nn.Embedding(50, 8),
+            further=nn.ModuleList(holding(b=blocks(), head=nn.Linear(8, 50)) for _ in range(2)),
+        ),
+        ["further.0.head.weight", "further.1.head.weight"],
+    ),
+    "an actor and a critic": (
+        lambda: holding(trunk=nn.Linear(9, 16), actor=nn.Linear(16, 6), critic=nn.Linear(16, 1)),
+        ["actor.weight", "critic.weight"],
+    ),
+    "a detector's, and an embedded label": (
+        lambda: holding(
+            class_embed=nn.Linear(5, 8),
+            decoder=holding(class_embed=nn.ModuleList([nn.Linear(8, 3)])),
+            ref_point_head=nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 8)),
+            blocks=blocks(),
+        ),
+        ["decoder.class_embed.0.weight"],
     ),
     "attention heads": (lambda: holding(blocks=nn.Sequential(block(), block())), []),
 }
@@ -92,6 +135,33 @@ def test_a_parametrised_weight_is_routed_as_its_layer():
     plan = pm.Muon.for_model(model).plan()
     assert plan["conv.parametrizations.weight.original1"].matrices == ((8, 12),)
     assert plan["conv.parametrizations.weight.original0"].algorithm == "adamw"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "rename",
+    [nn.utils.weight_norm, nn.utils.spectral_norm, lambda layer: prune.identity(layer, "weight")],
+)
+def test_a_weight_that_a_hook_renamed_is_cut_as_its_layer(rename):
+    plan = pm.Muon.for_model(holding(qkv=rename(nn.Linear(4, 12)))).plan()
+    assert [row.matrices for row in plan if row.matrices] == [((4, 4),) * 3]
+
+
+def test_tables_in_a_list_of_parameters_are_embeddings():
+    model = holding(
+        pos_embeds=nn.ParameterList([bare(6, 8)]),
+        prompts=nn.ParameterDict({"task": bare(4, 8)}),
+        weights=nn.ParameterList([bare(8, 8)]),
+    )
+    assert [name for name, rule in algorithms(model).items() if rule == "muon"] == ["weights.0"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_without_its_layers_classes_is_warned_of():
+    model, tokens = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), torch.tensor([1])
+    with pytest.warns(UserWarning, match="2 layer.*give for_model the original module"):
+        pm.Muon.for_model(traced := torch.jit.trace(model, tokens))
+    assert set(traced.parameters()) == set(model.parameters())
 
 
 def conv1d(inputs, outputs):
@@ -166,6 +236,16 @@ FUSED = {
         lambda: holding(wqkv=nn.Linear(16, 48), head_dim=8, heads_per_kv=1),
         {},
         lambda w: [w],
+    ),
+    "qkv, interleaved by head": (
+        lambda: holding(qkv=nn.Linear(16, 48), head_first=True),
+        {},
+        lambda w: [w],
+    ),
+    "two queries and two keys": (
+        lambda: holding(to_qkv=nn.Linear(16, 80), to_out=nn.Linear(16, 16)),
+        {},
+        lambda w: w.chunk(5),
     ),
     "experts side by side, inputs first": (
         lambda: holding(experts=holding(w2=bare(72, 16), num_experts=3, ffn_hidden_size=24)),

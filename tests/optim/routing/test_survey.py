@@ -104,6 +104,8 @@ TRANSFORMERS = {
     "MptForCausalLM": (SMALL, labels(GPTJ, attention="Wqkv/3")),
     "OPTForCausalLM": (TWO, BART),
     "MixtralForCausalLM": (LOCAL, MOE),
+    # Its linear attention stores each head's query, key and value together.
+    "MiniMaxForCausalLM": (LOCAL, labels(MOE, attention="qkv_proj out_proj output_gate")),
     "Qwen2MoeForCausalLM": (SPARSE, MOE),
     "Qwen3MoeForCausalLM": (SPARSE, MOE),
     "GraniteMoeForCausalLM": (LOCAL, MOE),

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, fx, jit, nn
 
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.routing.overrides import Overrides, apply_overrides, apply_roles, rule_options
 from polarmesh.optim.routing.routes import Route, route
-from polarmesh.optim.routing.tree import without_wrappers
+from polarmesh.optim.routing.tree import is_matrix, without_wrappers
 
 
 class Decision(NamedTuple):
@@ -66,7 +66,8 @@ def route_model(
     known = (*known, *CUT_OPTIONS)
     routes = route(model, per_head)
     _spare_from_decay(routes, no_decay)
-    notes = apply_roles(routes, roles or {}, known)
+    notes = _types_are_lost(model)
+    notes += apply_roles(routes, roles or {}, known)
     notes += apply_overrides(routes, overrides or {}, known)
     notes += _not_split_by_head(routes) if per_head else []
     own = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
@@ -93,6 +94,24 @@ def _spare_from_decay(routes: Sequence[Route], names: Collection[str]) -> None:
                 "model.named_parameters(), or overrides for a pattern"
             )
         by_name[name].options["weight_decay"] = 0.0
+
+
+def _types_are_lost(model: nn.Module) -> list[str]:
+    """TorchScript and torch.export keep a model's parameters, but not the classes of its layers."""
+    is_graph = isinstance(model, fx.GraphModule)
+    lost = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, jit.ScriptModule) or (is_graph and type(module) is nn.Module)
+        if any(map(is_matrix, module.parameters(recurse=False)))
+    ]
+    if not lost:
+        return []
+    return [
+        f"{len(lost)} layer(s), such as {lost[0]!r}, were scripted, traced or exported, so routing "
+        "cannot tell embeddings and heads from hidden matrices; give for_model the original "
+        "module, which has the same parameters"
+    ]
 
 
 def _not_split_by_head(routes: Sequence[Route]) -> list[str]:

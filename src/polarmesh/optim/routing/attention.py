@@ -9,6 +9,7 @@ from polarmesh.optim.routing.tree import Node
 _QUERY = re.compile(r"(to_|w_?|linear_)?q(_proj|_lin|_linear)?|(to_)?query(_proj)?")
 # Latent attention first narrows to a latent that all heads share; these widen it to the heads.
 _FROM_LATENT = re.compile(r"(w_?|linear_)?((q|k|v|kv)_(b|up)|u(q|k|v|kv))(_proj)?")
+_OUTPUT = re.compile(r"(to_|w_?)?o(ut)?(_proj)?|proj")
 _FIRST_OF_OUTPUT = re.compile(r"w?_?o_a(_proj)?")
 _MAYBE_FUSED = re.compile(r"qkv|in_proj$")
 
@@ -49,6 +50,9 @@ def split_attention(
         return Split(note[2:], {}) if note else None
     if KV.fullmatch(label) and _keys_are_values(block, outputs, inputs):
         return Split("keys and values share it", {})
+    usual = 2 if KV.fullmatch(label) else 3
+    if (parts := _equal_parts(block, outputs)) == 2 * usual - 1 and not _qkv_sizes(owner, outputs):
+        return Split(f"{parts} fused projections{note}", {"split": parts}, guess=True)
     is_cross = owner.attribute("is_cross_attention") and outputs != 3 * inputs
     if (KV.fullmatch(label) or is_cross) and outputs % 2 == 0:
         return Split(f"fused key and value{note}", {"split": 2})
@@ -121,11 +125,20 @@ def _is_interleaved(label: str, owner: Node, outputs: int) -> bool:
         (label == "c_attn" and multi_query is False)  # GPTBigCode
         or label == "linear_qkv"  # Megatron
         or bool(owner.number(["heads_per_kv"]))  # torchtitan
-        or bool(re.search("CodeGen|InternLM", type(owner.module).__name__))
+        or bool(re.search("CodeGen|InternLM|LightningAttention", type(owner.module).__name__))
+        or owner.attribute("head_first") is True  # timm's MaxViT and CoAtNet
         or bool(
             key and value and outputs == (owner.number(_HEADS) or 0) * (2 * key + value)
         )  # LeViT
     )
+
+
+def _equal_parts(block: Block, outputs: int) -> int:
+    """How often the values' width fits. Differential attention has two queries and two keys."""
+    for (node, _), sides in block.members.items():
+        if _OUTPUT.fullmatch(node.unit.label) and sides.inputs and outputs % sides.inputs == 0:
+            return outputs // sides.inputs
+    return 0
 
 
 def _qkv_sizes(owner: Node, outputs: int) -> tuple[int, ...] | None:

@@ -13,14 +13,18 @@ from polarmesh.optim.routing.inputs import CHANNELS, FEW_CHANNELS, INPUT_WORDS
 from polarmesh.optim.routing.tree import Node, Tree, words_of
 
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier)|score|unembed\w*|embed_out|(to_)?logits|qa_outputs")
-_NO_HEAD = re.compile(r"([qkv]|sa|multi|attn|attention|\w*pos)_heads?")
+_NO_HEAD = re.compile(r"([qkv]|sa|multi|attn|attention|\w*pos|ref_point)_heads?")
+# DETR and its descendants call their heads so; elsewhere a layer of that name embeds a label.
+_DETECTION_HEAD = re.compile(r"(\w+_)?(class|bbox)_embed")
 # These also name hidden layers, so they mean a head only on the last layer.
 _LAST_HEAD = re.compile(r"out|output|output_layer|decoder|readout|fc")
 _OUT = frozenset({"out", "outc", "output", "pred", "final", "last", "unpatchify"})
 
 _DECLARING = ("get_output_embeddings", "get_classifier")  # of transformers and of timm
 _OUT_CHANNELS = (*CHANNELS, "out_channels", "latent_channels", "z_dim", "z_channels")
-_CLASSES = ("num_labels", "num_classes", "vocab_size")
+_PADDING = 1024
+"""A vocabulary is rounded up by less than this."""
+_CLASSES = ("num_labels", "num_classes", "vocab_size", "codebook_size")
 
 
 def output_heads(tree: Tree, blocks: Blocks, inputs: Collection[Node]) -> dict[Node, bool]:
@@ -33,13 +37,22 @@ class _Search:
         self._tree, self._blocks, self._inputs = tree, blocks, inputs
         self._nodes, self._layers = list(tree.root.walk()), tree.root.layers
         self._classes = tree.sizes(_CLASSES)
+        self._read = {layer.sides.inputs for layer in self._layers}
+        self._read |= {table.embedding_dim for table in tree.tables}
+        """The widths that something goes on with. A layer that gives another may be an end."""
 
     def heads(self) -> dict[Node, bool]:
         """From the weakest evidence to the strongest: place, width, name, and the model's word."""
         known = self._classes | {table.num_embeddings for table in self._tree.tables}
-        heads = {last: last.sides.outputs not in known for last in self._last_layer()}
-        heads |= self._layers_that_give_data()
-        heads |= dict.fromkeys(self._named_heads(), False)
+        found = dict.fromkeys(self._parallel_ends(), True) | self._layers_that_give_data()
+        found |= self._layers_that_score_tokens()
+        found |= dict.fromkeys((*self._named_heads(), *self._detection_heads()), False)
+        heads = {
+            last: last.sides.outputs not in known
+            for last in self._last_layer()
+            if last.sides.outputs in known or not (found and self._serves_the_blocks(last))
+        }
+        heads |= found
         # EfficientNet's `conv_head`, for one, only prepares the features for the classifier.
         for first, second in itertools.pairwise(self._layers):
             is_square = first.sides.inputs == first.sides.outputs
@@ -73,6 +86,51 @@ class _Search:
         for node in named:
             if node not in outer:
                 yield from self._outputs_of(node)
+
+    def _detection_heads(self) -> Iterator[Node]:
+        for node in self._nodes:
+            if _DETECTION_HEAD.fullmatch(node.label):
+                yield from filter(self._narrows_to_an_end, node.layers)
+
+    def _narrows_to_an_end(self, layer: Node) -> bool:
+        inputs, outputs = layer.sides
+        return outputs < inputs and (outputs not in self._read or outputs <= FEW_CHANNELS)
+
+    def _serves_the_blocks(self, layer: Node) -> bool:
+        """Whether it gives vectors of the blocks' width, as a DiT's scales and shifts are."""
+        return any(layer.sides.outputs % width == 0 for width in self._tree.block_widths if width)
+
+    def _layers_that_score_tokens(self) -> dict[Node, bool]:
+        """Those with an output for each row of the largest table, wherever they are defined."""
+        if not self._tree.tables or not self._tree.block_widths:
+            return {}
+        table = max(self._tree.tables, key=lambda table: table.num_embeddings)
+        found = {}
+        for layer in self._layers:
+            inputs, outputs = layer.sides
+            padding, label = outputs - table.num_embeddings, layer.unit.label
+            fits = inputs == table.embedding_dim and 0 <= padding < min(outputs // 2, _PADDING)
+            if not fits or outputs in self._read or self._in_transformer_block(layer):
+                continue
+            if _HEAD.fullmatch(label) or _LAST_HEAD.fullmatch(label):
+                found[layer] = False
+            elif not layer.in_block and (outputs % inputs or layer is self._layers[-1]):
+                found[layer] = bool(padding) or layer is not self._layers[-1]
+        return found
+
+    def _parallel_ends(self) -> list[Node]:
+        """The last layers, if several read the same features, as an actor and a critic do."""
+        ends: list[Node] = []
+        for layer in reversed(self._layers):
+            last = self._layers[-1]
+            is_beside = layer.parent is last.parent and layer.sides.inputs == last.sides.inputs
+            if not (is_beside and self._narrows_to_an_end(layer)):
+                break
+            ends.append(layer)
+        if not 1 < len(ends) < len(self._layers) or ends[0].in_block:
+            return []
+        block = self._blocks.around(ends[0], "weight")
+        return [] if block.is_attention or block.is_named_mlp else ends
 
     def _outputs_of(self, head: Node) -> list[Node]:
         """A head may be one layer, a list of heads, or a small network."""
@@ -112,6 +170,7 @@ class _Search:
             inputs, outputs = layer.sides
             words = frozenset[str]().union(*(words_of(node.label) for node in own))
             is_last, narrows = layer is self._layers[-1], outputs < inputs
+            closes = layer is (own[-1].parent or layer).layers[-1]
             if words & INPUT_WORDS or (narrows and outputs in streams):
                 continue
             if not words & _OUT:
@@ -123,11 +182,19 @@ class _Search:
                 fits = outputs in pixels and (is_last or inputs not in pixels)
                 if follows and fits and "norm" not in words:
                     found[layer] = False
+                elif follows and self._leaves_the_blocks(layer, own):
+                    found[layer] = True
             elif outputs in data | self._classes and self._tree.block_widths:
                 found[layer] = False
-            elif follows and layer is (own[-1].parent or layer).layers[-1]:
+            elif (follows and closes) or self._leaves_the_blocks(layer, own):
                 found[layer] = True
         return found
+
+    def _leaves_the_blocks(self, layer: Node, own: Sequence[Node]) -> bool:
+        """Whether it takes the blocks' width to one that no layer reads, and no multiple of it."""
+        inputs, outputs = layer.sides
+        ends = layer is own[-1].layers[-1] and outputs not in self._read and outputs % inputs > 0
+        return ends and inputs in self._tree.block_widths and "norm" not in own[-1].words
 
     def _outside_blocks(self) -> Iterator[tuple[Node, list[Node], bool]]:
         """Each layer that may be a head, its own modules, and whether blocks come before those.
@@ -199,4 +266,5 @@ class _Search:
         is_named = bool(words_of(last.unit.label) & _OUT)
         is_named &= outputs not in (inputs, self._layers[0].sides.inputs)
         is_named &= outputs < inputs or "proj" not in last.unit.words
-        return ends and (is_named or (outputs < inputs and outputs <= FEW_CHANNELS))
+        is_few = outputs < inputs and outputs <= FEW_CHANNELS
+        return ends and (is_named or is_few or outputs in self._classes - self._read)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from polarmesh.optim.routing.blocks import Blocks
 from polarmesh.optim.routing.heads import output_heads
@@ -62,7 +62,12 @@ class Roles:
             return _role("norm")
         if node in self._heads or _BARE_HEAD.search(name):
             return _role("head", self._heads.get(node, False))
-        is_table = not node.is_layer and _TABLE.search(name)
+        # An entry of a list or a dict of parameters goes by that one's name too.
+        is_entry = isinstance(node.module, nn.ParameterList | nn.ParameterDict)
+        labels = [name, node.label] if is_entry else [name]
+        if is_entry and node.parent and node.parent.words & {"embedding", "embeddings"}:
+            labels.append("embedding")
+        is_table = not node.is_layer and any(map(_TABLE.search, labels))
         if not is_matrix(parameter) or (name in ("A_log", "D") and "A_log" in node.weights):
             if is_table and not place.adapter:
                 return Role("embedding", "vector")

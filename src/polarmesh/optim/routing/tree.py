@@ -182,7 +182,9 @@ class Tree:
             return node
         node = self.nodes[module] = Node(module, label, parent)
         for key, parameter in _own_parameters(module):
-            self._place(parameter, Place(_join(name, key), _join(plain, key), node, key))
+            # Pruning, and the norms that work by hooks, rename a layer's weight.
+            attribute = "weight" if node.is_layer and key in ("weight_orig", "weight_v") else key
+            self._place(parameter, Place(_join(name, key), _join(plain, key), node, attribute))
         has_adapters = isinstance(module, _ADAPTED)
         for key, child in children.items():
             names = _join(name, key), _join(plain, key)
