@@ -2,8 +2,9 @@
 
     torchrun --nproc-per-node 2 -m torchtitan.train --module torchtitan_optimizers --config llama
 
-It needs torchtitan 0.4, torch 2.15 and GPUs. Copy this file into a clone of torchtitan and run it
-there, since the recipe reads the tokenizer and the text under tests/assets.
+It needs GPUs, and `pip install torchtitan "tokenizers<1"`; it is written for torchtitan 0.4. Copy
+this file into a clone of torchtitan and run it there, since the recipe reads the tokenizer and the
+text under tests/assets.
 """
 
 from dataclasses import dataclass
