@@ -156,12 +156,27 @@ def test_tables_in_a_list_of_parameters_are_embeddings():
     assert [name for name, rule in algorithms(model).items() if rule == "muon"] == ["weights.0"]
 
 
+def exported(model):
+    return torch.export.export(model, (torch.tensor([1]),)).module()
+
+
+def scripted(model):
+    class Scripted(torch.jit.ScriptModule):  # newer torch has no jit.script or jit.trace
+        def __init__(self, layer):
+            super().__init__()
+            self.weight, self.bias = layer.weight, getattr(layer, "bias", None)
+
+    return nn.Sequential(*map(Scripted, model))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_model_without_its_layers_classes_is_warned_of():
-    model, tokens = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), torch.tensor([1])
+@pytest.mark.parametrize("convert", [exported, scripted])
+def test_a_model_without_its_layers_classes_is_warned_of(convert):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
+    converted = convert(model)
     with pytest.warns(UserWarning, match="2 layer.*give for_model the original module"):
-        pm.Muon.for_model(traced := torch.jit.trace(model, tokens))
-    assert set(traced.parameters()) == set(model.parameters())
+        pm.Muon.for_model(converted)
+    assert set(converted.parameters()) == set(model.parameters())
 
 
 def conv1d(inputs, outputs):
