@@ -128,16 +128,20 @@ def test_cusolvermp_without_a_driver(load, installed_nccl):
 
 
 @pytest.mark.parametrize(
-    ("name", "cuda_major", "version"),
-    [("both", 12, [0, 8, 0]), ("both", 13, [0, 8, 0]), ("cu13", 13, [0, 9, 1])],
+    ("name", "nccl_set", "cuda_major", "version"),
+    [
+        ("both", "cu12", 12, [0, 8, 0]),
+        ("both", None, 13, [0, 8, 0]),
+        ("cu13", "nccl13", 13, [0, 9, 1]),
+    ],
 )
 def test_cusolvermp_opens_with_its_dependencies_in_other_folders(
-    build, load, installed_nccl, tmp_path, name, cuda_major, version
+    build, load, installed_nccl, tmp_path, name, nccl_set, cuda_major, version
 ):
     root = wheel_set(name)
     path = root / f"nvidia/cu{cuda_major}/lib" / CUSOLVERMP.soname
     driver = stand_in_for_cuda(build, tmp_path, [path, *root.glob("nvidia/cublasmp/*/lib/*")])
-    nccl = wheel_set("cu12") if cuda_major == 12 else installed_nccl[0]
+    nccl = wheel_set(nccl_set) if nccl_set else installed_nccl[0]
 
     env = {"LD_LIBRARY_PATH": driver}
     result = load("CUSOLVERMP", root, tmp_path, nccl, cuda_major=cuda_major, env=env)
