@@ -5,17 +5,17 @@ import multirank
 import pytest
 import torch
 
-from polarmesh.doctor.collective import count_wrong, summarize
+from polarmesh.doctor.collective import TOGETHER, count_wrong, summarize
 
 DOCTOR = ["-m", "polarmesh", "doctor", "--json"]
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def on_rank_one(install, statement):
+def on_rank_one(install, statement, on_rank_zero="pass"):
     """Variables that make every Python of rank 1 run `statement` as it starts."""
     rank = "(env.get('RANK') or env.get('PMI_RANK') or env.get('OMPI_COMM_WORLD_RANK'))"
     source = f"import sys; from os import environ as env\nif {rank} == '1': {statement}"
-    install.write("sitecustomize.py", source)
+    install.write("sitecustomize.py", f"{source}\nif {rank} == '0': {on_rank_zero}")
     return ON_THE_CPU | {"PYTHONPATH": install.python_path}
 
 
@@ -43,14 +43,19 @@ def check_cluster(checks):
 
 
 def test_a_rank_that_stalls_in_a_shared_step_ends_the_checks(install):
-    stall = "import time; from polarmesh.doctor.cluster import muon; "
-    env = on_rank_one(install, stall + "muon._train = lambda *_: time.sleep(600)")
+    late = (
+        "import time; from polarmesh.doctor.cluster import muon; train = muon._train; "
+        "muon._train = lambda *arguments: time.sleep({}) or train(*arguments)"
+    )
+    # Rank 0 starts to wait late, as after a compilation.
+    env = on_rank_one(install, late.format(600), on_rank_zero=late.format(8))
 
-    job = multirank.run([*DOCTOR, "--timeout", "12"], ranks=2, env=env)
+    job = multirank.run([*DOCTOR, "--timeout", "24"], ranks=2, env=env)
 
     checks = json.loads(job.stdout)["checks"]
     assert (job.timed_out, job.returncodes[0]) == (False, 1), job
-    (failed,) = (found for found in checks.values() if found["failure"] == "no_communication")
+    (failed,) = (checks[name] for name in TOGETHER if checks[name]["failure"])
+    assert failed["failure"] == "no_communication", failed
     # On a busy machine it may be late for an earlier check.
     assert re.search(r"rank 1 (on .*: no answer|did not join)", failed["detail"]), failed
     assert checks["sharded"]["detail"] == "not checked, because the ranks lost each other"

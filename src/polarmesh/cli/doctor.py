@@ -11,6 +11,7 @@ from rich.text import Text
 
 from polarmesh.cli.output import JsonFlag, console, print_json
 from polarmesh.doctor import Finding, Status, run_checks, title
+from polarmesh.doctor.collective import TOGETHER_LIMIT
 from polarmesh.launch import Launch
 
 _STYLES = {
@@ -30,7 +31,9 @@ def doctor(
             help="Check the ranks on auto, nccl, mpi or gloo. Under a launcher the default is auto."
         ),
     ] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds that each check may take.")] = 60.0,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds that each check may take; twice that for several ranks.")
+    ] = 60.0,
     json: JsonFlag = False,
 ) -> None:
     """Check torch, the GPU libraries and MPI, and say how to mend what does not work.
@@ -52,7 +55,8 @@ def doctor(
         # A status of 1, or an early end, would have the launcher kill rank 0 before it has printed.
         if not result.leaving_ends_the_job:
             return
-        time.sleep(timeout + _TIME_TO_PRINT)  # cut short by the launcher once rank 0 has failed
+        # Cut short by the launcher once rank 0 has failed.
+        time.sleep(TOGETHER_LIMIT * timeout + _TIME_TO_PRINT)
         raise typer.Exit(1)
     if json:
         print_json(result.to_json())

@@ -7,7 +7,7 @@ import sys
 from dataclasses import asdict
 
 from polarmesh.doctor.checks import CHECKS
-from polarmesh.doctor.collective import lost_the_ranks
+from polarmesh.doctor.collective import lost_the_ranks, time_limit
 from polarmesh.doctor.findings import Context, Finding, Status, describe
 from polarmesh.doctor.isolation import MARKER
 from polarmesh.launch import Launch
@@ -24,7 +24,8 @@ def main() -> None:
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers:
         for name in request["names"]:
             # If the parent is killed, nothing else would end a check that hangs.
-            faulthandler.dump_traceback_later(context.timeout + _ORPHAN_MARGIN, exit=True)
+            limit = time_limit(name, context.timeout) + _ORPHAN_MARGIN
+            faulthandler.dump_traceback_later(limit, exit=True)
             findings[name] = _run(name, context)
             answers.write(MARKER + json.dumps(asdict(findings[name])).encode() + b"\n")
             answers.flush()

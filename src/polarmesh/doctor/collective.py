@@ -24,9 +24,15 @@ if TYPE_CHECKING:
 
 # The checks that the ranks make together.
 TOGETHER = ("all_reduce", "compute", "links", "muon_replicas", "muon_dtensors", "sharded")
+# In timeouts: one for such a check's own work, and one for a wait that starts at the end of it.
+TOGETHER_LIMIT = 2
 
 _ELEMENTS = 1 << 18  # 1 MiB, which is past every library's path for small messages
 _MUST_AGREE = ("torch", "nccl", "mpi")
+
+
+def time_limit(name: str, timeout: float) -> float:
+    return timeout * TOGETHER_LIMIT if name in TOGETHER else timeout
 
 
 def check_all_reduce(context: Context) -> Finding:
@@ -59,7 +65,7 @@ def check_together(function: str, context: Context) -> Finding:
     if lost_the_ranks(context.findings):
         return Finding(Status.UNAVAILABLE, "not checked, because the ranks lost each other")
     # Just before the parent would give up on this process.
-    deadline, failures = time.monotonic() + 0.9 * context.timeout, None
+    deadline, failures = time.monotonic() + 0.9 * TOGETHER_LIMIT * context.timeout, None
     try:
         from polarmesh.doctor.cluster.failures import Failures
 

@@ -64,8 +64,8 @@ class Child:
         self._process.kill()
         self._wait(_GRACE)  # a process stuck inside a driver outlives even SIGKILL
 
-    def next_finding(self) -> Finding:
-        deadline = time.monotonic() + self._timeout
+    def next_finding(self, seconds: float) -> Finding:
+        deadline = time.monotonic() + seconds
         while True:
             ended = self._process.poll() is not None
             if ended:  # not for ever: a daemon that it started may hold the pipe open
@@ -77,7 +77,7 @@ class Child:
             if ended:
                 raise self._lost(f"the check ended its process {self._cause()}", timed_out=False)
             if time.monotonic() > deadline:
-                raise self._lost(f"no answer within {self._timeout:g} s", timed_out=True)
+                raise self._lost(f"no answer within {seconds:g} s", timed_out=True)
 
     def _cause(self) -> str:
         code = self._process.returncode

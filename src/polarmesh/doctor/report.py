@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 
 import polarmesh
 from polarmesh.doctor.checks import CHECKS
-from polarmesh.doctor.collective import TOGETHER, lost_the_ranks
+from polarmesh.doctor.collective import TOGETHER, lost_the_ranks, time_limit
 from polarmesh.doctor.findings import Context, Finding, Status
 from polarmesh.doctor.isolation import Child, ChildLostError
 from polarmesh.launch import Launch, detect_any
@@ -66,7 +66,8 @@ def run_checks(
 ) -> Report:
     """Run every check, giving each `timeout` seconds, and pass each finding on as it comes.
 
-    Those of several ranks run under a launcher, or when `backend` names one to try.
+    Those of several ranks get twice as long. They run under a launcher, or when `backend` names
+    one to try.
     """
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
@@ -91,7 +92,7 @@ def run_checks(
         with Child(pending, context) as child:
             for name in pending:
                 try:
-                    record(name, child.next_finding())
+                    record(name, child.next_finding(time_limit(name, timeout)))
                 except ChildLostError as lost:
                     record(name, _lost(name, lost, timeout))
                     break
