@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # The checks that the ranks make together.
 TOGETHER = ("all_reduce", "compute", "links", "muon_replicas", "muon_dtensors", "sharded")
-# In timeouts: one for such a check's own work, and one for a wait that starts at the end of it.
+# For all but the first, in timeouts: one for a check's own work, and one for a wait at its end.
 TOGETHER_LIMIT = 2
 
 _ELEMENTS = 1 << 18  # 1 MiB, which is past every library's path for small messages
@@ -32,7 +32,7 @@ _MUST_AGREE = ("torch", "nccl", "mpi")
 
 
 def time_limit(name: str, timeout: float) -> float:
-    return timeout * TOGETHER_LIMIT if name in TOGETHER else timeout
+    return timeout * TOGETHER_LIMIT if name in TOGETHER[1:] else timeout
 
 
 def check_all_reduce(context: Context) -> Finding:
