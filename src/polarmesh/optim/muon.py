@@ -12,20 +12,18 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim import checkpoints, groups, routing
-from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
 from polarmesh.optim.describe import describe
 from polarmesh.optim.dispatch import CUT_SHORT, Dispatcher
 from polarmesh.optim.distributed.averaging import AveragerLink, step_on_own_parts
-from polarmesh.optim.dtensors import box_of, is_dtensor, local
 from polarmesh.optim.groups import Group
 from polarmesh.optim.learning_rates import SharedRates
 from polarmesh.optim.options import check_options, default_group
+from polarmesh.optim.parameters import check_and_cut
 from polarmesh.optim.plan import Plan
-from polarmesh.optim.replaced import GroupWatch, ModelWatch, refuse_flattened
+from polarmesh.optim.replaced import GroupWatch, ModelWatch
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
 from polarmesh.optim.state import saving
-from polarmesh.optim.state.members import Options, Request, Scaling, Share, members_in, members_of
-from polarmesh.ortho.api import check_plain_float
+from polarmesh.optim.state.members import Options, Request, Scaling, Share, members_of
 from polarmesh.ortho.schedule import ScheduleLike
 
 # What a pickle of an older release lacks, and what a copy does not take along.
@@ -200,19 +198,7 @@ class Muon(Optimizer):
             group["params"] = groups.with_names(group["params"], len(self.param_groups))
         self._append(group)
         try:
-            if len(set(group["params"])) != len(group["params"]):
-                raise ValueError("a parameter appears twice in one group; pass tied weights once")
-            cuts, options = [], {key: group.pop(key) for key in CUT_OPTIONS if key in group}
-            for member in members_in(len(self.param_groups) - 1, group | {"use_muon": False}):
-                name, parameter = member.name, member.parameter
-                refuse_flattened(name, parameter)
-                with torch.no_grad():
-                    check_plain_float(name, local(parameter))
-                    if is_dtensor(parameter):
-                        box_of(name, parameter)
-                shape = routing.shape_of(name, parameter)
-                cuts.append(Cut.from_options(options, name, shape) if len(shape) >= 2 else None)
-            group.setdefault("cuts", record_cuts(cuts, [param.shape for param in group["params"]]))
+            check_and_cut(len(self.param_groups) - 1, group)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
