@@ -9,6 +9,8 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+# By a device's index, without torch.cuda's slow Python wrappers. A build without CUDA lacks it.
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def has_own_memory(tensor: Tensor) -> bool:

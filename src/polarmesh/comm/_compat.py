@@ -10,7 +10,6 @@ import torch
 dist: Any = torch.distributed
 
 # These skip torch.cuda's slow Python wrappers. A build without CUDA has none of them.
-current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_cuda_index: Any = getattr(torch._C, "_cuda_getDevice", None)
 is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 

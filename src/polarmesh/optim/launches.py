@@ -24,6 +24,8 @@ class Launches:
         self.owner, self.local = FusedOwner(self.tables), FusedStep(self.tables, spare)
         self._passes: FusedPasses | None = None
         self._whole: Replay | None = None
+        self.by_step: dict[int, Replay] = {}
+        """For the exchanges' steps, by their ids."""
 
     @property
     def passes(self) -> FusedPasses:
@@ -53,7 +55,8 @@ class Launches:
         new: list[Replay] = []
         if self._passes is None or self._passes.forms != self.tables.forms:
             self._passes = FusedPasses(self.tables, self.owner, self._quadratic)
-            new += *self._passes.replays, *self.owner.replays
+            self.by_step = self._passes.by_step | self.owner.by_step
+            new += self._passes.measure, self._passes.decide, *self.by_step.values()
             self._whole = None
         if (forms := self.local.new_forms(stepped_here, step)) is not None:
             self._whole = None  # first, so that its scratch memory can be reused

@@ -27,7 +27,7 @@ from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state import tensors
 from polarmesh.optim.state.members import Request, Scaling
 from polarmesh.optim.state.tensors import Work
-from polarmesh.ortho.sharded.exchange import Step, shuffle_in_torch
+from polarmesh.ortho.sharded.exchange import Kind, Step, shuffle_in_torch
 
 if TYPE_CHECKING:
     from polarmesh.optim.launches import Launches
@@ -205,7 +205,8 @@ class Program:
             assert self._memory is not None
             fixed = not self._torch.members and all(each.on_kernels)
             streams = fixed and all(comm.backend == "nccl" for comm in each.mesh.comms)
-            each.exchange(each.mesh.comms, self._memory, _Stages(self, k), streams)
+            launches = self.launches.by_step if self.launches and fixed else None
+            each.exchange(each.mesh.comms, self._memory, _Stages(self, k), launches, streams)
         for mesh, buffer in self.plan.small_buffers:
             for comm in mesh.comms:
                 comm.all_reduce(buffer, "max")  # only each matrix's owner has written it
@@ -234,39 +235,36 @@ class Program:
 
 
 class _Stages(NamedTuple):
-    """An exchange's callbacks."""
+    """An exchange's callbacks, where torch has some of the work."""
 
     program: Program
     exchange: int
 
     def pack(self, number: int, buffer: Tensor) -> None:
         self.program._torch.pack(self.exchange, number, buffer)
-        if (launches := self.program.launches) and (
-            own := launches.passes.pack.get((self.exchange, number))
-        ):
-            own()
+        self._launch(number, "pack")
 
     def shuffle(self, number: int, step: Step, source: Tensor, target: Tensor) -> None:
-        if (launches := self.program.launches) and (own := launches.owner.shuffles.get(id(step))):
+        if (launches := self.program.launches) and (own := launches.by_step.get(id(step))):
             own()
         else:
             shuffle_in_torch(step, source, target)
 
     def compute(self, number: int, source: Tensor, results: Tensor) -> None:
-        program = self.program
-        if program.launches and (
-            own := program.launches.owner.compute.get((self.exchange, number))
-        ):
-            own()
-        else:
-            each, passes = program.plan.exchanges[self.exchange], program._torch
-            compute_round(
-                program.plan, each, number, (source, results), passes.works, passes.settings
-            )
+        if not self._launch(number, "compute"):
+            plan, passes = self.program.plan, self.program._torch
+            each = plan.exchanges[self.exchange]
+            compute_round(plan, each, number, (source, results), passes.works, passes.settings)
 
     def unpack(self, number: int, buffer: Tensor) -> None:
         self.program._torch.unpack(self.exchange, number, buffer)
-        if (launches := self.program.launches) and (
-            own := launches.passes.unpack.get((self.exchange, number))
-        ):
+        self._launch(number, "unpack")
+
+    def _launch(self, number: int, kind: Kind) -> bool:
+        """Run the kernels of the round's one step of this kind, if it has any."""
+        steps = self.program.plan.exchanges[self.exchange].exchange.steps[number]
+        step = next(step for step in steps if step.kind == kind)
+        if (launches := self.program.launches) and (own := launches.by_step.get(id(step))):
             own()
+            return True
+        return False

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from polarmesh._compat import current_raw_stream
+
 _RELAXED_CAPTURE_MODE = 2
 _NON_BLOCKING = 1
 # The streams below serve one capture at a time.
@@ -88,7 +90,8 @@ def _destroy(handle: ctypes.c_void_p) -> None:
 
 
 def _current_stream(device: torch.device) -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return ctypes.c_void_p(current_raw_stream(index))
 
 
 class Replay:

@@ -82,26 +82,25 @@ class FusedOwner:
     def __init__(self, tables: Tables) -> None:
         self._tables, device = tables, tables.plan.device
         self.links: list[Action] = []
-        self.shuffles: dict[int, Replay] = {}
+        self.by_step: dict[int, Replay] = {}
+        """For the rounds' shuffles and products, by their steps' ids."""
         self._row_offsets: list[Tensor] = []
         batches = {}
-        for k, each in enumerate(tables.plan.exchanges):
+        for each in tables.plan.exchanges:
             for number, steps in enumerate(each.exchange.steps):
-                if each.on_kernels[number]:
-                    batches[k, number] = self._batches(each, number)
                 for step in steps:
+                    if step.kind == "compute" and each.on_kernels[number]:
+                        batches[id(step)] = self._batches(each, number, step)
                     if isinstance(step.detail, Shuffle) and step.source.dtype == torch.float16:
-                        self.shuffles[id(step)] = self._shuffle(step, step.detail)
+                        self.by_step[id(step)] = self._shuffle(step, step.detail)
         elements = max((own.elements for own in batches.values()), default=0)
         workspace = torch.empty(elements, dtype=torch.float16, device=device)
-        self.compute = {
+        self.by_step |= {
             key: Replay([own.calls(workspace, True)], device) for key, own in batches.items()
         }
-        self.replays = [*self.compute.values(), *self.shuffles.values()]
 
-    def _batches(self, each: MeshExchange, number: int) -> Batches:
+    def _batches(self, each: MeshExchange, number: int, step: Step) -> Batches:
         plan, route = self._tables.plan, each.exchange.routes[number]
-        step = next(step for step in each.exchange.steps[number] if step.kind == "compute")
         offsets, starts, rows = [np.zeros(0, dtype=np.int64)], {}, 0
         for matrix, arrivals in route.arrivals.items():
             starts[matrix] = rows

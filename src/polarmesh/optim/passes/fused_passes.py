@@ -107,9 +107,12 @@ class FusedPasses:
         side_by_side = [[call] for call in measuring]
         self.measure = Replay([[[link], owner.links], side_by_side, [[add_up]]], plan.device)
         self.decide = Replay([[[decide]]], plan.device)
-        self.pack = {key: Replay([calls], plan.device) for key, calls in packs.items()}
-        self.unpack = {key: Replay([calls], plan.device) for key, calls in unpacks.items()}
-        self.replays = [self.measure, self.decide, *self.pack.values(), *self.unpack.values()]
+        self.by_step = {
+            id(plan.exchanges[k].exchange.steps[number][end]): Replay([calls], plan.device)
+            for end, by_round in ((0, packs), (-1, unpacks))
+            for (k, number), calls in by_round.items()
+        }
+        """For each round's first and last step, by its id."""
 
     def _form(self, index: int) -> Form:
         """Until a placement has had a gradient, any will do: nothing of it is read."""

@@ -7,7 +7,7 @@ is fixed beforehand, so that kernels can be given their addresses once.
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator, Handle
-from polarmesh.kernels.runtime.graphs import own_stream
+from polarmesh.kernels.runtime.graphs import Action, own_stream
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.plan import MeshPlan
 from polarmesh.ortho.sharded.rounds import Round
@@ -31,11 +31,6 @@ class Span(NamedTuple):
     """In bytes."""
     elements: int
     dtype: torch.dtype
-
-    def of(self, memory: Tensor) -> Tensor:
-        return memory[self.start : self.start + self.elements * self.dtype.itemsize].view(
-            self.dtype
-        )
 
 
 class Step(NamedTuple):
@@ -93,14 +88,21 @@ class Exchange:
             active = [entry for entry in active if entry[1]]
 
     def __call__(
-        self, comms: Sequence[Communicator], memory: Tensor, stages: Stages, streams: bool = False
+        self,
+        comms: Sequence[Communicator],
+        memory: Tensor,
+        stages: Stages,
+        launches: Mapping[int, Action] | None = None,
+        streams: bool = False,
     ) -> None:
         """`comms` has one communicator for each axis of the mesh, and `memory` at least `nbytes`.
 
-        With `streams`, one round's products overlap the others' passes over memory. The stages must
+        `launches` stand in for the stages in some steps, which are given by their ids. With
+        `streams`, one round's products overlap the others' passes over memory. The stages must
         then allocate nothing.
         """
         handles: dict[int, Handle[Tensor]] = {}
+        buffers = _Buffers(memory)
         overlaps = streams and memory.is_cuda and self._slots > 1
         with (
             _Streams(memory.device, self._slots) if overlaps else contextlib.nullcontext() as queues
@@ -110,20 +112,33 @@ class Exchange:
                     queues.enter(number, step)
                 if step.kind == "wait":
                     handles.pop(number).wait()
-                elif handle := _take(step, number, comms, memory, stages):
+                elif launches and (launch := launches.get(id(step))):
+                    launch()
+                elif handle := _take(step, number, comms, buffers, stages):
                     handles[number] = handle
-                if queues:
-                    queues.leave(number)
+
+
+class _Buffers:
+    """Spans as tensors, in as few views as possible: each costs the host about a launch."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory, self._typed = memory, {memory.dtype: memory}
+
+    def __getitem__(self, span: Span) -> Tensor:
+        if span.dtype not in self._typed:
+            self._typed[span.dtype] = self._memory.view(span.dtype)
+        start = span.start // span.dtype.itemsize
+        return self._typed[span.dtype][start : start + span.elements]
 
 
 def _take(
-    step: Step, number: int, comms: Sequence[Communicator], memory: Tensor, stages: Stages
+    step: Step, number: int, comms: Sequence[Communicator], buffers: _Buffers, stages: Stages
 ) -> Handle[Tensor] | None:
-    source, target, detail = step.source.of(memory), step.target.of(memory), step.detail
+    source, target, detail = buffers[step.source], buffers[step.target], step.detail
     if isinstance(detail, Hop):
-        arguments = source, detail.sent, detail.received
+        out = target if step.kind == "hop" else target[: sum(detail.received)]
         handle = comms[detail.axis].all_to_all(
-            *arguments, out=target[: sum(detail.received)], async_op=True
+            source, detail.sent, detail.received, out=out, async_op=True
         )
         if step.kind == "hop":
             return handle
@@ -144,13 +159,18 @@ def _take(
 
 
 class _Streams:
-    """Packing stays on the caller's stream. Products get an urgent one, the rest its slot's."""
+    """Packing stays on the caller's stream. Products get an urgent one, the rest its slot's.
+
+    A round moves on from the first two at once, so waiting for a stream never waits for more than
+    the round's own work.
+    """
 
     def __init__(self, device: torch.device, slots: int) -> None:
         self._home = self._current = torch.cuda.current_stream(device)
-        self._compute = own_stream(device, "products", urgent=True)
+        self._shared = {"pack": self._home, "compute": own_stream(device, "products", urgent=True)}
         self._slots = [own_stream(device, ("slot", slot)) for slot in range(slots)]
-        self._last: dict[int, tuple[torch.cuda.Stream, torch.cuda.Event]] = {}
+        self._last: dict[int, torch.cuda.Stream] = {}
+        self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
 
     def __enter__(self) -> "_Streams":
         return self
@@ -158,21 +178,22 @@ class _Streams:
     def enter(self, number: int, step: Step) -> None:
         """Go to the step's stream, behind the last step in its slot."""
         slot = number % len(self._slots)
-        stream = {"pack": self._home, "compute": self._compute}.get(step.kind, self._slots[slot])
+        stream = self._shared.get(step.kind, self._slots[slot])
         if stream is not self._current:
             torch.cuda.set_stream(stream)
             self._current = stream
-        if slot in self._last and self._last[slot][0] is not stream:
-            stream.wait_event(self._last[slot][1])
-
-    def leave(self, number: int) -> None:
-        event = self._current.record_event()
-        self._last[number % len(self._slots)] = self._current, event
+        self._queue_behind(stream, self._last.get(slot, stream))
+        self._last[slot] = stream
 
     def __exit__(self, *_: object) -> None:
         torch.cuda.set_stream(self._home)
-        for _stream, event in self._last.values():
-            self._home.wait_event(event)
+        for stream in self._last.values():
+            self._queue_behind(self._home, stream)
+
+    def _queue_behind(self, stream: torch.cuda.Stream, earlier: torch.cuda.Stream) -> None:
+        if stream is not earlier:
+            self._event.record(earlier)
+            self._event.wait(stream)
 
 
 def _steps(route: Route, start: int, stop: int) -> Iterator[Step]:

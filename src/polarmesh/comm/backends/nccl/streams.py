@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polarmesh._compat import current_raw_stream
 from polarmesh.comm import _compat
 
 _RELAXED_CAPTURE_MODE = 2
@@ -22,7 +23,7 @@ class CudaStreams:
         self.device = device
         # High priority, so that communication is not starved by the kernels that it overlaps.
         self.side: Any = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-        self.current_handle: Callable[[], int] = partial(_compat.current_raw_stream, device.index)
+        self.current_handle: Callable[[], int] = partial(current_raw_stream, device.index)
         self.current_index: Callable[[], int] = _compat.current_cuda_index
         self.is_capturing: Callable[[], bool] = _compat.is_capturing
         self.new_event: Callable[[], Any] = torch.cuda.Event
