@@ -18,7 +18,8 @@ from polarmesh.kernels.runtime.graphs import Action, Replay
 from polarmesh.kernels.update import elementwise
 from polarmesh.optim.passes.fused_owner import small_state_of, transform_of
 from polarmesh.optim.passes.pieces import matrix_regions, run
-from polarmesh.optim.passes.tables import Entry, Form, Tables, kernels_of, tiles_of
+from polarmesh.optim.passes.tables import Entry, Form, Tables, kernels_of
+from polarmesh.optim.passes.tiles import tiles_of
 from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state.members import PATIENCE
 from polarmesh.ortho.backends.triton_path import Batches

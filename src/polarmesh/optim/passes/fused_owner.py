@@ -19,14 +19,8 @@ from polarmesh.kernels.runtime.graphs import Action, Replay
 from polarmesh.kernels.update import shards
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.passes.plan import MeshExchange
-from polarmesh.optim.passes.tables import (
-    Entry,
-    Tables,
-    bare_entry,
-    in_buffers,
-    kernels_of,
-    tiles_of,
-)
+from polarmesh.optim.passes.tables import Entry, Tables, bare_entry, in_buffers, kernels_of
+from polarmesh.optim.passes.tiles import tiles_of
 from polarmesh.optim.rules.base import Rule
 from polarmesh.optim.state.slots import part_lengths, part_shapes, stack_of
 from polarmesh.optim.transfers import upload

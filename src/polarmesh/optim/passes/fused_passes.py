@@ -7,10 +7,12 @@ direction's squares in the sums then make those a polynomial in that scale, whic
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
@@ -19,12 +21,12 @@ from polarmesh.kernels.update import measure, shards
 from polarmesh.optim.dtensors import local
 from polarmesh.optim.passes.fused_owner import FusedOwner
 from polarmesh.optim.passes.pieces import Piece, resident_pieces
-from polarmesh.optim.passes.tables import Entry, Form, Tables, in_buffers, kernels_of, tiles_of
+from polarmesh.optim.passes.tables import Entry, Form, Tables, in_buffers, kernels_of
+from polarmesh.optim.passes.tiles import TILINGS, Tiles, tiles_of
 from polarmesh.optim.transfers import upload
 from polarmesh.ortho.schedules.program import STORED_NORM
 
 _ONE_WARP, _ADDING_UP = {"num_warps": 1}, {"num_warps": 8}
-_PASS: dict[str, int] = {}
 
 
 class _Kind(NamedTuple):
@@ -47,11 +49,15 @@ class FusedPasses:
         """Those that the launches are for."""
         kinds = self._pieces_by_kind()
         parts = [[self._entry(kind, piece) for piece in pieces] for kind, pieces in kinds.items()]
-        tiles = [tiles_of(part, plan.device) for part in parts]
+        tiles = [
+            {s: tiles_of(part, plan.device, s) for s in {own.shape for own in TILINGS[kind.axis]}}
+            for kind, part in zip(kinds, parts, strict=True)
+        ]
         spans: dict[int, list[int]] = {}
         total = 0
-        for pieces, own in zip(kinds.values(), tiles, strict=True):
-            for piece, count in zip(pieces, own.counts, strict=True):
+        for (kind, pieces), own in zip(kinds.items(), tiles, strict=True):
+            counts = own[TILINGS[kind.axis].measure.shape].counts
+            for piece, count in zip(pieces, counts, strict=True):
                 spans.setdefault(piece.row, [total, 0])[1] += count
                 total += count
         rows = self._row_entries(spans)
@@ -59,12 +65,15 @@ class FusedPasses:
 
         planes = 1 if all(kind.round is None for kind in kinds) else 4 if quadratic else 2
         partials = plan.sums.new_zeros(planes * max(1, total))
-        measuring: list[Action] = []
+        measuring: list[KernelCall] = []
         packs: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
         unpacks: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
         first = 0
         for kind, own_entries, own in zip(kinds, entries, tiles, strict=True):
-            programs, located = sum(own.counts), {"entries": own_entries} | own.arguments
+            measure_call, pack_call, unpack_call = (
+                partial(_call, own_entries, own[shape], warps)
+                for shape, warps in TILINGS[kind.axis]
+            )
             rule = kind.rule and kind.rule.direction
             reading = {
                 "settings": tables.settings,
@@ -78,8 +87,8 @@ class FusedPasses:
                 "plane": total,
                 "quadratic": quadratic and bool(rule),
             }
-            measuring.append(KernelCall(measure.measure, programs, located | reading | sums, _PASS))
-            first += programs
+            measuring.append(measure_call(measure.measure, reading | sums))
+            first += measuring[-1].programs
             if kind.round is not None:
                 aligned = kind.source.aligned and not (kind.compact and kind.axis == 1)
                 wire = {
@@ -87,12 +96,8 @@ class FusedPasses:
                     "compact": kind.compact,
                 }
                 writing = {"access": kind.target, "axis": kind.axis}
-                packs[kind.round].append(
-                    [KernelCall(shards.pack, programs, located | reading | wire, _PASS)]
-                )
-                unpacks[kind.round].append(
-                    [KernelCall(shards.unpack, programs, located | writing | wire, _PASS)]
-                )
+                packs[kind.round].append([pack_call(shards.pack, reading | wire)])
+                unpacks[kind.round].append([unpack_call(shards.unpack, writing | wire)])
 
         indices = upload(np.array([*rows], dtype=np.int64), plan.device)
         by_row = {"rows": row_entries, "indices": indices, "sums": plan.sums}
@@ -183,3 +188,10 @@ class FusedPasses:
                         SHAPE_FACTOR=int(np.float64(own.factors[row]).view(np.int64)),
                     )  # fmt: skip
         return rows
+
+
+def _call(
+    entries: Tensor, tiles: Tiles, warps: int, kernel: Any, arguments: dict[str, Any]
+) -> KernelCall:
+    located = {"entries": entries} | tiles.arguments
+    return KernelCall(kernel, sum(tiles.counts), located | arguments, {"num_warps": warps})

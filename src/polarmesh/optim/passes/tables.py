@@ -26,7 +26,6 @@ _ADDRESSES, _SETTINGS_WIDTH = int(table.ADDRESSES), int(table.SETTINGS_WIDTH)
 # Stands for the address of a gradient that has no elements.
 _EMPTY = 16
 _LINKED_AT_ONCE = 16
-_RUN_TILE, _TILE = (1, 4096), (32, 128)
 
 
 class Form(NamedTuple):
@@ -165,25 +164,6 @@ def bare_entry(**columns: int) -> Entry:
     for name, value in (columns | {"MEMBER": -1}).items():
         entry[_COLUMNS[name]] = value
     return entry
-
-
-class Tiles(NamedTuple):
-    arguments: dict[str, Any]
-    counts: list[int]
-    """Of each entry."""
-
-
-def tiles_of(entries: Sequence[Entry], device: torch.device) -> Tiles:
-    """What `table.locate` needs for programs that cover these entries."""
-    shapes = np.array([(e[_COLUMNS["ROWS"]], e[_COLUMNS["COLS"]]) for e in entries], dtype=np.int64)
-    tile = _RUN_TILE if shapes[:, 0].max() == 1 else _TILE
-    grid = -(-shapes // tile)
-    counts = grid.prod(1)
-    owners = np.repeat(np.arange(len(entries)), counts)
-    within = np.arange(counts.sum()) - (counts.cumsum() - counts)[owners]
-    rows = np.stack([owners, *np.divmod(within, grid[owners, 1])], 1).astype(np.int32)
-    arguments = {"tiles": upload(rows, device), "tile_rows": tile[0], "tile_cols": tile[1]}
-    return Tiles(arguments, counts.tolist())
 
 
 def _addresses_of(work: Work, shift: int) -> list[int]:
