@@ -62,6 +62,11 @@ def test_cautious_decay_and_dead_rows(path, name):
     check_against_the_paper(path, name, params, list, spoil, cautious_decay=True, weight_decay=0.3)
 
 
+def test_dion2_selects_rows_and_columns_across_tiles(path):
+    params = parameters((70, 267), (272, 264), device=path.device)
+    check_against_the_paper(path, "dion2", params, list)
+
+
 def test_cautious_decay_spares_the_weights_that_the_update_pushes_outwards(path):
     weights = torch.tensor([1.0, 1.0, -1.0, -1.0, 1.0], device=path.device)
     weights.grad = torch.tensor([1.0, -1.0, 1.0, -1.0, 0.0], device=path.device)
