@@ -29,6 +29,8 @@ CHANGES = {
     "state's memory": lambda p, opt: opt.load_state_dict(copy.deepcopy(opt.state_dict())),
     "state cleared": lambda p, opt: opt.state.clear(),
     "a note in the state": lambda p, opt: opt.state[p].update(note="mine"),
+    "a note beside the state": lambda p, opt: opt.state.update(note="mine"),
+    "one parameter's state dropped": lambda p, opt: opt.state.pop(p),
     "numbers": lambda p, opt: opt.param_groups[0].update(lr=0.3, momentum=0.5, nesterov=False),
     "schedule": lambda p, opt: opt.param_groups[0].update(schedule="jordan"),
     "adjustment": lambda p, opt: opt.param_groups[0].update(adjust_lr_fn="match_rms_adamw"),

@@ -25,25 +25,29 @@ class Signature(NamedTuple):
 def signature_of(request: Request) -> Signature | None:
     """None if something has no address, such as a sparse gradient or a user's note in the state."""
     traits: list[object] = [request.options]
-    stepped, gradients, states = [], [], request.states
+    stepped, gradients = [], []
     try:
         for group, own in zip(request.groups, request.settings, strict=True):
             traits += group["cuts"], own.schedule, own.adjust_lr_fn, own.cautious_decay
             traits += own.state_bits, own.rules, len(group["params"])
             for whole in group["params"]:
-                p, g, state = whole, whole.grad, states.get(whole, {})
-                traits += id(p), p.requires_grad
-                if g is not None:
-                    stepped.append(p)
+                p, g = whole, whole.grad
                 if type(p) not in _PLAIN:
                     traits += layout_of(p), g is None or layout_of(g)
                     p, g = local_part(p), None if g is None else local_part(g)
-                    stepped += [p] * (g is not None)
-                traits += p.data_ptr(), p.shape, p.stride(), p.dtype
-                gradients.append(0 if g is None else g.data_ptr())
-                traits.append(
-                    g is None or (type(g), gradients[-1] % 16, g.shape, g.stride(), g.dtype)
-                )
+                    stepped += [whole] * (g is not None)
+                traits += id(whole), whole.requires_grad, p.data_ptr()
+                traits += p.shape, p.dtype, p.is_contiguous() or p.stride()
+                if g is None:
+                    gradients.append(0)
+                    continue
+                stepped.append(p)
+                gradients.append(address := g.data_ptr())
+                traits += type(g), address % 16, g.shape, g.dtype, g.is_contiguous() or g.stride()
+        # Looking each parameter up would call Tensor.__hash__, which is written in Python.
+        for whole, state in request.states.items():
+            if isinstance(whole, Tensor):
+                traits.append(id(whole))
                 for key, tensor in state.items():
                     part = tensor if type(tensor) is Tensor else local_part(tensor)
                     traits += key, id(tensor), part.data_ptr()
