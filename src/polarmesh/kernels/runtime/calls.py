@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from polarmesh.kernels.runtime.sharing import after_the_first
 _COMPILED: set[object] = set()
 # The chain takes the longest, and at first it needs Python's interpreter lock, as all kernels do.
 _HEAD_START_SECONDS = 1.5
+# Triton 3.6 loads every kernel's launcher into one module, where two threads would mix them up.
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ def compile_together(branches: Branches, device: torch.device) -> None:
         shared = after_the_first(triton.knobs.cache.dir, repr(launch.variant()))
         with shared, torch.cuda.device(device):
             compiled = launch.kernel.warmup(grid=(1,), **launch.keywords)
-            compiled[1, 1, 1]  # builds its launcher and loads it
+            with _LOADING:
+                compiled[1, 1, 1]  # builds its launcher and loads it
 
     with _without_line_info(), ThreadPoolExecutor(max(2, os.cpu_count() or 1)) as pool:
         # Triton hashes its own files and builds its driver on first use, in every thread that asks.
