@@ -1,6 +1,8 @@
 """A rank that stalls, leaves, raises or dies ends the others with an error, never a hang."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import multirank
@@ -128,9 +130,11 @@ def test_a_rank_that_never_reaches_init_ends_the_job(backend):
 def test_ctrl_c_ends_a_deadlocked_job(backend, operation):
     with multirank.Job([FAULTS, "deadlock", operation], 2, backend=backend) as running:
         running.wait_for_output("waiting", count=2)
-        running.interrupt()
+        # The first alone, since its end could reach the second before a signal does.
+        os.killpg(running.processes[0].pid, signal.SIGINT)
         job = running.wait(60)
     assert not job.timed_out, str(job)
     if backend == "gloo":
-        assert all("KeyboardInterrupt" in stderr for stderr in job.stderrs), str(job)
-        assert job.returncodes == [-2, -2], str(job)
+        assert "KeyboardInterrupt" in job.stderrs[0], str(job)
+        assert "another rank has died, raised or left" in job.stderrs[1], str(job)
+        assert job.returncodes == [-2, 1], str(job)
