@@ -32,7 +32,8 @@ def doctor(
         ),
     ] = None,
     timeout: Annotated[
-        float, typer.Option(help="Seconds that each check may take; twice that for several ranks.")
+        float,
+        typer.Option(help="Seconds that each check may take; twice that after the all-reduce."),
     ] = 60.0,
     json: JsonFlag = False,
 ) -> None:

@@ -66,8 +66,8 @@ def run_checks(
 ) -> Report:
     """Run every check, giving each `timeout` seconds, and pass each finding on as it comes.
 
-    Those of several ranks get twice as long. They run under a launcher, or when `backend` names
-    one to try.
+    Those of several ranks run under a launcher, or when `backend` names one to try. After the
+    all-reduce, they get twice as long.
     """
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
