@@ -27,7 +27,6 @@ from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state import tensors
 from polarmesh.optim.state.members import Request, Scaling
 from polarmesh.optim.state.tensors import Work
-from polarmesh.ortho.sharded.exchange import Kind, Step, shuffle_in_torch
 
 if TYPE_CHECKING:
     from polarmesh.optim.launches import Launches
@@ -201,12 +200,13 @@ class Program:
     def _exchange(self) -> None:
         for _, buffer in self.plan.small_buffers:
             buffer.fill_(-math.inf)
+        launches = self.launches.by_step if self.launches else None
+        mixed = bool(self._torch.members)
         for k, each in enumerate(self.plan.exchanges):
             assert self._memory is not None
-            fixed = not self._torch.members and all(each.on_kernels)
-            streams = fixed and all(comm.backend == "nccl" for comm in each.mesh.comms)
-            launches = self.launches.by_step if self.launches and fixed else None
-            each.exchange(each.mesh.comms, self._memory, _Stages(self, k), launches, streams)
+            comms, stages = each.mesh.comms, _TorchStages(self.plan, self._torch, k)
+            streams = not mixed and all(each.on_kernels) and all(c.backend == "nccl" for c in comms)
+            each.exchange(comms, self._memory, stages, launches, streams, mixed)
         for mesh, buffer in self.plan.small_buffers:
             for comm in mesh.comms:
                 comm.all_reduce(buffer, "max")  # only each matrix's owner has written it
@@ -234,37 +234,19 @@ class Program:
         return Job(work, wanted, None if plan.stats is None else plan.stats[index])
 
 
-class _Stages(NamedTuple):
-    """An exchange's callbacks, where torch has some of the work."""
+class _TorchStages(NamedTuple):
+    """What of an exchange the kernels leave to torch."""
 
-    program: Program
+    plan: StepPlan
+    passes: TorchPasses
     exchange: int
 
     def pack(self, number: int, buffer: Tensor) -> None:
-        self.program._torch.pack(self.exchange, number, buffer)
-        self._launch(number, "pack")
-
-    def shuffle(self, number: int, step: Step, source: Tensor, target: Tensor) -> None:
-        if (launches := self.program.launches) and (own := launches.by_step.get(id(step))):
-            own()
-        else:
-            shuffle_in_torch(step, source, target)
+        self.passes.pack(self.exchange, number, buffer)
 
     def compute(self, number: int, source: Tensor, results: Tensor) -> None:
-        if not self._launch(number, "compute"):
-            plan, passes = self.program.plan, self.program._torch
-            each = plan.exchanges[self.exchange]
-            compute_round(plan, each, number, (source, results), passes.works, passes.settings)
+        each, passes = self.plan.exchanges[self.exchange], self.passes
+        compute_round(self.plan, each, number, (source, results), passes.works, passes.settings)
 
     def unpack(self, number: int, buffer: Tensor) -> None:
-        self.program._torch.unpack(self.exchange, number, buffer)
-        self._launch(number, "unpack")
-
-    def _launch(self, number: int, kind: Kind) -> bool:
-        """Run the kernels of the round's one step of this kind, if it has any."""
-        steps = self.program.plan.exchanges[self.exchange].exchange.steps[number]
-        step = next(step for step in steps if step.kind == kind)
-        if (launches := self.program.launches) and (own := launches.by_step.get(id(step))):
-            own()
-            return True
-        return False
+        self.passes.unpack(self.exchange, number, buffer)

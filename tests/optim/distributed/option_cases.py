@@ -92,6 +92,14 @@ def a_users_stages_may_work_in_place(world):
 
 
 @case
+def rules_with_and_without_kernels_share_a_step(world):
+    shapes = ((16, 24), [Shard(0)]), ((24, 16), [Shard(1)]), ((16, 8), None)
+    rules = "muon", RULES["hyperball"], Delayed(), "normuon"
+    specs = [(*spec, {"rule": rule}) for spec in shapes for rule in rules]
+    pair_for(world, specs).run(range(3)).check(world.exact[1])
+
+
+@case
 def dion2_sends_only_what_it_selected(world):
     specs = [((64, 16), [Shard(0)])] * world.size + [((16, 64), None)] * world.size
     sent = []

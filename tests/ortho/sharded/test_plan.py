@@ -19,7 +19,7 @@ from polarmesh.optim.distributed.geometry import geometry_of
 from polarmesh.optim.dtensors import Sharding
 from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.compute import compute_batch
-from polarmesh.ortho.sharded.exchange import Exchange, shuffle_in_torch
+from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import method_for
 from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.plan import BudgetTooSmall, plan_mesh
@@ -98,7 +98,6 @@ def run_on_threads(plan, tasks, inputs):
 
         with ONE_AT_A_TIME:
             stages = SimpleNamespace(pack=pack, compute=compute, unpack=unpack)
-            stages.shuffle = lambda number, *arguments: shuffle_in_torch(*arguments)
             exchange(comms[rank], inputs[0].new_empty(exchange.nbytes, dtype=torch.uint8), stages)
         return results, exchange
 

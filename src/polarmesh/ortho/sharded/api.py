@@ -18,7 +18,7 @@ from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
 from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.compute import compute, compute_batch, normalised_shards
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution
-from polarmesh.ortho.sharded.exchange import Exchange, Step, shuffle_in_torch
+from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import Method, method_for
 from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.plan import plan_mesh
@@ -110,9 +110,6 @@ class _Copies(NamedTuple):
     def pack(self, number: int, buffer: Tensor) -> None:
         if pieces := self.exchange.routes[number].pieces:
             foreach_copy_(*self._views(pieces, buffer, self.source, [p.sent or 0 for p in pieces]))
-
-    def shuffle(self, number: int, step: Step, source: Tensor, target: Tensor) -> None:
-        shuffle_in_torch(step, source, target)
 
     def compute(self, number: int, source: Tensor, results: Tensor) -> None:
         route = self.exchange.routes[number]

@@ -48,9 +48,6 @@ class Stages(Protocol):
     def pack(self, number: int, buffer: Tensor) -> None:
         """Write this rank's pieces."""
 
-    def shuffle(self, number: int, step: Step, source: Tensor, target: Tensor) -> None:
-        """Do what `shuffle_in_torch` does."""
-
     def compute(self, number: int, source: Tensor, results: Tensor) -> None:
         """Turn the batches that this rank owns into their results, which lie alike."""
 
@@ -94,12 +91,13 @@ class Exchange:
         stages: Stages,
         launches: Mapping[int, Action] | None = None,
         streams: bool = False,
+        mixed: bool = False,
     ) -> None:
         """`comms` has one communicator for each axis of the mesh, and `memory` at least `nbytes`.
 
-        `launches` stand in for the stages in some steps, which are given by their ids. With
-        `streams`, one round's products overlap the others' passes over memory. The stages must
-        then allocate nothing.
+        `launches` take some steps, which are given by their ids. With `mixed` they pack and unpack
+        only some pieces, and the stages do the rest. With `streams`, one round's products overlap
+        the others' passes over memory. The stages must then allocate nothing.
         """
         handles: dict[int, Handle[Tensor]] = {}
         buffers = _Buffers(memory)
@@ -113,6 +111,8 @@ class Exchange:
                 if step.kind == "wait":
                     handles.pop(number).wait()
                 elif launches and (launch := launches.get(id(step))):
+                    if mixed and step.kind in ("pack", "unpack"):
+                        _take(step, number, comms, buffers, stages)
                     launch()
                 elif handle := _take(step, number, comms, buffers, stages):
                     handles[number] = handle
@@ -148,7 +148,7 @@ def _take(
     elif step.kind == "pack":
         stages.pack(number, target)
     elif step.kind == "shuffle":
-        stages.shuffle(number, step, source, target)
+        _shuffle(step, source, target)
     elif step.kind == "compute":
         stages.compute(number, source, target)
     elif step.kind == "copy":
@@ -240,7 +240,7 @@ def _steps(route: Route, start: int, stop: int) -> Iterator[Step]:
     yield Step("unpack", buffer, buffer)
 
 
-def shuffle_in_torch(step: Step, source: Tensor, target: Tensor) -> None:
+def _shuffle(step: Step, source: Tensor, target: Tensor) -> None:
     """Copy into the shuffle's order on the way in, and back on the way out."""
     assert isinstance(step.detail, Shuffle)
     forwards = step.inbound
