@@ -213,7 +213,7 @@ class Machine:
 
     def atomic_add(self, pointer, amount, sem, mask=True):
         warp, before = threading.current_thread(), pointer.load(mask)
-        if not torch.as_tensor(raw(amount)).any():
+        if sem == "acquire" and not torch.as_tensor(raw(amount)).any():
             # a warp that spins has nothing to do until a value changes
             memory, places, _ = pointer.reach(mask)
             seen = torch.as_tensor(pointer.address).tolist(), memory[places].tolist()

@@ -147,6 +147,34 @@ def test_a_step_moves_the_weights_and_skips_a_bad_matrix(chains, kernel_device, 
     assert torch.equal(ours[1], start[1])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (torch.bfloat16, (2, 131, 77)),
+        pytest.param(torch.float32, (2, 136, 200), marks=pytest.mark.gpu),
+    ],
+)
+def test_cautious_decay_and_statistics_beside_a_bad_matrix(chains, kernel_device, dtype, shape):
+    def step(**options):
+        (weights,) = parameters(shape, device=kernel_device, dtype=dtype)
+        start = weights.detach().double()
+        optimizer = pm.Muon([weights], 0.5, schedule=SHORT, backend="triton", **options)
+        give_gradients([weights], 0)
+        weights.grad[1, 0, 0] = torch.inf
+        optimizer.step()
+        end = weights.detach().double() + optimizer.state[weights].get("residual", 0.0)
+        return start, end, optimizer
+
+    start, undecayed, _ = step(weight_decay=0.0)
+    _, end, optimizer = step(weight_decay=0.5, cautious_decay=True, track_stats=True)
+    shrinks = (undecayed - start) * start < 0
+    assert len(chains) == 2
+    assert error(undecayed - end, 0.25 * start * shrinks) < 5e-3
+    (stats,) = optimizer.stats().values()
+    expected = [values.square().mean().sqrt().item() for values in (end - start, end)]
+    assert [stats["update_rms"], stats["weight_rms"]] == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.parametrize("schedule", [[(1.5, -0.5, 0.0)], [(1.875, -1.25, 0.375)] * 11])
 def test_programs_that_it_cannot_run_get_the_plain_kernel(chains, kernel_device, schedule):
     x = torch.randn(16, 16, device=kernel_device)

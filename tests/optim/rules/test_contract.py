@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 
 import pytest
 import torch
@@ -117,6 +118,19 @@ def test_a_resumed_run_is_the_uninterrupted_one(path, name, bits, dtype):
     torch.testing.assert_close(
         resumed.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_skipped_steps_statistics_have_no_update_and_the_present_weights(path, dtype):
+    params = parameters((7, 19), (11,), device=path.device, dtype=dtype)
+    optimizer = muon(path, "muon", params, track_stats=True)
+    run(optimizer, params, [0])
+    for param in params:
+        param.data.fill_(2.0**-20)  # far below the residuals, which must not count now
+        param.grad.view(-1)[0] = math.nan
+    optimizer.step()
+    found = [(own["update_rms"], own["weight_rms"]) for own in optimizer.stats().values()]
+    assert found == [(0.0, pytest.approx(2.0**-20, rel=1e-2))] * 2
 
 
 @every_rule

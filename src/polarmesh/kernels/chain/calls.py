@@ -1,5 +1,7 @@
 """Turns a batch's products into the chain's two launches."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -43,7 +45,7 @@ def chain_calls(
         "tall": int(tall),
         "guessed": int(guessed),
     }
-    arguments |= epilogue_arguments(entries)
+    arguments |= epilogue_arguments(entries) | {"access": replace(entries.target, loads_first=True)}
     options = {"num_warps": 4, "maxnreg": kernel.REGISTERS}
     return [
         KernelCall(commands.write_commands, 1, clearing, {"num_warps": 1}),

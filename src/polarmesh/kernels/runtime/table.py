@@ -86,6 +86,11 @@ class Access:
     """Whether the stride's column holds the address of a list of each row's offset."""
     cautious: bool = False
     stats: bool = False
+    loads_first: bool = False
+    """Whether a branch parts the loads from their use, or ptxas may wait for each in turn.
+
+    The chain has too few warps to hide that. Triton 3.7 cannot compile it in a flattened loop.
+    """
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ def _residuals(entry: tl.tensor, offsets: tl.tensor, access: tl.constexpr) -> tl
 def load_residual(
     entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, weights: tl.tensor, access: tl.constexpr
 ) -> tl.tensor:
-    residual = tl.load(_residuals(entry, offsets, access), mask).to(tl.float32)
+    residual = tl.load(_residuals(entry, offsets, access), mask, other=0).to(tl.float32)
     if access.bits == 8:
         residual *= _unit(weights, access)
     return residual

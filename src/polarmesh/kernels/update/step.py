@@ -63,6 +63,24 @@ def _by_row(tile: tl.tensor, reduce: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _add_squares(
+    entry: tl.tensor, which: tl.constexpr, slots: tl.tensor, offsets: tl.tensor, tile: tl.tensor
+) -> None:
+    """To the parameter's statistics: 0 is the change's sum, and 1 the weights'."""
+    slots = _by_row((slots[:, None] + 0 * offsets).to(tl.int32), tl.max)
+    stats = table.pointer(entry, table.STATS, tl.float32, False) + which * _SLOTS
+    tl.atomic_add(stats + slots % _SLOTS, _by_row(tile * tile, tl.sum), sem="relaxed")
+
+
+@triton.jit
+def _restored(stored: tl.tensor, whole: tl.tensor, access: tl.constexpr) -> tl.tensor:
+    """A residual that no longer rounds away belongs to a weight that the user has overwritten."""
+    if access.dtype != tl.float32:
+        whole = tl.where(whole.to(access.dtype).to(tl.float32) == stored, whole, stored)
+    return whole
+
+
+@triton.jit
 def descend(
     entry: tl.tensor,
     offsets: tl.tensor,
@@ -78,28 +96,27 @@ def descend(
     # The weights are asked for before the decision is known, so that the two loads overlap.
     inside &= tl.load(entry + table.SOURCE) > table.UNUSABLE
     weights = table.pointer(entry, table.TARGET, access.dtype, access.aligned) + offsets
-    before = tl.load(weights, inside).to(tl.float32)
+    stored = tl.load(weights, inside, other=0.0).to(tl.float32)
+    whole = stored
     if access.dtype != tl.float32:
-        whole = before + encodings.load_residual(entry, offsets, inside, before, access)
-        # A residual that no longer rounds away belongs to a weight that the user has overwritten.
-        before = tl.where(whole.to(access.dtype).to(tl.float32) == before, whole, before)
+        whole += encodings.load_residual(entry, offsets, inside, stored, access)
     live = table.decided(entry, table.LIVE) != 0
-    decay = table.decided(entry, table.DECAY)
-    if access.cautious:
-        decay = tl.where(update * before < 0, 1.0, decay)
-    after = decay * before - table.decided(entry, table.STEP_SIZE) * update
-    rounded = after.to(access.dtype)
-    tl.store(weights, rounded, inside & live)
-    if access.dtype != tl.float32:
-        stored = rounded.to(tl.float32)
-        encodings.store_residual(entry, offsets, inside & live, stored, after - stored, access)
-    if access.stats:
-        after = tl.where(inside, tl.where(live, after, before), 0.0)
-        moved = tl.where(inside & live, after - before, 0.0)
-        slots = _by_row((slots[:, None] + 0 * offsets).to(tl.int32), tl.max)
-        stats = table.pointer(entry, table.STATS, tl.float32, False) + slots % _SLOTS
-        tl.atomic_add(stats, _by_row(moved * moved, tl.sum), sem="relaxed")
-        tl.atomic_add(stats + _SLOTS, _by_row(after * after, tl.sum), sem="relaxed")
+    decay, size = table.decided(entry, table.DECAY), table.decided(entry, table.STEP_SIZE)
+    if not access.loads_first or live:
+        before = _restored(stored, whole, access)
+        kept = tl.where(update * before < 0, 1.0, decay) if access.cautious else decay
+        after = kept * before - size * update
+        rounded = after.to(access.dtype)
+        tl.store(weights, rounded, inside & live)
+        if access.dtype != tl.float32:
+            wide = rounded.to(tl.float32)
+            encodings.store_residual(entry, offsets, inside & live, wide, after - wide, access)
+        if access.stats:
+            after = tl.where(inside & live, after, before)
+            _add_squares(entry, 0, slots, offsets, tl.where(live, after - before, 0.0))
+            _add_squares(entry, 1, slots, offsets, after)
+    elif access.stats:
+        _add_squares(entry, 1, slots, offsets, _restored(stored, whole, access))
 
 
 @triton.jit
