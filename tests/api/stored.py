@@ -88,6 +88,18 @@ def write_samples(folder):
     (folder / "figures.json").write_text(json.dumps(expected) + "\n")
 
 
+def write_checkpoint(folder, *options):
+    """After three steps of `train`. Returns what three more reach."""
+    sizes = {"layers": 1, "heads": 2, "width": 8, "context": 8, "warmup_steps": 2}
+    smaller = dataclasses.replace(settings.PRESETS["tiny"], **sizes)
+    with tempfile.TemporaryDirectory() as name, mock.patch.dict(settings.PRESETS, tiny=smaller):
+        train(Path(name), "--steps", "3", *options)
+        shutil.copy(Path(name, "checkpoint.pt"), folder)
+        report, last = train(Path(name), "--resume", "--steps", "6")
+    losses = {key: value for key, value in report.items() if key.endswith("_loss")}
+    return {"losses": losses, "trained": last.model}
+
+
 def write(folder):
     write_samples(folder)
     torch.manual_seed(0)
@@ -106,14 +118,7 @@ def write(folder):
     matrix = torch.randn(6, 10, dtype=torch.float64)
     expected |= {"matrix": matrix, "orthogonalized": pm.orthogonalize(matrix, schedule)}
 
-    sizes = {"layers": 1, "heads": 2, "width": 8, "context": 8, "warmup_steps": 2}
-    smaller = dataclasses.replace(settings.PRESETS["tiny"], **sizes)
-    with tempfile.TemporaryDirectory() as name, mock.patch.dict(settings.PRESETS, tiny=smaller):
-        train(Path(name), "--steps", "3")
-        shutil.copy(Path(name, "checkpoint.pt"), folder)
-        report, last = train(Path(name), "--resume", "--steps", "6")
-    losses = {key: value for key, value in report.items() if key.endswith("_loss")}
-    torch.save(expected | {"losses": losses, "trained": last.model}, folder / "expected.pt")
+    torch.save(expected | write_checkpoint(folder), folder / "expected.pt")
 
 
 if __name__ == "__main__":

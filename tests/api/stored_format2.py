@@ -1,4 +1,4 @@
-"""The run behind the files in `released/format2`: optimizer state that format 1 cannot hold.
+"""The run behind the files in `released/format2`: what the formats' version 1 cannot hold.
 
 They are never written again. They came from:
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from api.stored import advance, parameters
+from api.stored import advance, parameters, write_checkpoint
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
@@ -49,7 +49,13 @@ def second_of_two_ranks():
         yield build(comm=comm, shard_state=True, state_bits=8)[1]
 
 
+def write_training(folder):
+    options = "--rule", "normuon", "--cautious-decay", "--qk-clip", "100"
+    torch.save(write_checkpoint(folder, *options), folder / "expected.pt")
+
+
 def write(folder):
+    write_training(folder)
     torch.manual_seed(0)
     model, optimizer = build(state_bits=8)
     gradients = [[torch.randn_like(p) for p in parameters(optimizer)] for _ in range(5)]

@@ -23,6 +23,9 @@ SECOND = FIRST / "c2c2e43"
 FORMAT2 = FIRST / "format2"
 # Room for another processor's fp32 rounding. A step moves a weight by about 1e-2.
 ROUNDING = {"rtol": 0, "atol": 1e-5}
+every_checkpoint = pytest.mark.parametrize(
+    "release", [FIRST, SECOND, FORMAT2], ids=["5736475", "c2c2e43", "format2"], indirect=True
+)
 
 
 @pytest.fixture(scope="module", params=[FIRST, SECOND], ids=["5736475", "c2c2e43"])
@@ -147,6 +150,7 @@ def test_schedule(release, expected):
     torch.testing.assert_close(result, expected["orthogonalized"], rtol=0, atol=1e-10)
 
 
+@every_checkpoint
 def test_checkpoint_opens_whole(release):
     raw = torch.load(release / "checkpoint.pt")
 
@@ -160,6 +164,7 @@ def test_checkpoint_opens_whole(release):
     assert raw == {name: getattr(opened, name) for name in raw}
 
 
+@every_checkpoint
 def test_training_resumes(release, tmp_path, expected):
     shutil.copy(release / "checkpoint.pt", tmp_path)
 
