@@ -150,10 +150,10 @@ class Job:
                 raise AssertionError(f"{text!r} did not appear {count} times\n{self.wait(0)}")
             time.sleep(0.05)
 
-    def interrupt(self) -> None:
-        """Press Ctrl-C: signal the process groups that a terminal would."""
+    def interrupt(self, *, only: Sequence[int] | None = None) -> None:
+        """Press Ctrl-C: signal the process groups that a terminal would, or those in `only`."""
         self._note_descendants()
-        for process in self.processes:
+        for process in self.processes if only is None else [self.processes[k] for k in only]:
             os.killpg(process.pid, signal.SIGINT)
 
     def wait(self, timeout: float = 120.0, *, only: Sequence[int] | None = None) -> Result:

@@ -1,8 +1,6 @@
 """A rank that stalls, leaves, raises or dies ends the others with an error, never a hang."""
 
 import json
-import os
-import signal
 from pathlib import Path
 
 import multirank
@@ -131,7 +129,7 @@ def test_ctrl_c_ends_a_deadlocked_job(backend, operation):
     with multirank.Job([FAULTS, "deadlock", operation], 2, backend=backend) as running:
         running.wait_for_output("waiting", count=2)
         # The first alone, since its end could reach the second before a signal does.
-        os.killpg(running.processes[0].pid, signal.SIGINT)
+        running.interrupt(only=[0])
         job = running.wait(60)
     assert not job.timed_out, str(job)
     if backend == "gloo":
