@@ -18,6 +18,7 @@ import polarmesh as pm
 from polarmesh.kernels.attention import calls
 from polarmesh.kernels.attention.calls import Tiles
 from polarmesh.kernels.attention.masks import Mask
+from polarmesh.kernels.gemm.tiling import gpu_of
 
 LENGTH = 4096
 STEPS = 6  # in each turn, queued one behind the other
@@ -29,6 +30,7 @@ LLAMA_1B = {
 OTHER_TILES = {
     64: [
         Tiles(64, 256, 1024, 4, 3), Tiles(64, 256, 4096, 4, 3), Tiles(64, 256, 2048, 4, 4),
+        Tiles(64, 256, 2048, 4, 3, edge_keys=128), Tiles(64, 256, 2048, 4, 3, edge_queries=128),
         Tiles(64, 128, 2048, 4, 3), Tiles(128, 128, 2048, 4, 3), Tiles(128, 256, 2048, 8, 3),
     ],
     128: [Tiles(64, 256, 2048, 4, 3), Tiles(64, 128, 2048, 4, 3), Tiles(128, 256, 2048, 8, 3)],
@@ -58,7 +60,6 @@ def gpu_microseconds(*functions):
 
 
 def time_tiles():
-    hopper = torch.cuda.get_device_capability()[0] == 9
     dense = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device="cuda").tril()
     for size, others in OTHER_TILES.items():
         q, k = (
@@ -68,15 +69,14 @@ def time_tiles():
         attend = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
         forward = gpu_microseconds(partial(attend, q, k, k))
         print(f"heads of {size}: attention's own forward pass takes {forward:.0f} us")
-        chosen = calls.tiles_for(2 * size, hopper)
+        chosen = calls.tiles_for(2 * size, gpu_of(q.device).capability)
         rows = [("chosen", chosen, Mask(0)), *(("other", tiles, Mask(0)) for tiles in others)]
         if size == 64:
             rows += [("window of 512", chosen, Mask(0, 511)), ("dense", chosen, Mask(dense=dense))]
         for name, tiles, mask in rows:
             maxima = torch.full((32,), -math.inf, device="cuda")
-            launches = calls.max_logit_calls(maxima, q, k, size**-0.5, mask, tiles)
-            total, edges = gpu_microseconds(*launches), gpu_microseconds(launches[-1])
-            print(f"  {name:14}{tuple(tiles)[:5]!s:25}{total:6.1f} us, {edges:5.1f} of them edges")
+            search = partial(calls.raise_max_logits, maxima, q, k, size**-0.5, mask, tiles)
+            print(f"  {name:14}{tuple(tiles)!s:34}{gpu_microseconds(search):6.1f} us")
 
 
 def time_steps(batches, rounds):
@@ -118,6 +118,21 @@ def time_steps(batches, rounds):
             f"{rounds} rounds)",
             flush=True,
         )
+
+    def host_seconds():
+        """To queue a forward pass. If that is longer than the GPU needs, the GPU waits."""
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        model(tokens, use_cache=False)
+        return time.perf_counter() - start
+
+    hosts = []
+    for _ in range(5 * rounds):
+        plain = host_seconds()
+        with pm.QKClip(model):
+            hosts.append((plain, host_seconds()))
+    plain, clipped = (1e3 * statistics.median(taken) for taken in zip(*hosts, strict=True))
+    print(f"the host queues a forward pass in {plain:.1f} ms without, and {clipped:.1f} ms with")
 
     # Random weights stay under the threshold. This is the most that the scaling can add.
     with pm.QKClip(model) as clip:

@@ -32,18 +32,14 @@ def _raise_max_logits(
 ) -> None:
     if (forward_only and is_in_backward()) or not (q.numel() and k.numel()):
         return
-    maxima = maxima[first_head : first_head + q.shape[1]]
+    if maxima.shape[0] != q.shape[1]:
+        maxima = maxima[first_head : first_head + q.shape[1]]
     mask = Mask(nearest, farthest, starts, stops, dense)
     if q.dtype != torch.float64 and probe(q.device).usable:
         from polarmesh.kernels.attention import calls
 
-        head_bytes = q.shape[3] * q.itemsize
-        if head_bytes <= calls.LARGEST_HEAD_BYTES:
-            hopper = q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9
-            tiles = calls.tiles_for(head_bytes, hopper)
-            with torch.cuda.device(q.get_device()):
-                for call in calls.max_logit_calls(maxima, q, k, scale, mask, tiles):
-                    call()
+        if q.shape[3] * q.itemsize <= calls.LARGEST_HEAD_BYTES:
+            calls.raise_max_logits(maxima, q, k, scale, mask)
             return
     with torch.autocast(q.device.type, enabled=False):
         torch_twin.raise_max_logits(maxima, q, k, scale, mask)

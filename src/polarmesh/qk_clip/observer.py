@@ -42,8 +42,9 @@ class Observer:
             self.check.compare(q, k)
         if q.dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):
             q = q.to(torch.get_autocast_dtype(q.device.type))
-        batch = max(q.shape[0], k.shape[0])
-        q, k = q.expand(batch, -1, -1, -1), k.to(q.dtype).expand(batch, -1, -1, -1)
+        if q.shape[0] != k.shape[0] or q.dtype != k.dtype:
+            batch = max(q.shape[0], k.shape[0])
+            q, k = q.expand(batch, -1, -1, -1), k.to(q.dtype).expand(batch, -1, -1, -1)
         dense = mask.dense
         if dense is not None:
             dense = dense.detach().expand(-1, -1, q.shape[2], k.shape[2])

@@ -131,8 +131,7 @@ def scale_rows(parameter: Tensor, dim: int, factors: Tensor, residual: Tensor | 
     if alike and weights.itemsize <= 4 and has_own_memory(weights) and probe(weights.device).usable:
         from polarmesh.kernels.attention import row_scaling
 
-        with torch.cuda.device(weights.get_device()):
-            row_scaling.call(weights, factors, residual)()
+        row_scaling.scale_rows(weights, factors, residual)
         torch.autograd.graph.increment_version(parameter)
     else:
         torch_twin.scale_rows(weights, factors, residual)

@@ -27,18 +27,22 @@ def cases(capability, everything):
         kinds += [(64, torch.bfloat16, mask) for mask in masks]
     for size, dtype, mask in kinds:
         q, k = (torch.zeros(1, LENGTH, n, size, dtype=dtype).transpose(1, 2) for n in (8, 2))
-        tiles = calls.tiles_for(size * dtype.itemsize, capability == 90)
-        for call in calls.max_logit_calls(torch.zeros(8), q, k, 0.1, mask, tiles):
+        tiles = calls.tiles_for(size * dtype.itemsize, capability)
+        operands = calls.operands_of(torch.zeros(8), q, k, mask)
+        for call in calls.max_logit_calls(operands, 0.1, *mask.band(LENGTH, LENGTH), tiles):
             yield f"{size} {dtype}", call
     if everything:  # Triton makes constants of arguments that are 1
         q = torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16)
         mask, tiles = Mask(dense=dense[..., :1, :1]), calls.Tiles(64, 64, 64, 4, 2)
-        for call in calls.max_logit_calls(torch.zeros(1), q, q, 1.0, mask, tiles):
+        operands = calls.operands_of(torch.zeros(1), q, q, mask)
+        for call in calls.max_logit_calls(operands, 1.0, -1, 1, tiles):
             yield "ones", call
     weights = torch.zeros(64, 64, dtype=torch.bfloat16)
-    yield "residual", row_scaling.call(weights, torch.ones(64), weights.float())
+    operands = row_scaling.Operands(weights, torch.ones(64), weights.float())
+    yield "residual", *row_scaling.calls(operands)
     if everything:
-        yield "bias", row_scaling.call(torch.zeros(64, 1), torch.ones(64), None)
+        operands = row_scaling.Operands(torch.zeros(64, 1), torch.ones(64), None)
+        yield "bias", *row_scaling.calls(operands)
 
 
 def resources(kernel):

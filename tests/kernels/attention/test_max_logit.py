@@ -46,12 +46,8 @@ def by_kernel(q, k, scale, mask, real_tiles=False):
     from polarmesh.kernels.attention import calls  # needs Triton
 
     tiles = calls.Tiles(16, 32, 32, 4, 2, edge_queries=16, edge_keys=16)
-    if real_tiles:
-        hopper = torch.cuda.get_device_capability()[0] == 9
-        tiles = calls.tiles_for(q.shape[3] * q.itemsize, hopper)
     maxima = torch.full((q.shape[1],), -math.inf, device=q.device)
-    for call in calls.max_logit_calls(maxima, q, k, scale, mask, tiles):
-        call()
+    calls.raise_max_logits(maxima, q, k, scale, mask, None if real_tiles else tiles)
     return maxima
 
 
@@ -127,6 +123,18 @@ def test_the_real_tiles(size, dtype, kinds):
         torch.testing.assert_close(found, expected, rtol=rtol, atol=0, msg=f"{kind}: {{}}".format)
 
 
+def test_later_calls_read_their_own_tensors_however_those_lie(kernel_device):
+    """The launch of a first call is kept, and its binary assumes aligned addresses and strides."""
+    torch.manual_seed(0)
+    for offset, width in [(0, 16), (0, 16), (1, 16), (0, 17), (1, 16), (0, 16)]:
+        memory = torch.randn(2, offset + 2 * 40 * width, device=kernel_device).half()
+        q, k = (row.clone()[offset:].view(1, 2, 40, width)[..., :16] for row in memory)
+        holes = torch.rand(1, 1, 40, 40, device=kernel_device) < 0.1
+        for keys, scale in (q, 1.0), (k, 1.0), (k, 0.5):
+            found = by_kernel(q, keys, scale, Mask(dense=holes))
+            torch.testing.assert_close(found, exact(q, keys, scale, holes))
+
+
 def test_the_kernels_compile_onto_tensor_cores_without_spills():
     pytest.importorskip("triton")
     here = Path(__file__).parent
@@ -141,7 +149,7 @@ def test_the_kernels_compile_onto_tensor_cores_without_spills():
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     uses = {(kernel["capability"], kernel["name"]): kernel["uses"] for kernel in kernels}
-    for name in "interior", "edges":
-        assert (uses[80, name], uses[90, name]) == (["mma.sync", "cp.async"], ["wgmma", "cp.async"])
+    assert uses[80, "search"] == ["mma.sync", "cp.async"]
+    assert uses[90, "search"] == ["wgmma", "cp.async"]
     assert not any(kernel["spilled"] for kernel in kernels)
     assert max(kernel["shared"] for kernel in kernels) <= 99 * 1024

@@ -1,8 +1,8 @@
 """Each head's largest logit, from tiles of logits that never leave the registers.
 
 Every mask is read as a range of queries for each key. The queries that see all of a wide tile of
-keys need no masking: `interior` takes them, which is nearly all of the work. `edges` takes the
-rest in narrow tiles, with masking. Queries that see none of a tile are never loaded.
+keys need no masking: they are its interior, and nearly all of the work. The rest, its edges, are
+taken in narrow tiles, with masking. Queries that see none of a tile are never loaded.
 
 `find_ranges` gets the ranges from a dense mask. After it, the mask is read only for keys whose
 range has holes, which causal, windowed, padded and packed sequences do not have.
@@ -101,90 +101,100 @@ def _raised(largest, logits):
     return tl.where(found > largest, found, largest)  # so that NaN is passed over
 
 
-@triton.jit(do_not_specialize=LENGTHS, do_not_specialize_on_alignment=["maxima"])
-def interior(
-    maxima, q, k, starts, stops, ranges, scale, batch_heads, heads, group, queries, keys, nearest,
-    farthest, q_batch, q_head, q_row, k_batch, k_head, k_row, planes_batch, planes_head, spans,
-    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr,
+@triton.jit
+def _search_interior(
+    maximum, scale, q, q_row, k_rows, first, last,
+    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
-    """A program keeps a tile of keys, and passes up to SPAN queries of one head by it.
-
-    A head's SIZE columns are multiplied in two parts, MAIN and REST, each a power of two.
-    """
-    # The first keys come first, since under a causal mask they have the most queries.
-    batch_head, task = tl.program_id(0) % batch_heads, tl.program_id(0) // batch_heads
-    batch, head = (batch_head // heads).to(tl.int64), (batch_head % heads).to(tl.int64)
-    key = task // spans * KEYS + tl.arange(0, KEYS)
-    plane = batch * planes_batch + head * planes_head
-    start, stop, holes = _ranges_of(
-        key, batch, plane, starts, stops, ranges, queries, keys, nearest, farthest
-    )
-    first, last = _interior_of(start, stop, holes, QUERIES)
-    first += task % spans * SPAN
-    last = tl.minimum(last, first + SPAN)
-    if first < last:
-        k_rows = k + batch * k_batch + head // group * k_head + key.to(tl.int64) * k_row
-        # Transposed within the loop, Triton 3.9 would write them to shared memory on every turn.
-        k_main = tl.trans(_load(k_rows, SIZE, 0, MAIN))
+    """Keeps a wide tile of keys, and passes the queries from `first` to `last` by it."""
+    # Transposed within the loop, Triton 3.9 would write them to shared memory on every turn.
+    k_main = tl.trans(_load(k_rows, SIZE, 0, MAIN))
+    if REST > 0:
+        k_rest = tl.trans(_load(k_rows, SIZE, MAIN, REST))
+    largest = tl.full((QUERIES,), float("-inf"), tl.float32)
+    for top in range(first, last, QUERIES):
+        q_rows = q + (top + tl.arange(0, QUERIES)).to(tl.int64) * q_row
+        logits = tl.dot(_load(q_rows, SIZE, 0, MAIN), k_main)
         if REST > 0:
-            k_rest = tl.trans(_load(k_rows, SIZE, MAIN, REST))
-        q += batch * q_batch + head * q_head
-        largest = tl.full((QUERIES,), float("-inf"), tl.float32)
-        for top in range(first, last, QUERIES):
-            q_rows = q + (top + tl.arange(0, QUERIES)).to(tl.int64) * q_row
-            logits = tl.dot(_load(q_rows, SIZE, 0, MAIN), k_main)
-            if REST > 0:
-                logits = tl.dot(_load(q_rows, SIZE, MAIN, REST), k_rest, logits)
-            largest = _raised(largest, logits)
-        _publish(maxima + head, largest, scale)
+            logits = tl.dot(_load(q_rows, SIZE, MAIN, REST), k_rest, logits)
+        largest = _raised(largest, logits)
+    _publish(maximum, largest, scale)
 
 
-@triton.jit(do_not_specialize=LENGTHS[:-1], do_not_specialize_on_alignment=["maxima"])
-def edges(
-    maxima, q, k, starts, stops, ranges, scale, batch_heads, heads, group, queries, keys, nearest,
-    farthest, q_batch, q_head, q_row, k_batch, k_head, k_row, planes_batch, planes_head,
-    dense, dense_batch, dense_head, dense_query, dense_key,
-    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, EDGE_QUERIES: tl.constexpr, EDGE_KEYS: tl.constexpr,
+@triton.jit
+def _search_edges(
+    maximum, scale, q, q_row, k_rows, first, last, queries, start, stop, holes, dense, dense_query,
+    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
-    """What `interior` leaves. Keys are the rows here, so that a thread holds few ranges."""
-    batch_head, tile = tl.program_id(0) % batch_heads, tl.program_id(0) // batch_heads
-    batch, head = (batch_head // heads).to(tl.int64), (batch_head % heads).to(tl.int64)
-    plane = batch * planes_batch + head * planes_head
-    wide = tile * EDGE_KEYS // KEYS * KEYS + tl.arange(0, KEYS)
-    wide_start, wide_stop, wide_holes = _ranges_of(
-        wide, batch, plane, starts, stops, ranges, queries, keys, nearest, farthest
-    )
-    first, last = _interior_of(wide_start, wide_stop, wide_holes, QUERIES)
-    key = tile * EDGE_KEYS + tl.arange(0, EDGE_KEYS)
-    start, stop, holes = _ranges_of(
-        key, batch, plane, starts, stops, ranges, queries, keys, nearest, farthest
-    )
+    """The queries outside `first` to `last`. Keys are the rows, so a thread holds few ranges."""
     begin, end = tl.min(start, 0), tl.max(stop, 0)
-    before = tl.cdiv(tl.maximum(tl.where(first < last, first, end) - begin, 0), EDGE_QUERIES)
-    after = tl.cdiv(tl.where(first < last, end - last, 0), EDGE_QUERIES)
+    before = tl.cdiv(tl.maximum(tl.where(first < last, first, end) - begin, 0), QUERIES)
+    after = tl.cdiv(tl.where(first < last, end - last, 0), QUERIES)
     if before + after > 0:
-        # Rows past the end repeat the last one, and lie in no range.
-        k_rows = k + batch * k_batch + head // group * k_head
-        k_rows += tl.minimum(key, keys - 1).to(tl.int64) * k_row
         k_main = _load(k_rows, SIZE, 0, MAIN)
         if REST > 0:
             k_rest = _load(k_rows, SIZE, MAIN, REST)
-        q += batch * q_batch + head * q_head
-        largest = tl.full((EDGE_KEYS,), float("-inf"), tl.float32)
-        for step in range(before + after):
-            top = tl.where(step < before, begin, last - before * EDGE_QUERIES) + step * EDGE_QUERIES
-            query = top + tl.arange(0, EDGE_QUERIES)
+        largest = tl.full(start.shape, float("-inf"), tl.float32)
+        for step in tl.range(before + after, num_stages=2):
+            top = tl.where(step < before, begin, last - before * QUERIES) + step * QUERIES
+            query = top + tl.arange(0, QUERIES)
             q_rows = q + tl.minimum(query, queries - 1).to(tl.int64) * q_row
             logits = tl.dot(k_main, tl.trans(_load(q_rows, SIZE, 0, MAIN)))
             if REST > 0:
                 logits = tl.dot(k_rest, tl.trans(_load(q_rows, SIZE, MAIN, REST)), logits)
             allowed = (query[None, :] >= start[:, None]) & (query[None, :] < stop[:, None])
             if dense is not None:
-                entries = dense + batch * dense_batch + head * dense_head
-                entries += key[:, None].to(tl.int64) * dense_key
-                entries += query[None, :].to(tl.int64) * dense_query
+                entries = dense[:, None] + query[None, :].to(tl.int64) * dense_query
                 allowed &= _is_allowed(tl.load(entries, allowed & holes[:, None], 1))
             largest = _raised(largest, tl.where(allowed, logits, float("-inf")))
-        _publish(maxima + head, largest, scale)
+        _publish(maximum, largest, scale)
+
+
+@triton.jit(do_not_specialize=LENGTHS, do_not_specialize_on_alignment=["maxima"])
+def search(
+    maxima, q, k, starts, stops, dense, ranges, scale, batch_heads, heads, group, queries, keys,
+    nearest, farthest, spans, q_batch, q_head, q_row, k_batch, k_head, k_row,
+    planes_batch, planes_head, dense_batch, dense_head, dense_query, dense_key,
+    SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr,
+    EDGE_QUERIES: tl.constexpr, EDGE_KEYS: tl.constexpr,
+):  # fmt: skip
+    """For each head and wide tile, `spans` programs take the interior, and others the edges.
+
+    A head's SIZE columns are multiplied in two parts, MAIN and REST, each a power of two.
+    """
+    # The first keys come first, since under a causal mask they have the most queries.
+    batch_head, task = tl.program_id(0) % batch_heads, tl.program_id(0) // batch_heads
+    batch, head = batch_head // heads, batch_head % heads
+    batch, head, kv_head = batch.to(tl.int64), head.to(tl.int64), (head // group).to(tl.int64)
+    parts = spans + KEYS // EDGE_KEYS
+    left, part = task // parts * KEYS, task % parts
+    q += batch * q_batch + head * q_head
+    k += batch * k_batch + kv_head * k_head
+    plane = batch * planes_batch + head * planes_head
+    wide = left + tl.arange(0, KEYS)
+    wide_start, wide_stop, wide_holes = _ranges_of(
+        wide, batch, plane, starts, stops, ranges, queries, keys, nearest, farthest
+    )
+    first, last = _interior_of(wide_start, wide_stop, wide_holes, QUERIES)
+    if part < spans:
+        top = first + part * SPAN
+        if top < last:
+            _search_interior(
+                maxima + head, scale, q, q_row, k + wide.to(tl.int64) * k_row,
+                top, tl.minimum(last, top + SPAN), SIZE, MAIN, REST, QUERIES,
+            )  # fmt: skip
+    else:
+        key = left + (part - spans) * EDGE_KEYS + tl.arange(0, EDGE_KEYS)
+        start, stop, holes = _ranges_of(
+            key, batch, plane, starts, stops, ranges, queries, keys, nearest, farthest
+        )
+        # Keys past the end repeat the last one, and have no range.
+        row = tl.minimum(key, keys - 1).to(tl.int64)
+        entries = None
+        if dense is not None:
+            entries = dense + batch * dense_batch + head * dense_head + row * dense_key
+        _search_edges(
+            maxima + head, scale, q, q_row, k + row * k_row, first, last, queries,
+            start, stop, holes, entries, dense_query, SIZE, MAIN, REST, EDGE_QUERIES,
+        )  # fmt: skip

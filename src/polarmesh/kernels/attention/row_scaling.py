@@ -1,10 +1,14 @@
 """Scales a matrix's rows, and neither reads nor writes those whose factor is 1: nearly all."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.runtime.launching import launch
+from polarmesh.kernels.update.step import restored
 
 
 @triton.jit
@@ -21,9 +25,7 @@ def scale_row(  # type: ignore[no-untyped-def]
             stored = tl.load(weights + offsets, inside)
             value = stored.to(tl.float32)
             if residual is not None:
-                whole = value + tl.load(residual + offsets, inside)
-                # A residual that no longer rounds away belongs to an overwritten weight.
-                value = tl.where(whole.to(stored.dtype).to(tl.float32) == value, whole, value)
+                value = restored(value, value + tl.load(residual + offsets, inside), stored.dtype)
             value *= factor
             rounded = value.to(stored.dtype)
             tl.store(weights + offsets, rounded, inside)
@@ -31,10 +33,20 @@ def scale_row(  # type: ignore[no-untyped-def]
                 tl.store(residual + offsets, value - rounded.to(tl.float32), inside)
 
 
-def call(weights: Tensor, factors: Tensor, residual: Tensor | None) -> KernelCall:
+class Operands(NamedTuple):
+    weights: Tensor
+    factors: Tensor
+    residual: Tensor | None
+
+
+def scale_rows(weights: Tensor, factors: Tensor, residual: Tensor | None) -> None:
     """As `torch_twin.scale_rows`. The residual is fp32, and has the weights' strides."""
-    arguments = {"weights": weights, "residual": residual, "factors": factors, "BLOCK": 1024}
-    arguments |= {"columns": weights.shape[1]}
-    arguments |= {"row_stride": weights.stride(0), "column_stride": weights.stride(1)}
+    launch(calls, Operands(weights, factors, residual))
+
+
+def calls(operands: Operands) -> list[KernelCall]:
+    (rows, columns), (row_stride, column_stride) = operands.weights.shape, operands.weights.stride()
+    arguments = operands._asdict() | {"columns": columns, "BLOCK": 1024}
+    arguments |= {"row_stride": row_stride, "column_stride": column_stride}
     # A fused multiply-add would leave a residual finer than the fp32 sum can hold.
-    return KernelCall(scale_row, weights.shape[0], arguments, {"enable_fp_fusion": False})
+    return [KernelCall(scale_row, rows, arguments, {"enable_fp_fusion": False})]

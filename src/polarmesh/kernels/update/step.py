@@ -73,10 +73,10 @@ def _add_squares(
 
 
 @triton.jit
-def _restored(stored: tl.tensor, whole: tl.tensor, access: tl.constexpr) -> tl.tensor:
+def restored(stored: tl.tensor, whole: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A residual that no longer rounds away belongs to a weight that the user has overwritten."""
-    if access.dtype != tl.float32:
-        whole = tl.where(whole.to(access.dtype).to(tl.float32) == stored, whole, stored)
+    if dtype != tl.float32:
+        whole = tl.where(whole.to(dtype).to(tl.float32) == stored, whole, stored)
     return whole
 
 
@@ -103,7 +103,7 @@ def descend(
     live = table.decided(entry, table.LIVE) != 0
     decay, size = table.decided(entry, table.DECAY), table.decided(entry, table.STEP_SIZE)
     if not access.loads_first or live:
-        before = _restored(stored, whole, access)
+        before = restored(stored, whole, access.dtype)
         kept = tl.where(update * before < 0, 1.0, decay) if access.cautious else decay
         after = kept * before - size * update
         rounded = after.to(access.dtype)
@@ -116,7 +116,7 @@ def descend(
             _add_squares(entry, 0, slots, offsets, tl.where(live, after - before, 0.0))
             _add_squares(entry, 1, slots, offsets, after)
     elif access.stats:
-        _add_squares(entry, 1, slots, offsets, _restored(stored, whole, access))
+        _add_squares(entry, 1, slots, offsets, restored(stored, whole, access.dtype))
 
 
 @triton.jit
