@@ -33,9 +33,9 @@ class KernelCall:
         # Triton 3.9 warns unless it is told, and 3.10 is to stop fusing by default.
         return {"enable_fp_fusion": True, **self.arguments, **self.options}
 
-    def __call__(self) -> None:
-        if self.programs:
-            self.kernel[(self.programs,)](**self.keywords)
+    def __call__(self) -> Any:
+        """Returns the binary that it launched. Triton's interpreter has none."""
+        return self.kernel[(self.programs,)](**self.keywords) if self.programs else None
 
     def variant(self) -> tuple[object, ...]:
         """Equal for launches that share a binary. A mistake here costs only time."""

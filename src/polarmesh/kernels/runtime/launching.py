@@ -54,9 +54,8 @@ def _launchers_for(*key: Hashable) -> list[_Launcher]:
 
 def _dispatch(calls: Sequence[KernelCall], names: Sequence[str]) -> list[_Launcher]:
     launchers = []
-    for call in (it for it in calls if it.programs):
-        compiled = call.kernel[(call.programs,)](**call.keywords)
-        if compiled is None:  # in Triton's interpreter
+    for call in calls:
+        if (compiled := call()) is None:
             continue
         arguments = {name: call.arguments[name] for name in call.kernel.arg_names}
         places = [
