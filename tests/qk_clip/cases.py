@@ -1,8 +1,10 @@
 """QK-clip on four ranks, against one process with the joined batch. Run by test_ranks.py."""
 
 import copy
+import os
 import warnings
 
+import multirank
 import pytest
 import rank_cases
 import torch
@@ -18,6 +20,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import polarmesh as pm
 
 CASES = {}
+BACKEND = multirank.backend()
+DEVICE = "cuda" if BACKEND == "nccl" else "cpu"
 
 
 def case(function):
@@ -32,7 +36,7 @@ def whole(tensor):
 def true_weights(optimizer):
     """Each stored weight plus its residual."""
     state, params = optimizer.full_state_dict()["state"], optimizer.param_groups[0]["params"]
-    return [whole(p).detach().float() + state[k]["residual"] for k, p in enumerate(params)]
+    return [whole(p).detach().float().cpu() + state[k]["residual"] for k, p in enumerate(params)]
 
 
 class TransposedAttention(nn.Module):
@@ -54,7 +58,7 @@ def layers(*kinds, **sizes):
     built = (
         Attention(kind, **sizes | {"kv_heads": 4} if kind == "latent" else sizes) for kind in kinds
     )
-    return nn.Sequential(*built)
+    return nn.Sequential(*built).to(DEVICE)
 
 
 def split_by_head(model, mesh):
@@ -67,7 +71,7 @@ def split_by_head(model, mesh):
 
 def compare(model, spread, share, shares, optimizer=None, **options):
     """`spread` distributes the model, after the clip is made. This rank has one of the `shares`."""
-    alone, x = copy.deepcopy(model), 3 * torch.randn(4, 9, WIDTH)
+    alone, x = copy.deepcopy(model), 3 * torch.randn(4, 9, WIDTH).to(DEVICE)
     before = copy.deepcopy(model)
     reference = watch(alone, pm.QKClip(alone, 2.0, comm=False))
     alone(x)
@@ -95,16 +99,16 @@ def replicas_that_only_the_optimizer_or_the_wrapper_knows_of(comm):
     compare(model, lambda model: model, comm.rank, 4, pm.Muon(model.parameters(), comm=comm))
     wrapped = nn.parallel.DistributedDataParallel(layers("separate"))
     clip = pm.QKClip(wrapped)
-    clip.observe(wrapped.module[0], max_logits=torch.eye(4)[comm.rank])
+    clip.observe(wrapped.module[0], max_logits=torch.eye(4, device=DEVICE)[comm.rank])
     clip.step()
     assert clip.max_logits()["0"].tolist() == [1] * 4
 
 
 @case
 def replicas_that_nobody_knows_of_are_warned_of(comm):
-    layer = Attention()
+    layer = Attention().to(DEVICE)
     clip = pm.QKClip(layer)
-    clip.observe(layer, max_logits=torch.ones(4))
+    clip.observe(layer, max_logits=torch.ones(4, device=DEVICE))
     with pytest.warns(UserWarning, match="1 of this job's 4 ranks") as caught:
         clip.step()
     assert caught[0].filename == __file__
@@ -115,7 +119,7 @@ def a_layer_that_ran_on_one_rank_is_clipped_on_all(comm):
     layer = layers("separate")[0]
     before, clip = layer.wk.weight.clone(), pm.QKClip(layer, comm=comm)
     if comm.rank == 2:
-        clip.observe(layer, max_logits=torch.full((4,), 400.0))
+        clip.observe(layer, max_logits=torch.full((4,), 400.0, device=DEVICE))
     clip.step()
     assert torch.equal(layer.wk.weight, before / 2)
 
@@ -129,14 +133,14 @@ def ranks_with_different_layers_are_refused(comm):
 @case
 def fsdp2_with_uneven_and_empty_shards(comm):
     for shape, names in ((4,), ("shard",)), ((2, 2), ("copy", "shard")):
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        mesh = init_device_mesh(DEVICE, shape, mesh_dim_names=names)
         model = layers("separate", "fused", heads=3, kv_heads=1).append(layers("latent")[0])
         compare(model, lambda model, mesh=mesh: fully_shard(model, mesh=mesh), comm.rank, 4)
 
 
 @case
 def tensor_parallelism_with_fsdp2_or_with_replicas(comm):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "heads"))
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "heads"))
     kinds, share = ("separate", "interleaved", "latent"), mesh.get_local_rank("data")
 
     def split(model):
@@ -147,7 +151,7 @@ def tensor_parallelism_with_fsdp2_or_with_replicas(comm):
         compare(layers(*kinds), split, share, 2, comm=copies)
 
     layer = split(layers("separate"))[0]
-    clip, q = pm.QKClip(layer, comm=False), torch.randn(2, 4, 8, 6)
+    clip, q = pm.QKClip(layer, comm=False), torch.randn(2, 4, 8, 6).to(DEVICE)
     clip.observe(layer, *[distribute_tensor(q, mesh["heads"], [Shard(1)])] * 2)
     clip.step()
     torch.testing.assert_close(clip.max_logits()[""], q.square().sum(3).amax((0, 2)) / 6**0.5)
@@ -161,16 +165,16 @@ def tensor_parallelism_with_fsdp2_or_with_replicas(comm):
 @case
 def sharded_residuals_are_scaled(comm):
     """`shard_state` does not concern DTensors, so it must not cost them precision."""
-    mesh = init_device_mesh("cpu", (4,))
+    mesh = init_device_mesh(DEVICE, (4,))
     for bits, options in (32, {}), (32, {"comm": comm, "shard_state": True}), (8, {}):
         layer = fully_shard(layers("separate")[0].bfloat16(), mesh=mesh)
         weight, clip = layer.wk.weight, pm.QKClip(layer, comm=False)
         optimizer = pm.Muon([weight], lr=0.01, state_bits=bits, **options)
-        layer(torch.randn(2, 9, WIDTH).bfloat16()).sum().backward()
+        layer(torch.randn(2, 9, WIDTH).to(DEVICE, torch.bfloat16)).sum().backward()
         optimizer.step()
         for logit in 100.02, 130.0:
             (before,) = true_weights(optimizer)
-            clip.observe(layer, max_logits=torch.full((4,), logit - 3 + comm.rank))
+            clip.observe(layer, max_logits=torch.full((4,), logit - 3 + comm.rank, device=DEVICE))
             clip.step()
             (after,), rounding = true_weights(optimizer), 1e-6 if bits == 32 else 2**-15
             torch.testing.assert_close(after, before * (100 / logit) ** 0.5, rtol=rounding, atol=0)
@@ -181,7 +185,7 @@ def residuals_of_sharded_state_are_scaled_on_their_owners(comm):
     """Whole under Muon, and divided under AdamW, where GPT-2's rows are its inputs."""
     for kind, rule, bits in ("separate", "muon", 32), ("separate", "adamw", 8), (None, "adamw", 16):
         torch.manual_seed(0)
-        layer = (Attention(kind) if kind else TransposedAttention()).bfloat16()
+        layer = (Attention(kind) if kind else TransposedAttention()).to(DEVICE, torch.bfloat16)
         twin, clip = copy.deepcopy(layer).float(), pm.QKClip(layer)
         options = {"rule": rule, "state_bits": bits, "comm": comm, "shard_state": True}
         optimizer = pm.Muon(layer.parameters(), 0.01, **options)
@@ -194,10 +198,10 @@ def residuals_of_sharded_state_are_scaled_on_their_owners(comm):
         before, reference = copy.deepcopy(twin), pm.QKClip(twin, comm=False)
         # So near the threshold that a weight scaled by itself would round back to what it was.
         for each, module in (clip, layer), (reference, twin):
-            each.observe(module, max_logits=torch.tensor([100.1, 0, 100.04, 50]))
+            each.observe(module, max_logits=torch.tensor([100.1, 0, 100.04, 50], device=DEVICE))
             each.step()
         expected, start, found = (
-            torch.cat([tensor.detach().flatten() for tensor in tensors])
+            torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
             for tensors in (twin.parameters(), before.parameters(), true_weights(optimizer))
         )
         assert torch.equal(found[expected == start], start[expected == start])
@@ -209,7 +213,8 @@ def residuals_of_sharded_state_are_scaled_on_their_owners(comm):
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", "QKClip")
-    dist.init_process_group("gloo")
-    with pm.init("gloo", timeout=60.0, device="cpu") as world:
+    os.environ["LOCAL_RANK"] = "0"  # on NCCL the ranks share one GPU
+    dist.init_process_group(BACKEND)
+    with pm.init(BACKEND, timeout=60.0, device=DEVICE) as world:
         rank_cases.run_all(CASES, world, world.barrier)
     dist.destroy_process_group()
