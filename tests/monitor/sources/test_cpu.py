@@ -179,6 +179,28 @@ def test_core_dram_psys_and_mmio_are_never_added_to_the_package(tree):
     assert cpu.info.fixed["power_management_limit"] == 150
 
 
+@pytest.mark.parametrize(
+    "memory",
+    [
+        {"intel-rapl:2": 20},
+        {"intel-rapl:2": 12, "intel-rapl:3": 8},
+        {"intel-rapl:0:0": 20, "intel-rapl:2": 20},
+    ],
+    ids=["beside the package", "two beside it", "inside it and beside it"],
+)
+def test_memory_counts_once_wherever_its_zone_lies(tree, memory):
+    joules = {tree.rapl("intel-rapl:0", "package-0"): 100, tree.rapl("intel-rapl:1", "psys"): 200}
+    joules |= {tree.rapl(zone, "dram"): spent for zone, spent in memory.items()}
+    with pm.Sampler(interval=60, categories="power") as sampler:
+        for counter, spent in joules.items():
+            write(counter, spent * 10**6)
+        time.sleep(0.2)
+
+    last = latest(device(sampler, "cpu"))
+    assert last["dram_power"] / last["system_power_usage"] == pytest.approx(20 / 200, rel=0.2)
+    assert figures(sampler, "cpu").energy_joules == pytest.approx(100)
+
+
 def test_failed_reads_of_the_counter_are_gaps_and_lose_no_energy(tree):
     counter = tree.rapl("intel-rapl:0", "package-0", 1_000_000)
     with pytest.warns(RuntimeWarning, match=ENERGY) as caught:  # noqa: PT031, SIM117

@@ -39,7 +39,7 @@ class Zone:
 
 
 def zones(machine: Machine) -> list[Zone]:
-    """The zones at the top: packages, or their dies, and the platform."""
+    """The zones at the top: packages, or their dies, the platform, and at times the memory."""
     folders = entries(machine.sys / "class/powercap", r"intel-rapl:\d+")
     return [Zone(folder, read_text(folder / "name")) for folder in folders]
 
@@ -80,11 +80,16 @@ def sensors(machine: Machine) -> Iterator[Sensor]:
         for folder in entries(package.folder, rf"{re.escape(package.folder.name)}:\d+")
     ]
     for name, metric in _PARTS.items():
-        if parts := [zone for zone in inner if zone.name == name]:
+        # Some kernels list a part beside its package. One that is in both places counts once.
+        if parts := _named(inner, name) or _named(top, name):
             yield power_of(metric, _joules(machine, parts))
     # Some servers list the one platform once for each socket.
     if platform := [zone for zone in top if zone.name.startswith("psys")][:1]:
         yield power_of("system_power_usage", _joules(machine, platform))
+
+
+def _named(among: Sequence[Zone], name: str) -> list[Zone]:
+    return [zone for zone in among if zone.name == name]
 
 
 def _packages(top: Sequence[Zone]) -> list[Zone]:
