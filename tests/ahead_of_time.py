@@ -1,5 +1,8 @@
 """Compiles a step's kernels for a GPU that is not here: `python ahead_of_time.py 90`.
 
+It prints a line for each compute capability that it is given. With `sample` among the arguments,
+it compiles each kernel once for each shape of tile, and not in every variant.
+
 It is a program of its own because a process cannot both interpret and compile kernels.
 """
 
@@ -19,6 +22,8 @@ from triton.runtime.jit import create_function_from_signature
 import polarmesh as pm
 from polarmesh.kernels.gemm.tiling import Gpu
 from polarmesh.kernels.runtime.calls import KernelCall
+
+INSTRUCTIONS = ("wgmma", "mma.sync", "tcgen05.mma", "cp.async.bulk.tensor")
 
 
 def compile_call(launch, capability):
@@ -68,20 +73,26 @@ def record_calls(gpu):
     return launches
 
 
-def main(capability):
+def kernel_and_tile(launch):
+    tile = [launch.arguments.get(name) for name in ("height", "width", "step")]
+    return launch.kernel, *tile
+
+
+def main(capability, key):
     kernels = {}
     gpus = Gpu(capability, 64, runs_gluon=False), Gpu(capability, 64)
-    for launch in {it.variant(): it for gpu in gpus for it in record_calls(gpu)}.values():
+    for launch in {key(it): it for gpu in gpus for it in record_calls(gpu)}.values():
         kernel = compile_call(launch, capability)
         ptx = kernel.asm["ptx"]
         kernels[kernel.hash] = {
             "name": kernel.name,
             "shared": kernel.metadata.shared,
-            "uses": [op for op in ("wgmma", "mma.sync", "cp.async.bulk.tensor") if op in ptx],
+            "uses": [op for op in INSTRUCTIONS if op in ptx],
             "conditional_sums": conditional_sums(kernel) if kernel.name == "chain" else 0,
         }
     print(json.dumps(list(kernels.values())))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    for argument in filter(str.isdecimal, sys.argv[1:]):
+        main(int(argument), kernel_and_tile if "sample" in sys.argv else KernelCall.variant)

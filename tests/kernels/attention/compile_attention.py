@@ -1,4 +1,4 @@
-"""Compiles QK-clip's kernels for sm_80 and sm_90: `python compile_attention.py [all]`."""
+"""Compiles QK-clip's kernels for each kind of GPU: `python compile_attention.py [all]`."""
 
 import json
 import re
@@ -14,12 +14,15 @@ from polarmesh.kernels.attention import calls, row_scaling
 from polarmesh.kernels.attention.masks import Mask
 
 LENGTH = 512
+INSTRUCTIONS = ("wgmma", "mma.sync", "tcgen05.mma", "cp.async")
 
 
 def cases(capability, everything):
     ranges = torch.zeros(1, LENGTH, dtype=torch.int64)
     dense = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool)
-    kinds = [(64, torch.bfloat16, Mask(0)) if capability == 90 else (192, torch.float16, Mask(0))]
+    # A wide head tries the shared memory of the GPUs that have little.
+    size, dtype = (64, torch.bfloat16) if capability in (90, 100) else (192, torch.float16)
+    kinds = [(size, dtype, Mask(0))]
     if everything:
         kinds += [(size, torch.bfloat16, Mask(0)) for size in (8, 64, 72, 96, 128, 192, 256)]
         kinds += [(size, torch.float32, Mask(0)) for size in (32, 64, 128)]
@@ -56,9 +59,9 @@ def resources(kernel):
 
 
 if __name__ == "__main__":
-    for capability in 80, 90:
+    for capability in 80, 89, 90, 100, 120:
         for case, call in cases(capability, everything="all" in sys.argv):
             kernel = compile_call(call, capability)
-            uses = [op for op in ("wgmma", "mma.sync", "cp.async") if op in kernel.asm["ptx"]]
+            uses = [op for op in INSTRUCTIONS if op in kernel.asm["ptx"]]
             row = {"capability": capability, "case": case, "name": kernel.name, "uses": uses}
             print(json.dumps(row | resources(kernel)))

@@ -149,7 +149,9 @@ def test_the_kernels_compile_onto_tensor_cores_without_spills():
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     uses = {(kernel["capability"], kernel["name"]): kernel["uses"] for kernel in kernels}
-    assert uses[80, "search"] == ["mma.sync", "cp.async"]
+    for capability in 80, 89, 120:
+        assert uses[capability, "search"] == ["mma.sync", "cp.async"]
+    assert uses[100, "search"] == ["tcgen05.mma", "cp.async"]
     assert uses[90, "search"] == ["wgmma", "cp.async"]
     assert not any(kernel["spilled"] for kernel in kernels)
     assert max(kernel["shared"] for kernel in kernels) <= 99 * 1024

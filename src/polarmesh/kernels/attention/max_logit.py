@@ -92,7 +92,9 @@ def _load(rows, SIZE: tl.constexpr, FROM: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _publish(address, largest, scale):
-    tl.atomic_max(address, tl.max(largest, 0) * scale, sem="relaxed")
+    # For sm_100, Triton 3.6 and 3.7 fail on a reduction of one dimension that follows a product.
+    column = tl.max(largest[:, None], 0)
+    tl.atomic_max(address + tl.arange(0, 1), column * scale, sem="relaxed")
 
 
 @triton.jit
