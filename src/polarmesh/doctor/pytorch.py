@@ -59,7 +59,7 @@ def check_triton(context: Context) -> Finding:
         return Finding(Status.OK, "Newton-Schulz runs on the Triton kernels", *found)
     # Only a GPU's owner loses anything by it.
     has_gpu = torch.version.cuda is not None and torch.cuda.is_available()
-    fix = triton_remedy() if has_gpu and triton.version is None else None
+    fix = triton_remedy() if has_gpu and triton.version is None else triton.fix
     return Finding(
         Status.WARNING if has_gpu else Status.UNAVAILABLE, triton.reason, *found, fix=fix
     )

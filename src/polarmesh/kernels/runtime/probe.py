@@ -4,7 +4,12 @@ import functools
 import os
 import re
 import shutil
+import subprocess
+import sys
+import sysconfig
+import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -18,11 +23,25 @@ class TritonProbe:
     reason: str
     version: str | None = None
     path: str | None = None
+    fix: str | None = None
+    """What mends it, if the GPU suits the kernels and Triton cannot build them."""
+
+    @property
+    def reason_and_fix(self) -> str:
+        return f"{self.reason}; {self.fix}" if self.fix else self.reason
 
 
 def probe(device: torch.device | None = None) -> TritonProbe:
     """Probe the Triton path for `device`, by default the current GPU."""
     return _probe(device or torch.device("cuda"), os.environ.get("TRITON_INTERPRET") == "1")
+
+
+def prefers_kernels(device: torch.device) -> bool:
+    """Whether code that can do without the kernels should use them. Warns if they fail to build."""
+    found = probe(device)
+    if found.fix:
+        _warn_of_fallback(found.reason_and_fix)
+    return found.usable
 
 
 def why_no_chain(version: str | None, device: torch.device | None = None) -> tuple[str, str] | None:
@@ -48,8 +67,21 @@ def _probe(device: torch.device, interpreting: bool) -> TritonProbe:
         return TritonProbe(
             False, f"Triton cannot be imported ({error}); install a CUDA build of torch for Linux"
         )
-    obstacle = _obstacle(triton.__version__, device, interpreting)
-    return TritonProbe(obstacle is None, obstacle or "usable", triton.__version__, triton.__file__)
+    found = triton.__version__, triton.__file__
+    if obstacle := _obstacle(triton.__version__, device, interpreting):
+        return TritonProbe(False, obstacle, *found)
+    if not interpreting and (failure := _build_failure(device)):
+        return TritonProbe(False, failure[0], *found, fix=failure[1])
+    return TritonProbe(True, "usable", *found)
+
+
+@functools.cache
+def _warn_of_fallback(why: str) -> None:
+    warnings.warn(
+        f"polarmesh falls back on torch's operations, which are slower than its kernels: {why}",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 def _obstacle(version: str, device: torch.device, interpreting: bool) -> str | None:
@@ -68,6 +100,41 @@ def _obstacle(version: str, device: torch.device, interpreting: bool) -> str | N
     capability = torch.cuda.get_device_capability(device)
     if capability < OLDEST_CAPABILITY:
         return "the kernels need compute capability 8.0, and this GPU has {}.{}".format(*capability)
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler to build its launcher; install gcc or set CC"
     return None
+
+
+def _build_failure(device: torch.device) -> tuple[str, str] | None:
+    """The cause and the fix, if Triton cannot build a kernel for this GPU."""
+    # Triton's cache may hold the trial kernel's launcher, and not the launchers of the others.
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton finds no C compiler to build its launcher", "install gcc, or set CC to one"
+    try:
+        from polarmesh.kernels.runtime import trial
+
+        trial.build(device)
+    except Exception as error:  # the compilers, the linker and the driver each raise their own
+        return _explained(error)
+    return None
+
+
+def _explained(error: Exception) -> tuple[str, str]:
+    if isinstance(error, subprocess.CalledProcessError) and "-shared" in error.cmd:
+        headers = Path(sysconfig.get_path("include", "posix_prefix"))
+        if not (headers / "Python.h").exists():
+            package = "python{}.{}-dev".format(*sys.version_info)
+            return (
+                f"Triton cannot build its launcher, as {headers} has no Python.h",
+                f"install Python's headers, such as Debian's {package} or Fedora's python3-devel",
+            )
+        return (
+            f"Triton cannot build its launcher, as {error.cmd[0]} failed",
+            "see the compiler's message on standard error, or set CC to another compiler",
+        )
+    lines = [line.strip() for line in str(error).splitlines()]
+    said = " ".join(line for line in lines if line and not line.startswith("Repro command"))
+    cause = f"Triton cannot build a kernel for this GPU ({type(error).__name__}: {said[:400]})"
+    if isinstance(error, OSError) and error.filename:
+        return cause, "set TRITON_CACHE_DIR and TMPDIR to folders that you can write to"
+    if "libcuda" in said:
+        return cause, "set TRITON_LIBCUDA_PATH to the folder that holds libcuda.so.1"
+    return cause, "install a torch whose Triton and CUDA know this GPU and its driver"
