@@ -1,6 +1,11 @@
+import os
+import re
+import subprocess
+import sys
+
 import pytest
 
-from polarmesh.launch import Launch, detect
+from polarmesh.launch import Launch, detect, detect_any
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 OPEN_MPI = {
@@ -75,3 +80,47 @@ def test_contradictions_name_the_variable(change, message):
 def test_a_stale_world_size_does_not_split_a_job(job, started):
     with pytest.raises(ValueError, match=f"{started} ranks, but WORLD_SIZE=1"):
         detect(job | {"RANK": "0", "WORLD_SIZE": "1"})
+
+
+def prefixed(prefix):
+    values = {"RANK": "5", "SIZE": "8", "LOCAL_RANK": "1", "LOCAL_SIZE": "4"}
+    return {f"{prefix}_{end}": value for end, value in values.items()}
+
+
+MVAPICH = {"MV2_COMM_WORLD_RANK": "1", "MV2_COMM_WORLD_SIZE": "2"}
+FLUX = {"FLUX_TASK_RANK": "5", "FLUX_JOB_SIZE": "8", "FLUX_TASK_LOCAL_ID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        (MVAPICH, Launch("mpich", 1, 2, 1, 2)),
+        (MVAPICH | STEP, Launch("mpich", 1, 2, 1, 2)),
+        (MVAPICH | {"RANK": "1", "WORLD_SIZE": "2"}, Launch("mpich", 1, 2, 1, 2)),
+        (prefixed("MV2_COMM_WORLD") | {"PMI_ID": "5"}, Launch("mpich", 5, 8, 1, 4)),
+        (prefixed("MVP_COMM_WORLD"), Launch("mpich", 5, 8, 1, 4)),
+        ({"MPIRUN_RANK": "1", "MPIRUN_NPROCS": "2"}, Launch("mpich", 1, 2, 1, 2)),
+        ({"MPI_RANKID": "1", "MPI_NRANKS": "2"}, Launch("mpi", 1, 2, 1, 2)),
+        ({"MP_CHILD": "1", "MP_PROCS": "2"}, Launch("mpi", 1, 2, 1, 2)),
+        ({"MP_PROCS": "2"}, Launch()),
+        (prefixed("JSM_NAMESPACE") | {"PMIX_RANK": "5"}, Launch("mpi", 5, 8, 1, 4)),
+        (prefixed("HOROVOD"), Launch("horovod", 5, 8, 1, 4)),
+        (FLUX, Launch("mpi", 5, 8, 1, 8)),
+        (FLUX | STEP, Launch("mpi", 5, 8, 1, 8)),
+        (FLUX | TORCHRUN | {"TORCHELASTIC_RUN_ID": "a"}, Launch("torchrun", 5, 8, 1, 4)),
+        ({"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "1"}, Launch()),
+        ({"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "1"} | PALS, Launch("pmi", 5, 6, 1, 4)),
+        ({"MV2_COMM_WORLD_RANK": "1"}, Launch("pmi", 1, 2, 1, 2)),
+        ({"OMPI_COMM_WORLD_RANK": "1"}, Launch("pmi", 1, 2, 1, 2)),
+    ],
+)
+def test_no_launchers_rank_takes_itself_to_be_alone(environ, expected):
+    assert detect_any(environ) == expected
+
+
+def test_ranks_of_mvapich_that_cannot_meet_get_an_error():
+    script = "import polarmesh; polarmesh.init('gloo')"
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | MVAPICH, capture_output=True, text=True
+    )
+    assert re.search("BackendUnavailableError: .* started 2 ranks", done.stderr), done.stderr

@@ -1,14 +1,15 @@
-"""Who this process is under torchrun, mpiexec or srun, read from the environment alone."""
+"""Who this process is under torchrun, mpiexec, srun or their like, from the environment alone."""
 
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 __all__ = ["Launch", "Launcher", "detect", "detect_any", "rank_variable", "without_size"]
 
-Launcher = Literal["torchrun", "openmpi", "mpich", "slurm", "pmi"]
+Launcher = Literal["torchrun", "openmpi", "mpich", "mpi", "horovod", "slurm", "pmi"]
+"""With "mpi" the library's family is unknown, and with "pmi" the job's size is too."""
 
 
 @dataclass(frozen=True)
@@ -28,25 +29,45 @@ class Launch:
 
     @property
     def under_mpiexec(self) -> bool:
-        return self.launcher in ("openmpi", "mpich", "pmi")
+        return self.launcher in ("openmpi", "mpich", "mpi", "pmi")
 
     @property
     def on_one_host(self) -> bool:
         return self.local_size == self.size
 
 
-# The variables for rank, size, local rank and local size. torchrun comes first because mpiexec
-# and srun are often used to start one torchrun per host, whose workers inherit their variables.
-_VARIABLES: dict[Launcher, tuple[str, str, str, str]] = {
-    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    "openmpi": (
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
-    "mpich": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-}
+class _Variables(NamedTuple):
+    """Their names under one launcher. An empty one stands for what that launcher does not tell."""
+
+    launcher: Launcher
+    rank: str
+    size: str
+    local_rank: str = ""
+    local_size: str = ""
+
+
+def _prefixed(launcher: Launcher, prefix: str) -> _Variables:
+    ends = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
+    return _Variables(launcher, *(f"{prefix}_{end}" for end in ends))
+
+
+# torchrun comes first because mpiexec and srun are often used to start one torchrun per host,
+# whose workers inherit their variables.
+_USUAL = (
+    _Variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    _prefixed("openmpi", "OMPI_COMM_WORLD"),
+    _Variables("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+_OTHERS = (
+    _prefixed("mpich", "MV2_COMM_WORLD"),  # MVAPICH2's mpirun_rsh
+    _prefixed("mpich", "MVP_COMM_WORLD"),  # MVAPICH 3's
+    _Variables("mpich", "MPIRUN_RANK", "MPIRUN_NPROCS"),  # its older names
+    _Variables("mpi", "MPI_RANKID", "MPI_NRANKS", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # Platform
+    _Variables("mpi", "MP_CHILD", "MP_PROCS"),  # IBM's poe
+    _prefixed("horovod", "HOROVOD"),
+    _prefixed("mpi", "JSM_NAMESPACE"),  # LSF's jsrun
+    _Variables("mpi", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"),
+)
 
 # Launchers that leave it to MPI to tell the size: Cray's PALS and ALPS, any that speaks PMIx, and
 # MPICH's with -pmi-port.
@@ -72,14 +93,14 @@ def detect(environ: Mapping[str, str] | None = None) -> Launch:
         same_job = unsized.rank == launch.rank and unsized.size <= launch.size
         outer = replace(unsized, size=launch.size) if same_job else unsized
     if outer.size > launch.size:
-        program = "mpiexec" if outer.under_mpiexec else "srun"
+        program = {"slurm": "srun", "horovod": "horovodrun"}.get(outer.launcher or "", "mpiexec")
         raise ValueError(
             f"{program} started {outer.size} ranks, but WORLD_SIZE={launch.size}. "
             f"Unset RANK and WORLD_SIZE, or give them {program}'s values."
         )
     if outer.launcher is None or (launch.rank, launch.size) != (outer.rank, outer.size):
         return launch
-    if outer.launcher in ("openmpi", "mpich"):
+    if outer.under_mpiexec and outer.launcher != "pmi":
         return outer
     if env.get("LOCAL_WORLD_SIZE") or not outer.knows_local_rank:
         return launch
@@ -96,7 +117,12 @@ def detect_any(env: Mapping[str, str]) -> Launch:
 
 def rank_variable(env: Mapping[str, str]) -> str | None:
     """The variable that gives this process a rank, under a launcher that `detect` cannot read."""
-    return next((name for name in _RANK_VARIABLES if env.get(name)), None)
+    unsized = [
+        names.rank
+        for names in (*_USUAL, *_OTHERS)
+        if Launch(names.launcher).under_mpiexec and not env.get(names.size)
+    ]
+    return next((name for name in (*_RANK_VARIABLES, *unsized) if env.get(name)), None)
 
 
 def without_size(env: Mapping[str, str]) -> Launch | None:
@@ -113,17 +139,21 @@ def without_size(env: Mapping[str, str]) -> Launch | None:
 
 def _innermost(env: Mapping[str, str]) -> Launch:
     in_step = _in_slurm_step(env)
-    for launcher, names in _VARIABLES.items():
-        if not (env.get(names[0]) and env.get(names[1])):
+    for names in (*_USUAL, *_OTHERS):
+        if not (env.get(names.rank) and env.get(names.size)):
             continue
+        known = bool(env.get(names.local_rank))
         # `srun --mpi=pmi2` sets MPICH's rank and size too, but only Slurm's tell the local rank.
-        if launcher == "mpich" and in_step and not env.get(names[2]):
+        if names.rank == "PMI_RANK" and in_step and not known:
             continue
-        rank, size = _rank_and_size(env, names[0], names[1])
-        local_rank = _integer(env, names[2]) if env.get(names[2]) else rank
-        local_size = _integer(env, names[3]) if env.get(names[3]) else size
-        known = bool(env.get(names[2]))
-        return _checked(Launch(launcher, rank, size, local_rank, local_size, known), names[2])
+        rank, size = _rank_and_size(env, names.rank, names.size)
+        # A scheduler's one task may be the launcher that started this process.
+        if size == 1 and names in _OTHERS:
+            continue
+        local_rank = _integer(env, names.local_rank) if known else rank
+        local_size = _integer(env, names.local_size) if env.get(names.local_size) else size
+        launch = Launch(names.launcher, rank, size, local_rank, local_size, known)
+        return _checked(launch, names.local_rank if known else names.rank)
     return _slurm(env) if in_step else Launch()
 
 
