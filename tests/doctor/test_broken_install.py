@@ -11,6 +11,8 @@ import psutil
 import pytest
 import torch
 
+import polarmesh
+
 BROKEN_TORCHES = {
     "raises": ("raise OSError('libcudnn.so.9: cannot open')", None, "libcudnn.so.9"),
     "exits": ("raise SystemExit(3)", None, "SystemExit"),
@@ -160,6 +162,8 @@ def test_text_keeps_users_paths_and_whole_commands(install):
     assert path.encode("ascii", "backslashreplace").decode() in run.stdout
     assert f"fix: {shlex.quote(sys.executable)} -m pip install --force-reinstall" in run.stdout
     assert run.stdout.endswith("2 broken\n")
+    opening = f"polarmesh {polarmesh.__version__}\nMuon cannot run here; see torch below.\n\n"
+    assert run.stdout.startswith(f"{opening}launcher")
 
 
 @pytest.mark.parametrize(
@@ -174,3 +178,14 @@ def test_bad_arguments(install, arguments, message):
     run = install.doctor(*arguments)
     assert (run.status, run.stdout) == (1, "")
     assert message in run.stderr
+
+
+def test_the_version_needs_no_torch(install):
+    install.write("torch/__init__.py", "import os; os._exit(7)")
+    done = subprocess.run(
+        [sys.executable, "-m", "polarmesh", "--version"],
+        env=os.environ | {"PYTHONPATH": install.python_path},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (0, f"polarmesh {polarmesh.__version__}\n")

@@ -63,6 +63,11 @@ def test_mpi_and_its_own_mpiexec(healthy):
     assert healthy["mpiexec"]["version"] == healthy["mpi"]["version"]
 
 
+def test_nvidias_libraries_are_advised_only_beside_a_gpu(healthy):
+    advised = [name for name in ("triton", "nccl", "cusolvermp") if healthy[name]["fix"]]
+    assert torch.cuda.is_available() or not advised
+
+
 def test_no_driver_is_no_fault(healthy):
     expected = "ok" if ctypes.util.find_library("cuda") else "unavailable"
     assert healthy["driver"]["status"] == healthy["nvml"]["status"] == expected

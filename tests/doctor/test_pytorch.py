@@ -7,6 +7,7 @@ from polarmesh.bench.muon import run
 from polarmesh.doctor.findings import Status
 from polarmesh.doctor.pytorch import check_triton
 from polarmesh.kernels.runtime import probe
+from polarmesh.launch import Launch
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,8 @@ def test_hopper_is_told_when_its_triton_gets_no_chain(
     monkeypatch.setattr(probe, "probe", lambda *_: probe.TritonProbe(True, "usable", version))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert check_triton(SimpleNamespace(torch_works=True)).status == status
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+    assert check_triton(SimpleNamespace(torch_works=True, launch=Launch())).status == status
 
     monkeypatch.setattr(run, "resolve_backend", lambda *_: "triton")
     run.announced_backend("auto", torch.device("cuda"))

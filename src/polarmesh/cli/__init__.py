@@ -5,9 +5,11 @@ broken install.
 """
 
 import sys
+from typing import Annotated
 
 import typer
 
+from polarmesh import __version__
 from polarmesh.cli import (
     bench_comm,
     bench_ddp,
@@ -38,6 +40,24 @@ app.command("doctor")(doctor.doctor)
 app.command("monitor", context_settings=monitor.SETTINGS)(monitor.monitor)
 app.command("report")(report.report)
 app.add_typer(bench, name="bench")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"polarmesh {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
 
 
 def main() -> None:

@@ -9,9 +9,11 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from polarmesh import __version__
 from polarmesh.cli.output import JsonFlag, console, print_json
 from polarmesh.doctor import Finding, Status, run_checks, title
 from polarmesh.doctor.collective import TOGETHER_LIMIT
+from polarmesh.doctor.verdict import VERDICT_NEEDS, verdict
 from polarmesh.launch import Launch
 
 _STYLES = {
@@ -37,16 +39,17 @@ def doctor(
     ] = 60.0,
     json: JsonFlag = False,
 ) -> None:
-    """Check torch, the GPU libraries and MPI, and say how to mend what does not work.
+    """Say whether Muon runs here. Check torch, the GPU libraries and MPI, and give the fixes.
 
     Under a launcher, also check each rank, the links between them and Muon's shared steps.
     The status is 1 if anything is broken.
     """
     out, err = console(), console(stderr=True)
+    printer = _ReportPrinter(out)
 
     def show(launch: Launch, name: str, finding: Finding) -> None:
         if launch.rank == 0 and not json:
-            _print(out, name, finding)
+            printer.add(name, finding)
         elif launch.rank and finding.status is Status.BROKEN:
             # Rank 0 hears of it only if the ranks can still talk.
             _print(err, name, finding, f"rank {launch.rank} on {socket.gethostname()}: ")
@@ -66,6 +69,28 @@ def doctor(
         out.print("\n" + ", ".join(f"{counts[status]} {status}" for status in Status))
     if not result.ok:
         raise typer.Exit(1)
+
+
+class _ReportPrinter:
+    """Prints the version, the verdict, and then each finding as soon as it can."""
+
+    def __init__(self, out: Console) -> None:
+        self._out = out
+        self._findings: dict[str, Finding] = {}
+        self._printed = 0
+
+    def add(self, name: str, finding: Finding) -> None:
+        if not self._findings:
+            self._out.print(Text(f"polarmesh {__version__}"))
+        self._findings[name] = finding
+        if not self._findings.keys() >= VERDICT_NEEDS:
+            return
+        if not self._printed:
+            status, sentence = verdict(self._findings)
+            self._out.print(Text(f"{sentence}\n", _STYLES[status]), soft_wrap=True)
+        for waiting in list(self._findings.items())[self._printed :]:
+            _print(self._out, *waiting)
+        self._printed = len(self._findings)
 
 
 def _print(out: Console, name: str, finding: Finding, prefix: str = "") -> None:

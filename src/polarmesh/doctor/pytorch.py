@@ -49,20 +49,35 @@ def check_triton(context: Context) -> Finding:
 
     from polarmesh.kernels.runtime.probe import probe, why_no_chain
 
-    triton = probe()
-    if triton.version is None and (path := _origin("triton")):
-        return Finding(Status.BROKEN, triton.reason, path=path, fix=triton_remedy())
-    found = (triton.version, triton.path, _FOUND_VIA if triton.path else None)
-    if triton.usable:
-        if off := why_no_chain(triton.version):
-            return Finding(Status.WARNING, off[0], *found, fix=off[1])
-        return Finding(Status.OK, "Newton-Schulz runs on the Triton kernels", *found)
-    # Only a GPU's owner loses anything by it.
     has_gpu = torch.version.cuda is not None and torch.cuda.is_available()
-    fix = triton_remedy() if has_gpu and triton.version is None else triton.fix
-    return Finding(
-        Status.WARNING if has_gpu else Status.UNAVAILABLE, triton.reason, *found, fix=fix
-    )
+    index = context.launch.local_rank % torch.cuda.device_count() if has_gpu else None
+    device = torch.device("cuda", index)
+    triton = probe(device)
+    data = {"device": _device_name(index), "kernels": triton.usable}
+    if triton.version is None and (path := _origin("triton")):
+        return Finding(Status.BROKEN, triton.reason, path=path, fix=triton_remedy(), data=data)
+
+    def finding(status: Status, detail: str, fix: str | None = None) -> Finding:
+        found_via = _FOUND_VIA if triton.path else None
+        return Finding(status, detail, triton.version, triton.path, found_via, fix=fix, data=data)
+
+    if triton.usable:
+        if off := why_no_chain(triton.version, device):
+            return finding(Status.WARNING, *off)
+        return finding(Status.OK, "Newton-Schulz runs on the Triton kernels")
+    if not has_gpu:
+        return finding(Status.UNAVAILABLE, "torch sees no NVIDIA GPU, which the kernels need")
+    return finding(Status.WARNING, triton.reason, triton.fix if triton.version else triton_remedy())
+
+
+def _device_name(index: int | None) -> str:
+    """Where torch computes, in words."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name(index)
+    other = torch.accelerator.current_accelerator(check_available=True)
+    return "the CPU" if other is None else f"the {other.type} device"
 
 
 def check_gloo(context: Context) -> Finding:

@@ -13,6 +13,7 @@ from polarmesh.doctor.checks import CHECKS
 from polarmesh.doctor.collective import TOGETHER, lost_the_ranks, time_limit
 from polarmesh.doctor.findings import Context, Finding, Status
 from polarmesh.doctor.isolation import Child, ChildLostError
+from polarmesh.doctor.verdict import without_useless_advice
 from polarmesh.launch import Launch, detect_any
 
 BACKENDS = ("auto", "nccl", "mpi", "gloo")
@@ -83,6 +84,7 @@ def run_checks(
             mpiexec = context.findings["mpiexec"]
             if mpiexec.status is Status.WARNING:  # the likeliest cause
                 finding = replace(finding, fix=mpiexec.fix)
+        finding = without_useless_advice(name, finding, context.findings)
         context.findings[name] = finding
         on_finding(launch, name, finding)
 

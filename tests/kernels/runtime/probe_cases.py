@@ -32,7 +32,7 @@ def outcome(index):
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         answers = [probe.prefers_kernels(device) for _ in range(2)]
-        context = Context(Launch(), "auto", 60.0, {"torch": Finding(Status.OK, "")})
+        context = Context(Launch(local_rank=index), "auto", 60.0, {"torch": Finding(Status.OK, "")})
         finding = check_triton(context)
     said = [str(each.message) for each in caught if each.category is RuntimeWarning]
     return {"answers": answers, "warnings": said, "status": finding.status, "fix": finding.fix}
@@ -72,7 +72,9 @@ if __name__ == "__main__":
         mock.patch("torch.version.cuda", "13.0"),
         mock.patch("torch.cuda.is_available", return_value=True),
         mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)),
-        mock.patch("torch.cuda.device", lambda _: contextlib.nullcontext()),
+        mock.patch("torch.cuda.device", return_value=contextlib.nullcontext()),
+        mock.patch("torch.cuda.device_count", return_value=4),
+        mock.patch("torch.cuda.get_device_name", return_value="A100"),
     ):
         outcomes = {
             "no headers": without_headers(Path(folder)),

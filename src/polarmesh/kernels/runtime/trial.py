@@ -24,5 +24,5 @@ def build(device: torch.device) -> None:
     if device.index is None:  # other threads compile, and each has its own current device
         device = torch.device("cuda", torch.cuda.current_device())
     # When ptxas fails, Triton prints the whole kernel. Its exception has the cause too.
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), torch.cuda.device(device):
         compile_together([[KernelCall(trial, 1, {"address": 0}, {"num_warps": 1})]], device)
