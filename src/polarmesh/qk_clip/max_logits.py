@@ -5,7 +5,7 @@ from torch import Tensor
 
 from polarmesh.kernels.attention import torch_twin
 from polarmesh.kernels.attention.masks import Mask
-from polarmesh.kernels.runtime.probe import probe
+from polarmesh.kernels.runtime.probe import prefers_kernels
 from polarmesh.qk_clip._compat import is_in_backward
 
 # Not torch.library.custom_op, which imports torch's compiler and costs more on each call.
@@ -35,7 +35,7 @@ def _raise_max_logits(
     if maxima.shape[0] != q.shape[1]:
         maxima = maxima[first_head : first_head + q.shape[1]]
     mask = Mask(nearest, farthest, starts, stops, dense)
-    if q.dtype != torch.float64 and probe(q.device).usable:
+    if q.dtype != torch.float64 and prefers_kernels(q.device):
         from polarmesh.kernels.attention import calls
 
         if q.shape[3] * q.itemsize <= calls.LARGEST_HEAD_BYTES:
