@@ -18,6 +18,11 @@ def has_own_memory(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def writes_to(tensor: Tensor) -> int:
+    """A number that grows with each write in place. An inference tensor keeps none, and gives 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_fsdp1_flattened(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_fsdp_flattened", False))
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from polarmesh.optim import groups, routing
+from polarmesh.optim import routing
 from polarmesh.optim.cut import Cut, record_cuts, recorded_cuts
 from polarmesh.optim.groups import Group
 from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state import saving
+from polarmesh.optim.state import foreign, formats, saving
 from polarmesh.optim.state.members import Options, members_in
 from polarmesh.optim.state.owners import StateOwners
 
@@ -21,6 +21,8 @@ class Loaded(NamedTuple):
     groups: list[Group]
     """The saved ones, checked."""
     states: dict[Tensor, State]
+    options: dict[str, Any]
+    """Those of the whole optimizer that it takes from the state."""
 
 
 def load(
@@ -31,13 +33,23 @@ def load(
     options: Options,
 ) -> Loaded:
     """`owners` takes over those of a rank's own share, and gains any that the state needs."""
-    ours = routing.regrouped(current, saved.get("param_groups", ()), decisions)
-    restored = groups.restore(saved, ours)
+    if "state" not in saved or "param_groups" not in saved:
+        raise ValueError(
+            f"this is not an optimizer's state: its keys are {list(saved)[:5]}; pass what "
+            "optimizer.state_dict() returned"
+        )
+    unpacked = [formats.unpacked(group) for group in saved["param_groups"]]
+    ours = routing.regrouped(current, unpacked, decisions)
+    restored = formats.restored(unpacked, ours)
     members, found = [], {}
-    for index, (own, theirs) in enumerate(zip(ours, restored, strict=True)):
-        theirs |= _by_name(theirs, own)
-        named = {key: own[key] for key in ("params", "param_names") if key in own}
-        of_group = members_in(index, theirs | groups.later_options(theirs) | named)
+    for index, (live, theirs) in enumerate(zip(ours, restored, strict=True)):
+        if foreign.is_jordans_muon(unpacked[index]):
+            theirs["params"] = foreign.in_our_order(
+                theirs["params"], saved["state"], live["params"]
+            )
+        theirs |= _by_name(theirs, live)
+        named = {key: live[key] for key in ("params", "param_names") if key in live}
+        of_group = members_in(index, theirs | named)
         members += of_group
         for member, key in zip(of_group, theirs["params"], strict=True):
             if state := saved["state"].get(key):
@@ -51,23 +63,24 @@ def load(
     states = {
         m.parameter: saving.restore(found[m.parameter], m) for m in members if m.parameter in found
     }
-    return Loaded(list(ours), restored, {key: state for key, state in states.items() if state})
+    states = {parameter: state for parameter, state in states.items() if state}
+    return Loaded(list(ours), restored, states, formats.optimizer_options(unpacked, options))
 
 
-def _by_name(saved: Group, own: Group) -> Group:
+def _by_name(saved: Group, live: Group) -> Group:
     """The saved group's lists, in the order of our parameters. Nothing if only positions tell.
 
     torch.distributed.checkpoint keys the state by name itself, but passes on the names and cuts of
     a group as it was saved, which under other pipeline stages had other members.
     """
-    ours, theirs = ([*map(without_wrappers, g.get("param_names", ()))] for g in (own, saved))
-    keys, params = saved["params"], own["params"]
+    ours, theirs = ([*map(without_wrappers, g.get("param_names", ()))] for g in (live, saved))
+    keys, params = saved["params"], live["params"]
     shapes = [param.shape for param in params]
     if len(set(ours)) != len(params):
         return {}
     if not theirs:  # torchtitan drops the names, and passes on another stage's cuts all the same
         fits = saved["cuts"] is None or [shape for shape, _ in saved["cuts"]] == shapes
-        return {} if fits else {"cuts": own["cuts"]}
+        return {} if fits else {"cuts": live["cuts"]}
     is_keyed = all(isinstance(key, str) for key in keys)
     labels = [*map(without_wrappers, keys)] if is_keyed else theirs
     if sorted(labels) == sorted(ours):
@@ -79,7 +92,7 @@ def _by_name(saved: Group, own: Group) -> Group:
     record = dict(zip(theirs, saved["cuts"] or (), strict=False))
     cuts: list[Cut | None] = []
     was_saved = set(theirs)
-    for name, param, cut in zip(ours, params, recorded_cuts(own["cuts"], params), strict=True):
+    for name, param, cut in zip(ours, params, recorded_cuts(live["cuts"], params), strict=True):
         entry = (record[name],) if name in record else None
         cuts += recorded_cuts(entry, [param]) if name in was_saved else [cut]
-    return {"params": keys, "param_names": own["param_names"], "cuts": record_cuts(cuts, shapes)}
+    return {"params": keys, "param_names": live["param_names"], "cuts": record_cuts(cuts, shapes)}

@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from polarmesh.optim.options import plain
+
 CUT_OPTIONS = ("stacked", "transposed", "split", "split_axis")
 
 Record = tuple[tuple[tuple[int, ...], tuple[Any, ...] | None], ...]
@@ -28,7 +30,7 @@ class Cut:
     def from_options(cls, options: Mapping[str, Any], name: str, shape: Sequence[int]) -> Self:
         stacked = bool(options.get("stacked", _looks_stacked(shape)))
         transposed = bool(options.get("transposed", False))
-        axis, split = options.get("split_axis", "out"), options.get("split")
+        axis, split = plain(options.get("split_axis", "out")), plain(options.get("split"))
         if axis not in ("out", "in"):
             raise ValueError(f"split_axis of {name} is {axis!r}; pass 'out' or 'in'")
         if split is None:
@@ -86,6 +88,18 @@ def record_cuts(cuts: Sequence[Cut | None], shapes: Sequence[Sequence[int]]) -> 
     if all(cut in (None, _plain_cut(shape)) for cut, shape in pairs):
         return None
     return tuple((shape, astuple(cut) if cut else None) for cut, shape in pairs)
+
+
+def record_from_options(
+    options: Mapping[str, Any], names: Sequence[str], params: Sequence[Tensor]
+) -> Record | None:
+    """The record of a group whose parameters are all cut by these options."""
+    shapes = [param.shape for param in params]
+    cuts = [
+        Cut.from_options(options, name, shape) if len(shape) >= 2 else None
+        for name, shape in zip(names, shapes, strict=True)
+    ]
+    return record_cuts(cuts, shapes)
 
 
 def restored_record(saved: Any) -> Record | None:

@@ -14,6 +14,8 @@ from polarmesh.optim.distributed.placement import ALONE, Layout, Placement
 from polarmesh.optim.dtensors import is_dtensor
 from polarmesh.optim.passes.plan import plan_meshes
 from polarmesh.optim.plan import Plan, PlanRow
+from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.stages import weight_decay_of
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.slots import state_bytes
 from polarmesh.optim.state.tensors import own_weights
@@ -21,6 +23,7 @@ from polarmesh.optim.state.tensors import own_weights
 
 def describe(
     members: Sequence[Member],
+    settings: Sequence[Settings],
     layouts: Iterable[tuple[Layout, Collection[int]]],
     decisions: routing.Decisions,
 ) -> Plan:
@@ -33,7 +36,7 @@ def describe(
             ranks = (None if owner is None else mesh.rank_at(owner) for owner in plan.owners)
             for own in (layout.placements[index] for index in indices if mesh is not ALONE):
                 owners[own.member.parameter] = [next(ranks) for _ in own.factors]
-    rows = []
+    rows, rates = [], [float(group.lr) for group in settings]
     for member in members:
         parameter, cut = member.parameter, member.cut
         shape, ranks_of = tuple(parameter.shape), tuple(owners.get(parameter, ()))
@@ -43,7 +46,8 @@ def describe(
         matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(ranks_of), None)
         row = member.name, shape, member.rule.name, matrices, reason, owner, ranks_of
         nbytes = state_bytes(member, own_weights(member).shape) * parameter.requires_grad
-        rows.append(PlanRow(*row, decision.role, decision.guess, nbytes))
+        numbers = rates[member.group], weight_decay_of(settings[member.group], member.rule)
+        rows.append(PlanRow(*row, decision.role, decision.guess, nbytes, *numbers))
     return Plan(
         tuple(rows),
         _bytes_by_rank([own for own in placements if own.member.parameter.requires_grad]),

@@ -1,117 +1,215 @@
-"""Parameter groups: their options, checked, and what they come to for one step."""
+"""Parameter groups: their options, normalised and checked, and what they come to for one step.
+
+Every way in leads through `completed`: the constructor, `add_param_group`, loading, unpickling, and
+a write to a group between steps.
+"""
 
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from numbers import Real
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from polarmesh.optim import rules
-from polarmesh.optim.cut import CUT_OPTIONS, restored_record
+from polarmesh.optim import options, rules
+from polarmesh.optim.cut import CUT_OPTIONS, record_from_options
+from polarmesh.optim.options import Option, plain
 from polarmesh.optim.rules.base import Settings
-from polarmesh.ortho.schedule import PUBLISHED, Schedule, ScheduleLike, as_schedule
+from polarmesh.ortho.schedule import PUBLISHED, Schedule, as_schedule
 
 Group = dict[str, Any]
 
-FORMAT_VERSION = 2
-"""Of saved state. A group that uses nothing newer says 1, so that older releases can load it."""
-LATER_OPTIONS = {"rule": "muon", "cautious_decay": False, "state_bits": 32}
-OPTIONS = (
-    "lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps",
-    "adjust_lr_fn", "schedule", "use_muon", "adamw_betas", "adamw_eps", *LATER_OPTIONS,
-)  # fmt: skip
-_FIRST_ADJUSTMENTS = None, "original", "match_rms_adamw"
-_SAVED_FUNCTION = "a function"
+DEFAULT_SCHEDULE = "default"
+"""That of `Muon`. `ns_coefficients` and `ns_steps` may take its place."""
+
+OPTIONS = options.options_of(Settings) | {
+    # A step sees these four only through `Settings.schedule` and `Settings.rules`.
+    "ns_coefficients": Option(options.triple_or_none),
+    "ns_steps": Option(options.count_or_none),
+    "use_muon": Option(options.flag),
+    "rule": Option(lambda _, rule: rules.check(rules.as_rule(rule)), if_unsaved="muon"),
+}
 # What other libraries call our options. Any further key is the user's own.
 _FOREIGN = {
     "algorithm": "rule", "cautious_wd": "cautious_decay", "mu": "momentum",
     "beta1": "adamw_betas", "beta2": "adamw_betas", "epsilon": "adamw_eps",
     "adjust_lr": "adjust_lr_fn", "flatten": "stacked", "split_sizes": "split",
 }  # fmt: skip
-_WATCHED = (*OPTIONS[1:], "betas", "maximize", "amsgrad", *CUT_OPTIONS, *_FOREIGN)
-_OPTIMIZERS_OWN = (
-    "max_grad_norm", "shard_state", "track_stats", "wire_bits", "buffer_mib", "fused_unscale",
-)  # fmt: skip
+_REFUSED = "maximize", "amsgrad", "backend", "comm"
+_WATCHED = (*OPTIONS.keys() - {"lr"}, "betas", "cuts", *_REFUSED, *CUT_OPTIONS, *_FOREIGN)
 
 
 class _Group(dict[str, Any]):
-    """A group that answers for the later options without holding them as keys.
+    """A group, which holds every option.
 
-    torch.distributed.checkpoint needs every key of a group in the checkpoint. So an option at its
-    default is no key, and neither is `state_bits`, since state of any width must load.
+    torch rebuilds a flattened state dict by looking up each key that a loop over the group yields,
+    and fails if one is missing. So that loop leaves out the options that need no saving.
     """
 
-    state_bits = 32
-    checked: Mapping[str, Any] = {}
-    """The options but for `lr`, as they were last checked."""
-
-    def __missing__(self, key: str) -> Any:
-        return self.state_bits if key == "state_bits" else LATER_OPTIONS[key]
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in super().__iter__() if not goes_without_saying(self, key))
 
 
-def option(group: Mapping[str, Any], name: str) -> Any:
-    """One of the later options, of a group that may be a plain dict."""
-    return group.get(name, getattr(group, name, LATER_OPTIONS[name]))
+def goes_without_saying(group: Mapping[str, Any], key: str) -> bool:
+    """Whether the group would mean the same if it were saved without this key."""
+    if key == "rule":
+        is_valid = rules.is_rule(group["rule"]) and "use_muon" in group
+        return is_valid and rules_of(group) == rules_of({**group, "rule": OPTIONS[key].if_unsaved})
+    return key in OPTIONS and bool(group[key] == OPTIONS[key].if_unsaved)
 
 
-def later_options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: option(group, name) for name in LATER_OPTIONS}
+def rules_of(group: Mapping[str, Any]) -> tuple[rules.Rule | None, rules.Rule]:
+    """The group's rule for matrices, if it has one, and its rule for other tensors."""
+    rule = rules.as_rule(group["rule"])
+    if not rule.on_matrices:
+        return None, rule
+    return rule if group["use_muon"] else None, rules.as_rule("adamw")
 
 
-def settings_of(group: Mapping[str, Any]) -> Settings:
-    lr, coefficients = group["lr"], group["ns_coefficients"]
-    beta1, beta2 = group.get("betas", group["adamw_betas"])
-    return Settings(
-        lr.reshape(()) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr),
-        float(group["weight_decay"]),
-        float(group["momentum"]),
-        bool(group["nesterov"]),
-        float(group["eps"]),
-        (float(beta1), float(beta2)),
-        float(group["adamw_eps"]),
-        _schedule(
-            group["schedule"],
-            None if coefficients is None else tuple(coefficients),
-            group["ns_steps"],
-        ),
-        group["adjust_lr_fn"],
-        option(group, "cautious_decay"),
-        option(group, "state_bits"),
-        rules_of(group),
-    )
+def completed(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Group:
+    """A checked copy of the group, with every option filled in and spelled in one way."""
+    group = _Group({**defaults, **given})
+    for key in group.keys() & {*OPTIONS, "betas", *CUT_OPTIONS} - {"schedule"}:
+        group[key] = plain(group[key])
+    group["rule"] = rules.normalised(group["rule"])
+    if not isinstance(schedule := plain(group["schedule"]), str):
+        schedule = as_schedule(schedule).to_json()
+    group["schedule"] = schedule
+
+    # A group's own iteration replaces the optimizer's, in whichever way each of them is given.
+    if "schedule" in given:
+        group.update({key: None for key in ("ns_coefficients", "ns_steps") if key not in given})
+    elif given.get("ns_coefficients") is not None or given.get("ns_steps") is not None:
+        group["schedule"] = DEFAULT_SCHEDULE
+    if "betas" in group:
+        group["adamw_betas"] = group["betas"]
+    if "eps" in given and "adamw_eps" not in given and _is_in_adamws_terms(group):
+        group["adamw_eps"] = group["eps"]
+
+    for name in _REFUSED:
+        if group.get(name):
+            raise ValueError(f"a group has {name}={group[name]!r}, which Muon ignores; remove it")
+    _unscaled_settings(group)
+    return group
 
 
-def checked_settings(group: Group) -> Settings:
-    """The group's settings, with any option that has changed treated as in the constructor."""
-    lr, before = group["lr"], getattr(group, "checked", {})
-    # A schedule that ends at 0 may round to just below it. Reading a rate on a GPU would wait.
-    is_readable = not isinstance(lr, Tensor) or lr.is_cpu
+def _is_in_adamws_terms(group: Group) -> bool:
+    """Then its eps is AdamW's."""
+    is_adamw = isinstance(rules.as_rule(group["rule"]), rules.AdamW)
+    return is_adamw or group["use_muon"] is False or "betas" in group
+
+
+def _unscaled_settings(group: Group) -> Settings:
+    """Checks every option. `lr` is not yet multiplied by `lr_scale`."""
+    values = {name: option.check(name, group[name]) for name, option in OPTIONS.items()}
+    schedule = _schedule(values["schedule"], values["ns_coefficients"], values["ns_steps"])
+    values |= {"schedule": schedule, "rules": rules_of(group)}
+    return Settings._make(values[name] for name in Settings._fields)
+
+
+@functools.lru_cache(maxsize=64)
+def _schedule(text: str, coefficients: tuple[float, ...] | None, steps: int | None) -> Schedule:
+    if coefficients is None and steps is None:
+        return Schedule.from_json(text) if text.startswith("{") else as_schedule(text)
+    # Stored groups say "default" beside their coefficients, whatever the default is by now.
+    if text not in ("default", DEFAULT_SCHEDULE):
+        raise ValueError(
+            "schedule is given with ns_coefficients or ns_steps; pass only one of them"
+        )
+    if steps == 0:
+        return Schedule(((1.0, 0.0),))
+    return Schedule((coefficients or PUBLISHED["jordan"][0],) * (steps or 5))
+
+
+class _Checked(NamedTuple):
+    values: dict[str, Any]
+    """A snapshot of the group's watched keys."""
+    settings: Settings
+
+
+class GroupReader:
+    """Reads the groups' settings for each step, and checks a group again only if it has changed."""
+
+    def __init__(self, groups: Sequence[Group] = ()) -> None:
+        self._checked: list[_Checked] = []
+        for group in groups:
+            self.add(group)
+
+    def add(self, group: Group) -> None:
+        """Take note of a group that has just been completed."""
+        self._checked.append(_checked(group))
+
+    def read(self, groups: Sequence[Group], defaults: Mapping[str, Any]) -> list[Settings]:
+        """An option that was written to a group is normalised there, as in the constructor."""
+        if len(groups) != len(self._checked):
+            self._checked = [_checked_again(group, None, defaults) for group in groups]
+        result = []
+        for index, group in enumerate(groups):
+            checked = self._checked[index]
+            if _differs(_watched(group), checked.values):
+                checked = self._checked[index] = _checked_again(group, checked.values, defaults)
+            lr, scale = _rate(group["lr"]), checked.settings.lr_scale
+            result.append(checked.settings._replace(lr=lr if scale == 1.0 else lr * scale))
+        return result
+
+
+def _rate(lr: Any) -> float | Tensor:
+    if isinstance(lr, Tensor) and not lr.is_cpu:  # Reading it would wait for the GPU.
+        return lr.reshape(())
+    # A schedule that ends at 0 may round to just below it.
     is_scalar = isinstance(lr, float) or (isinstance(lr, Tensor) and lr.numel() == 1)
-    if is_readable and not (is_scalar and -1e-12 < float(lr) < math.inf):
-        _check_range("lr", lr, math.inf, "a finite number, 0 or more")
-    if (now := _watched(group)) != before:
-        if late := [key for key in CUT_OPTIONS if key in group]:
+    if is_scalar and -1e-12 < float(lr) < math.inf:
+        return float(lr)
+    return options.not_negative("lr", plain(lr))
+
+
+def _checked(group: Group) -> _Checked:
+    # The rate is checked on every step, and may be on a GPU.
+    return _Checked(_snapshot(_watched(group)), _unscaled_settings(group | {"lr": 0.0}))
+
+
+def _checked_again(
+    group: Group, before: Mapping[str, Any] | None, defaults: Mapping[str, Any]
+) -> _Checked:
+    """`before` is what the group was when last checked. On an error the group stays as it is."""
+    before = _watched(group) if before is None else before
+    changed = {
+        key
+        for key, value in _watched(group).items()
+        if key not in before or _differs(value, before[key])
+    }
+    given = group | {"lr": 0.0}
+    # Of two spellings of one option, the one that was written wins.
+    if changed & {"betas", "adamw_betas"} == {"adamw_betas"} and "betas" in group:
+        given["betas"] = group["adamw_betas"]
+    new = completed(given, defaults)
+    if changed & {"eps", "adamw_eps"} == {"eps"} and _is_in_adamws_terms(new):
+        new["adamw_eps"] = new["eps"]
+    new.setdefault("cuts", before.get("cuts"))
+    # ZeroRedundancyOptimizer writes a group's first options back, beside another rank's cuts.
+    if late := [key for key in CUT_OPTIONS if key in group]:
+        new["cuts"] = record_from_options(new, ["a parameter"] * len(new["params"]), new["params"])
+        if new["cuts"] != before.get("cuts"):
             raise ValueError(
                 f"a group was given {late[0]} after it was added, when its matrices were cut "
                 "already; pass it with the group, or in overrides"
             )
-        group["schedule"] = schedule_as_text(group["schedule"])
-        _check(group | later_options(group) | {"lr": 0.0})
-        changed = {key for key in before if before[key] != now.get(key)}
-        if changed & {"eps", "adamw_eps"} == {"eps"} and _is_in_adamws_terms(group):
-            group["adamw_eps"] = group["eps"]
-        if (now.keys() - before.keys()) & _FOREIGN.keys():
-            warn_of_foreign_options(group)
-        if isinstance(group, _Group):
-            group.checked = _snapshot(_watched(group))
-    return settings_of(group)
+    group.update(new, lr=group.get("lr", defaults["lr"]))
+    if changed & _FOREIGN.keys() - before.keys():
+        warn_of_foreign_options(group)
+    return _checked(group)
 
 
 def _watched(group: Group) -> dict[str, Any]:
     return {key: group[key] for key in _WATCHED if key in group}
+
+
+def _differs(new: object, old: object) -> bool:
+    try:
+        return bool(new != old)
+    except (ValueError, RuntimeError):  # An array of several elements has no truth value.
+        return True
 
 
 def _snapshot(value: Any) -> Any:
@@ -119,23 +217,21 @@ def _snapshot(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone() if value.numel() == 1 else value
     if type(value) is dict:
-        return {key: _snapshot(each) for key, each in value.items()}
+        # The cuts are long and cannot be written to, so they are compared by identity.
+        return {key: each if key == "cuts" else _snapshot(each) for key, each in value.items()}
     return type(value)(map(_snapshot, value)) if type(value) in (list, tuple) else value
 
 
-def _is_in_adamws_terms(group: Group) -> bool:
-    """Then its eps is AdamW's."""
-    return group.get("use_muon") is False or group.get("rule") == "adamw" or "betas" in group
-
-
-def warn_of_foreign_options(group: Group) -> None:
+def warn_of_foreign_options(group: Group, optimizers_options: Sequence[str] = ()) -> None:
     on_matrices, other = rules_of(group)
     has_matrices = any(param.ndim >= 2 for param in group["params"])
     in_effect = {
         "algorithm": (on_matrices if on_matrices and has_matrices else other).name,
-        "cautious_wd": option(group, "cautious_decay"),
+        "cautious_wd": group["cautious_decay"],
     }
-    instead = _FOREIGN | {key: f"the whole optimizer's {key}" for key in _OPTIMIZERS_OWN}
+    instead = _FOREIGN | {
+        key: f"the whole optimizer's {key}" for key in optimizers_options if key not in _REFUSED
+    }
     if isinstance(other, rules.Lion):
         instead["betas"], in_effect["betas"] = "rule=pm.rules.Lion(betas)", other.betas
     for key, ours in instead.items():
@@ -146,183 +242,16 @@ def warn_of_foreign_options(group: Group) -> None:
             )
 
 
-def with_names(params: Any, index: int) -> Any:
-    """Named by position where they have no name, as torch wants names in all groups or in none."""
-    if isinstance(params, set):  # which torch refuses
+def with_names(group: Group, index: int) -> Any:
+    """The group's parameters with a name each, as torch wants names in all groups or in none."""
+    params = group["params"]
+    if isinstance(params, set):  # torch refuses a set.
         return params
-    listed = [params] if isinstance(params, Tensor) else params
+    listed = [params] if isinstance(params, Tensor) else list(params)
+    names = group.get("param_names", ())
+    if len(names) != len(listed):
+        names = [f"group{index}.param{k}" for k in range(len(listed))]
     return [
-        param if isinstance(param, tuple) else (f"group{index}.param{k}", param)
-        for k, param in enumerate(listed)
+        param if isinstance(param, tuple) else (name, param)
+        for name, param in zip(names, listed, strict=True)
     ]
-
-
-def rules_of(group: Mapping[str, Any]) -> tuple[rules.Rule | None, rules.Rule]:
-    """The group's rule for matrices, if it has one, and its rule for other tensors."""
-    rule = rules.as_rule(option(group, "rule"))
-    if not rule.on_matrices:
-        return None, rule
-    return rule if group["use_muon"] else None, rules.as_rule("adamw")
-
-
-def schedule_as_text(schedule: ScheduleLike) -> str:
-    """A name or JSON, so that a state dict holds plain data that any loader accepts."""
-    return schedule if isinstance(schedule, str) else as_schedule(schedule).to_json()
-
-
-@functools.lru_cache(maxsize=64)
-def _schedule(text: str, coefficients: tuple[float, ...] | None, steps: int | None) -> Schedule:
-    if coefficients is None and steps is None:
-        return Schedule.from_json(text) if text.startswith("{") else as_schedule(text)
-    if steps == 0:
-        return Schedule(((1.0, 0.0),))
-    return Schedule((coefficients or PUBLISHED["jordan"][0],) * (steps or 5))
-
-
-def complete(group: Group, defaults: Mapping[str, Any]) -> Group:
-    """A checked copy of the group, with every option filled in."""
-    options = {**(later_options(group) if isinstance(group, _Group) else {}), **group}
-    if "eps" in options and _is_in_adamws_terms(options):
-        options.setdefault("adamw_eps", options["eps"])
-    if "schedule" in options:
-        options["schedule"] = schedule_as_text(options["schedule"])
-        if options["schedule"] != "default":
-            options.setdefault("ns_coefficients", None)
-            options.setdefault("ns_steps", None)
-    if options.get("ns_coefficients") is not None or options.get("ns_steps") is not None:
-        options.setdefault("schedule", "default")
-    completed = _Group({**defaults, **options})
-    _check(completed)
-    completed.state_bits = completed.pop("state_bits", 32)
-    if not completed["cautious_decay"]:
-        completed.pop("cautious_decay", None)
-    if rules_of(completed) == rules_of({"use_muon": completed["use_muon"]}):
-        completed.pop("rule", None)
-    completed.checked = _snapshot(_watched(completed))
-    return completed
-
-
-def exported(group: Group) -> Group:
-    """A state dict's group as plain data, with the oldest format that can hold it."""
-    plain = {key: value for key, value in group.items() if key != "state_bits"}
-    plain["schedule"] = schedule_as_text(plain["schedule"])
-    if "rule" in plain:
-        plain["rule"] = rules.as_text(rules.as_rule(plain["rule"]))
-    if callable(plain["adjust_lr_fn"]):
-        plain["adjust_lr_fn"] = _SAVED_FUNCTION
-    is_first = not plain.keys() & LATER_OPTIONS and plain["adjust_lr_fn"] in _FIRST_ADJUSTMENTS
-    return plain | {"state_format": 1 if is_first else FORMAT_VERSION}
-
-
-def restore(saved: Mapping[str, Any], current: Sequence[Group]) -> list[Group]:
-    """A state dict's groups, checked. Options that torch's optimizers lack keep their values."""
-    if "state" not in saved or "param_groups" not in saved:
-        raise ValueError(
-            f"this is not an optimizer's state: its keys are {list(saved)[:5]}; pass what "
-            "optimizer.state_dict() returned"
-        )
-    theirs, ours = ([len(g["params"]) for g in side] for side in (saved["param_groups"], current))
-    if theirs != ours:
-        raise ValueError(
-            f"the saved groups have {theirs} parameters, and this optimizer's have {ours}; build "
-            "it with the model, groups and overrides that it was saved with"
-        )
-    restored = []
-    for group, own in zip(saved["param_groups"], current, strict=True):
-        if group.get("state_format", 1) > FORMAT_VERSION:
-            raise ValueError(
-                f"the state has format {group['state_format']}, and this polarmesh reads up to "
-                f"{FORMAT_VERSION}; upgrade polarmesh"
-            )
-        kept = {key: own[key] for key in (*OPTIONS, "state_format", "cuts") if key in own}
-        loaded = {"use_muon": own["use_muon"], **group, **_own_code(group, own)}
-        restored.append(complete(loaded, kept | later_options(own)))
-        restored[-1]["cuts"] = restored_record(restored[-1]["cuts"])
-    return restored
-
-
-def _own_code(saved: Group, own: Group) -> dict[str, Any]:
-    """The options that a state dict names but cannot hold: a user's rule, and a function."""
-    kept: dict[str, Any] = {"state_bits": option(own, "state_bits")}
-    ours = rules.as_rule(option(own, "rule"))
-    from_torchs_adamw = ours.name == "adamw" and "betas" in saved and "use_muon" not in saved
-    theirs = saved.get("rule", "adamw" if from_torchs_adamw else "muon")
-    theirs = theirs if isinstance(theirs, str) else rules.as_text(theirs)
-    use_muon = saved.get("use_muon", own["use_muon"])
-    built_in = rules.BUILT_IN.get(name := theirs.partition(" ")[0])
-    if not use_muon and (built_in is None or built_in.on_matrices) and name != ours.name:
-        name = "adamw"
-    if name != (ours.name if use_muon or not ours.on_matrices or name == ours.name else "adamw"):
-        raise ValueError(
-            f"the saved state is that of the rule {name!r}, and this optimizer's group has "
-            f"{ours.name!r}; build it with the rule that it was saved with, or load only the model"
-        )
-    if type(ours) is not built_in:
-        kept["rule"] = option(own, "rule")
-    if saved.get("adjust_lr_fn") == _SAVED_FUNCTION:
-        if not callable(own["adjust_lr_fn"]):
-            raise ValueError(
-                "the state was saved with a function as adjust_lr_fn, which a state dict cannot "
-                "hold; build the optimizer with that function, and then load it"
-            )
-        kept["adjust_lr_fn"] = own["adjust_lr_fn"]
-    return kept
-
-
-def _check(group: Group) -> None:
-    for name in ("maximize", "amsgrad", "backend", "comm"):
-        if group.get(name):
-            raise ValueError(f"a group has {name}={group[name]!r}, which Muon ignores; remove it")
-    for name in ("lr", "weight_decay", "eps", "adamw_eps"):
-        _check_range(name, group[name], math.inf, "a finite number, 0 or more")
-    _check_range("momentum", group["momentum"], 1.0, "a number from 0 to below 1")
-    betas = group.get("betas", group["adamw_betas"])
-    if not isinstance(betas, Sequence) or len(betas) != 2:
-        raise ValueError(f"adamw_betas is {betas!r}; pass a pair such as (0.9, 0.999)")
-    for beta in betas:
-        _check_range("one of adamw_betas", beta, 1.0, "a number from 0 to below 1")
-    adjust = group["adjust_lr_fn"]
-    if not callable(adjust) and adjust not in (*_FIRST_ADJUSTMENTS, "spectral", "none"):
-        raise ValueError(
-            f"unknown adjust_lr_fn {adjust!r}; pass None, 'original', 'match_rms_adamw', "
-            "'spectral', 'none' or a function of (rows, cols)"
-        )
-    bits, cautious = option(group, "state_bits"), option(group, "cautious_decay")
-    if type(bits) is not int or bits not in (8, 16, 32):
-        raise ValueError(f"state_bits is {bits!r}; pass 32, 16 or 8")
-    if not isinstance(cautious, bool):
-        raise TypeError(f"cautious_decay is {cautious!r}; pass True or False")
-    rules.check(rules.as_rule(option(group, "rule")))
-    if not isinstance(group["use_muon"], bool):
-        raise TypeError(f"use_muon is {group['use_muon']!r}; pass True or False")
-    _check_iteration(group["ns_coefficients"], group["ns_steps"], group["schedule"])
-    settings_of(group)
-
-
-def _check_iteration(coefficients: object, steps: object, schedule: str) -> None:
-    if coefficients is not None and not (
-        isinstance(coefficients, Sequence)
-        and len(coefficients) == 3
-        and all(isinstance(value, Real) for value in coefficients)
-    ):
-        raise ValueError(
-            f"ns_coefficients is {coefficients!r}; pass one (a, b, c) triple, or a list of triples "
-            "as schedule"
-        )
-    if steps is not None and not (isinstance(steps, int) and 0 <= steps < 100):
-        raise ValueError(f"ns_steps is {steps!r}; pass a whole number below 100")
-    if schedule != "default" and (coefficients, steps) != (None, None):
-        raise ValueError(
-            "schedule is given with ns_coefficients or ns_steps; pass only one of them"
-        )
-
-
-def _check_range(name: str, value: object, limit: float, wanted: str) -> None:
-    if not isinstance(value, Real | Tensor):
-        raise TypeError(f"{name} is {value!r}; pass {wanted}")
-    if isinstance(value, Tensor) and value.numel() != 1:
-        raise ValueError(
-            f"{name} is a tensor of shape {tuple(value.shape)}; pass one of a single element"
-        )
-    if not 0.0 <= float(value) < limit:
-        raise ValueError(f"{name} is {value!r}; pass {wanted}")

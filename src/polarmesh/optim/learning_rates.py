@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from polarmesh._compat import foreach_copy_
+from polarmesh._compat import foreach_copy_, writes_to
+from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim.groups import Group
 
 
@@ -31,6 +32,15 @@ class SharedRates:
 
     def __init__(self) -> None:
         self._shared: list[_Shared] = []
+        self._writes: dict[int, int] = {}
+        """For each of the user's tensors, by its id, how often it had been written to."""
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._shared = pickled["_shared"]
+        self._count_writes()
+
+    def _count_writes(self) -> None:
+        self._writes = {id(source): writes_to(source) for (source, *_), _ in self._shared}
 
     def separate(self, groups: Sequence[Group]) -> None:
         uses = Counter(id(group["lr"]) for group in groups)
@@ -41,7 +51,7 @@ class SharedRates:
             if uses[id(lr)] > 1 or (shared is not None and lr is shared.tensors[0]):
                 if shared is None:
                     self._shared.append(shared := _Shared([], []))
-                    shared.add(lr)
+                    self._writes[id(lr)] = writes_to(shared.add(lr))
                 group["lr"] = shared.add(lr.detach().clone())
 
     def follow(self, groups: Sequence[Group]) -> None:
@@ -52,13 +62,18 @@ class SharedRates:
         waits nor escapes a CUDA graph.
         """
         for tensors, seen in self._shared:
-            own = [tensor.detach() for tensor in tensors]
-            now, before = torch.stack(own), torch.stack(seen)
+            # Writes through `data` are not counted, here or by an optimizer with the same tensor.
+            values, source = [tensor.data for tensor in tensors], tensors[0]
+            now, before = torch.stack(values), torch.stack(seen)
             is_new, is_scheduled = now != before, any("initial_lr" in group for group in groups)
             is_new[1:] &= (before[1:] == before[1]).all() & (not is_scheduled)
+            # Only the count shows a write of the old value. A graph would repeat it for ever.
+            if writes_to(source) != self._writes[id(source)] and not is_capturing(source.device):
+                is_new[0].fill_(True)
+            self._writes[id(source)] = writes_to(source)
             first = is_new.int().argmax(0, keepdim=True)
             follows = (is_new.any() & ~is_new) | is_new[0]
-            foreach_copy_(own + seen, [*now.gather(0, first).where(follows, now)] * 2)
+            foreach_copy_(values + seen, [*now.gather(0, first).where(follows, now)] * 2)
 
     def restore(self, before: Sequence[Group], loaded: Sequence[Group]) -> None:
         """Put the loaded rates into the tensors from before, which the user may still hold."""
@@ -69,6 +84,7 @@ class SharedRates:
             elif isinstance(new["lr"], Tensor):
                 new["lr"] = new["lr"].clone()
         for (source, *copies), seen in self._shared:
-            used = (own for own in copies if any(own is group["lr"] for group in loaded))
+            used = (copy for copy in copies if any(copy is group["lr"] for group in loaded))
             source.copy_(next(used, source))
             foreach_copy_(seen, [source, *copies])
+        self._count_writes()

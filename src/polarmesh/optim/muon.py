@@ -1,5 +1,6 @@
 """The Muon optimizer, with AdamW built in for the parameters that are not hidden matrices."""
 
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -15,23 +16,29 @@ from polarmesh.optim import checkpoints, groups, routing
 from polarmesh.optim.describe import describe
 from polarmesh.optim.dispatch import CUT_SHORT, Dispatcher
 from polarmesh.optim.distributed.averaging import AveragerLink, step_on_own_parts
-from polarmesh.optim.groups import Group
+from polarmesh.optim.groups import Group, GroupReader
 from polarmesh.optim.learning_rates import SharedRates
-from polarmesh.optim.options import check_options, default_group
+from polarmesh.optim.options import plain
 from polarmesh.optim.parameters import check_and_cut
 from polarmesh.optim.plan import Plan
 from polarmesh.optim.replaced import GroupWatch, ModelWatch
+from polarmesh.optim.rules import normalised
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
-from polarmesh.optim.state import saving
-from polarmesh.optim.state.members import Options, Request, Scaling, Share, members_of
+from polarmesh.optim.state import formats, saving
+from polarmesh.optim.state.members import (
+    OPTIMIZER_OPTIONS,
+    Options,
+    Request,
+    Scaling,
+    Share,
+    members_of,
+)
+from polarmesh.optim.state.owners import can_share
+from polarmesh.optim.state.partial_saves import SAVE_IT_WHOLE, refuse_partial_savers
+from polarmesh.optim.state.rule_changes import StateRules
 from polarmesh.ortho.schedule import ScheduleLike
 
-# What a pickle of an older release lacks, and what a copy does not take along.
-_DEFAULTS = {
-    "comm": None, "buffer_mib": None, "wire_bits": 16, "shard_state": False,
-    "max_grad_norm": None, "track_stats": False, "fused_unscale": None,
-    "_has_auto_comm": False, "_later": groups.LATER_OPTIONS,
-}  # fmt: skip
+_option_values = operator.attrgetter(*OPTIMIZER_OPTIONS)
 
 
 class Muon(Optimizer):
@@ -61,7 +68,9 @@ class Muon(Optimizer):
         adamw_betas, adamw_eps: AdamW's. It takes `lr` and `weight_decay` from its group.
         rule: "muon", "normuon", "dion2", "adamw", "lion", or an object from `polarmesh.rules`.
         cautious_decay: decay only the weights that the update moves towards 0 as well.
-        state_bits: 32, 16 or 8 for each value of the state, and of 16-bit weights' residual.
+        state_bits: 32, 16 or 8 for each value of the state, and of 16-bit weights' residual. None
+            is 32, or the width of the state that is loaded.
+        lr_scale: a factor on a group's `lr`, whatever a scheduler makes of that.
         shard_state: with `comm`, keep each parameter's state on one rank, which steps it.
         max_grad_norm: step as if `clip_grad_norm_` had been called. `.grad` stays as it is.
         track_stats: measure what `stats()` returns.
@@ -70,6 +79,12 @@ class Muon(Optimizer):
             the GPU. Lightning then refuses to clip, and Accelerate sees no skipped step. None does
             so for fp16 weights, in a CUDA graph, and where `comm` is a communicator.
     """
+
+    # Each of `OPTIMIZER_OPTIONS` is an attribute. This class reads these ones by name.
+    comm: Communicator | Literal["auto"] | None
+    shard_state: bool
+    track_stats: bool
+    fused_unscale: bool | None
 
     _added: set[Tensor] | None = None
     """The parameters so far, while the constructor adds its groups."""
@@ -86,7 +101,7 @@ class Muon(Optimizer):
         ns_steps: int | None = None,
         adjust_lr_fn: AdjustLr = None,
         *,
-        schedule: ScheduleLike = "default",
+        schedule: ScheduleLike = groups.DEFAULT_SCHEDULE,
         backend: str = "auto",
         comm: Communicator | Literal["auto"] | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.999),
@@ -94,46 +109,24 @@ class Muon(Optimizer):
         buffer_mib: float | None = None,
         rule: str | Rule = "muon",
         cautious_decay: bool = False,
-        state_bits: int = 32,
+        state_bits: int | None = None,
+        lr_scale: float = 1.0,
         shard_state: bool = False,
         max_grad_norm: float | None = None,
         track_stats: bool = False,
         wire_bits: int = 16,
         fused_unscale: bool | None = None,
     ) -> None:
-        if not isinstance(fused_unscale, bool | None):
-            raise TypeError(f"fused_unscale is {fused_unscale!r}; pass True, False or None")
-        self.fused_unscale, self._has_auto_comm = fused_unscale, comm == "auto"
-        self.backend = backend
-        self.comm = comm
-        self.buffer_mib = buffer_mib
-        self.wire_bits = wire_bits
-        self.shard_state = shard_state
-        self.max_grad_norm = max_grad_norm
-        self.track_stats = track_stats
-        self._dispatcher, self._rates = Dispatcher(), SharedRates()
-        self._checked: Options | None = None
+        arguments = {**locals(), "use_muon": True}
+        vars(self).update({name: plain(arguments[name]) for name in OPTIMIZER_OPTIONS})
+        self._has_auto_comm = comm == "auto"
+        self._decisions, self._rates = routing.Decisions(), SharedRates()
+        self._state_rules = StateRules()
+        self._start_tracking([])
         self._options(may_resolve=False)
-        self._later = {"rule": rule, "cautious_decay": cautious_decay, "state_bits": state_bits}
-        self._decisions = routing.Decisions()
-        self._group_watch, self._model_watch = GroupWatch(), ModelWatch()
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-            "schedule": schedule,
-            "use_muon": True,
-            "adamw_betas": adamw_betas,
-            "adamw_eps": adamw_eps,
-            # In the groups, because checkpoint libraries drop other top-level keys.
-            "state_format": 1,
-        }
-        groups.complete(self._later, defaults := dict(groups.complete(defaults, {})))
+        # The format is in the groups, because checkpoint libraries drop other top-level keys.
+        given = {name: arguments[name] for name in groups.OPTIONS}
+        defaults = dict(groups.completed(given | {"state_format": formats.VERSION}, {}))
         self._added = set()
         super().__init__(params, defaults)
         del self._added
@@ -145,6 +138,14 @@ class Muon(Optimizer):
             warnings.warn(
                 f"eps={eps} is Muon's alone; the AdamW parameters take adamw_eps", stacklevel=2
             )
+
+    def _start_tracking(self, param_groups: list[Group]) -> None:
+        """Make all that a pickle or a copy does not take along."""
+        self._dispatcher, self._reader = Dispatcher(), GroupReader(param_groups)
+        self._group_watch, self._model_watch = GroupWatch(param_groups), ModelWatch()
+        self._checked: tuple[tuple[Any, ...], Options] | None = None
+        self._last_step: list[object] = []
+        self._consolidated: dict[Tensor, State] | None = None
 
     @classmethod
     def for_model(
@@ -183,7 +184,7 @@ class Muon(Optimizer):
             adamw_lr=adamw_lr,
             adamw_weight_decay=adamw_weight_decay,
             no_decay=no_decay,
-            rule=options.get("rule", "muon"),
+            rule=normalised(options.get("rule", "muon")),
         )
         optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
         optimizer._decisions, optimizer._model_watch = decisions, ModelWatch(model)
@@ -193,9 +194,9 @@ class Muon(Optimizer):
         """Add parameters, with options of their own. On an error nothing has changed."""
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group is a dict, not a {type(param_group).__name__}")
-        group = groups.complete(param_group, self.defaults | self._later)
+        group = groups.completed(param_group, self.defaults)
         if self.param_groups and "param_names" in self.param_groups[0]:
-            group["params"] = groups.with_names(group["params"], len(self.param_groups))
+            group["params"] = groups.with_names(group, len(self.param_groups))
         self._append(group)
         try:
             check_and_cut(len(self.param_groups) - 1, group)
@@ -203,9 +204,11 @@ class Muon(Optimizer):
             self.param_groups.pop()
             raise
         self._group_watch.add(group)
+        self._reader.add(group)
+        self._consolidated = None
         if self._added is None:
             self._rates.separate(self.param_groups)
-        groups.warn_of_foreign_options(group)
+        groups.warn_of_foreign_options(group, list(OPTIMIZER_OPTIONS))
 
     def _append(self, group: Group) -> None:
         """torch compares a group with every earlier one, which is quadratic in the constructor."""
@@ -252,16 +255,46 @@ class Muon(Optimizer):
         self._warn_if_cut_short()
         self._model_watch.check(self.param_groups)
         with torch.no_grad():
-            settings = self._settings()
+            settings, parameters = self._settings(), self._group_watch.check(self.param_groups)
             scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
             options = self._options()
-            self.comm = options.comm
+            self.comm, self._consolidated = options.comm, None
             request = Request(self.param_groups, self.state, settings, scaling, options)
-            if options.owners_only:
-                step_on_own_parts(self._dispatcher, request)
+            now = [parameters, options]
+            for group, each in zip(self.param_groups, settings, strict=True):
+                now += each.rules, len(group["params"])
+            if now == self._last_step:
+                self._dispatch(request)
             else:
-                self._dispatcher(request)
+                self._dispatch_after_change(request)
+                self._last_step = now
         return loss
+
+    def _dispatch(self, request: Request) -> None:
+        if request.options.owners_only:
+            step_on_own_parts(self._dispatcher, request)
+        else:
+            self._dispatcher(request)
+
+    def _dispatch_after_change(self, request: Request) -> None:
+        """The first step, or one whose parameters, rules or optimizer-wide options are new."""
+        if self._divides_state(request.options):
+            refuse_partial_savers()
+        fresh = self._state_rules.fresh_states(self.param_groups, self.state)
+        replaced = {parameter: self.state[parameter] for parameter in fresh}
+        self.state.update(fresh)
+        try:
+            self._dispatch(request)
+        except BaseException:
+            self.state.update(replaced)  # A step that is refused loses no state.
+            raise
+        self._state_rules.update(self.param_groups)
+
+    def _divides_state(self, options: Options) -> bool:
+        if not options.shard_state or options.comm is None:
+            return False
+        params = (param for group in self.param_groups for param in group["params"])
+        return any(can_share(param, options.comm) for param in params)
 
     def _link_for_averager(self, comm: Communicator) -> AveragerLink:
         return AveragerLink(self._dispatcher, lambda: (self.param_groups, self._options()), comm)
@@ -274,33 +307,21 @@ class Muon(Optimizer):
         return Share(bounds, comm.rank).own
 
     def _settings(self) -> list[Settings]:
-        self._group_watch.check(self.param_groups)
         self._rates.follow(self.param_groups)
-        return [groups.checked_settings(group) for group in self.param_groups]
+        return self._reader.read(self.param_groups, self.defaults)
 
     def _options(self, may_resolve: bool = True) -> Options:
-        comm = self.comm
-        if isinstance(comm, str) and comm == "auto":
-            comm = None
-            if (
-                may_resolve
-                and torch.distributed.is_available()
-                and torch.distributed.is_initialized()
-            ):
-                first = next((p for group in self.param_groups for p in group["params"]), None)
-                comm = self.comm = default_group(first)
-        own = (
-            self.buffer_mib,
-            self.wire_bits,
-            self.shard_state,
-            self.max_grad_norm,
-            self.track_stats,
-        )
-        options = Options(self.backend, comm, *own, self._dispatcher.owners_only)
-        if options != self._checked:
-            check_options(options)
-            self._checked = options
-        return options
+        """The attributes that are options. They are checked again if one has changed."""
+        is_auto = isinstance(self.comm, str) and self.comm == "auto"
+        if is_auto and may_resolve and (comm := _default_group(self.param_groups)) is not None:
+            self.comm, is_auto = comm, False
+        values = *_option_values(self), self._dispatcher.owners_only
+        if self._checked is None or values != self._checked[0]:
+            given = {name: plain(getattr(self, name)) for name in OPTIMIZER_OPTIONS}
+            given["comm"] = None if is_auto else self.comm
+            checked = {name: o.check(name, given[name]) for name, o in OPTIMIZER_OPTIONS.items()}
+            self._checked = values, Options(**checked, owners_only=self._dispatcher.owners_only)
+        return self._checked[1]
 
     def _warn_if_cut_short(self) -> None:
         if self._dispatcher.was_cut_short:
@@ -341,9 +362,10 @@ class Muon(Optimizer):
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
         settings, options = self._settings(), self._options()
+        self._group_watch.check(self.param_groups)
         members = self._dispatcher.members(self.param_groups, options, fixes_owners=False)
         layouts = self._dispatcher.layouts(members, settings, options)
-        return describe(members, layouts, self._decisions)
+        return describe(members, settings, layouts, self._decisions)
 
     def skipped_steps(self) -> dict[str, int]:
         """For each parameter that had any, the updates skipped for a gradient that was not finite.
@@ -361,63 +383,99 @@ class Muon(Optimizer):
         """The state, with zeros for trainable parameters that have not stepped yet.
 
         It involves no other rank. A DTensor's state is a DTensor. A replica's is whole, or with
-        `shard_state`, this rank's share.
+        `shard_state`, this rank's share unless `consolidate_state_dict` has gathered it.
         """
-        self._dispatcher.settle()
-        self._warn_if_cut_short()
-        self._rates.follow(self.param_groups)
-        # torch.distributed.checkpoint silently loads only the keys that it finds here.
-        with torch.no_grad():
-            options = self._options()
-            members = self._dispatcher.members(self.param_groups, options, fixes_owners=False)
-            exported = {
-                member.parameter: saving.exported(member, self.state.get(member.parameter, {}))
-                for member in members
-                if member.parameter.requires_grad or self.state.get(member.parameter)
-            }
-
-        def make_plain(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            return saved | {"param_groups": [*map(groups.exported, saved["param_groups"])]}
-
-        kept, self.state = self.state, defaultdict(dict, {**self.state, **exported})
-        try:
-            with self.register_state_dict_post_hook(make_plain, prepend=True):
-                return super().state_dict()
-        finally:
-            self.state = kept
+        if self._consolidated is not None:
+            return self._packed({p: dict(state) for p, state in self._consolidated.items()})
+        if self._divides_state(self._options()):
+            refuse_partial_savers()
+        return self._packed(self._exported())
 
     def full_state_dict(self) -> dict[str, Any]:
         """`state_dict()` with every tensor whole and on the CPU, to load on any number of ranks.
 
         With DTensor parameters or `shard_state`, every rank must call it.
         """
-        saved, comm = self.state_dict(), self._options().comm
-        saved["state"] = {
-            index: {key: saving.gathered(own[key], comm) for key in sorted(own)}
-            for index, own in sorted(saved["state"].items())
+        return self._packed(self._gathered(keeps=True))
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """With `shard_state`, make `state_dict()` whole on rank `to` until the next step.
+
+        Every rank of `comm` must call it. Lightning does so before it saves.
+        """
+        options = self._options()
+        if options.comm is None or not self._divides_state(options):
+            return
+        if to not in range(options.comm.size):
+            raise ValueError(f"to is {to!r}; pass a rank from 0 to {options.comm.size - 1}")
+        states = self._gathered(keeps=options.comm.rank == to)
+        self._consolidated = states if options.comm.rank == to else None
+
+    @torch.no_grad()
+    def _exported(self) -> dict[Tensor, State]:
+        self._dispatcher.settle()
+        self._warn_if_cut_short()
+        self._settings()
+        members = self._dispatcher.members(self.param_groups, self._options(), fixes_owners=False)
+        states = self.state | self._state_rules.fresh_states(self.param_groups, self.state)
+        # torch.distributed.checkpoint silently loads only the keys that it finds here.
+        return {
+            member.parameter: saving.exported(member, states.get(member.parameter, {}))
+            for member in members
+            if member.parameter.requires_grad or self.state.get(member.parameter)
         }
-        return saved
+
+    def _gathered(self, keeps: bool) -> dict[Tensor, State]:
+        """Every rank takes part. One that `keeps` nothing holds a parameter's state at a time."""
+        states, comm = {}, self._options().comm
+        for parameter, state in self._exported().items():
+            whole = {key: saving.gathered(state[key], comm) for key in sorted(state)}
+            if keeps:
+                states[parameter] = whole
+        return states
+
+    def _packed(self, states: dict[Tensor, State]) -> dict[str, Any]:
+        """A state dict of these states, through torch's own method and the user's hooks."""
+
+        def make_plain(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            self._settings()
+            packed = formats.exported(saved["param_groups"], self.param_groups, self._options())
+            return saved | {"param_groups": packed}
+
+        kept, self.state = self.state, defaultdict(dict, {**self.state, **states})
+        try:
+            with self.register_state_dict_post_hook(make_plain, prepend=True):
+                return super().state_dict()
+        finally:
+            self.state = kept
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this optimizer's state, or torch.optim.Muon's. On an error nothing has changed."""
-        restored: dict[Tensor, State] = {}
-        before: list[Group] = []
+        """Go on with a saved run: ours, or one of torch's or Keller Jordan's optimizers.
+
+        What cannot go on as it was saved is refused, and then nothing has changed.
+        """
+        loaded: checkpoints.Loaded
         self._dispatcher.wait_for_weights()
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            nonlocal loaded
             owners = self._dispatcher.owners.copy()
             loaded = checkpoints.load(
                 saved, self.param_groups, self._decisions, owners, self._options()
             )
             self.param_groups, self._dispatcher.owners = loaded.current, owners
-            restored.update(loaded.states)
-            before.extend(loaded.current)
             return {"state": {}, "param_groups": loaded.groups}
 
         def put_state(_: Optimizer) -> None:
-            self.state = defaultdict(dict, restored)
-            self._dispatcher.was_cut_short = False
-            self._rates.restore(before, self.param_groups)
+            self.state = defaultdict(dict, loaded.states)
+            vars(self).update(loaded.options)
+            for group, original in zip(self.param_groups, loaded.groups, strict=True):
+                # torch has copied the groups, but these two may be objects that the user holds.
+                group.update(rule=original["rule"], adjust_lr_fn=original["adjust_lr_fn"])
+            self._rates.restore(loaded.current, self.param_groups)
+            self._reader = GroupReader(self.param_groups)
+            self._state_rules = StateRules(self.param_groups)
+            self._dispatcher.was_cut_short, self._consolidated, self._last_step = False, None, []
 
         # Between the user's own hooks, so that they see what they would with any optimizer.
         with (
@@ -428,18 +486,43 @@ class Muon(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {
-            name: getattr(self, name) for name in ("backend", "_decisions", "_rates", *_DEFAULTS)
-        }
-        return super().__getstate__() | own | {"comm": None}
+        if any(self._rows_with_state(p) is not None for p in self.state if isinstance(p, Tensor)):
+            raise ValueError(
+                "with shard_state, a pickle or a copy of the optimizer would hold only this rank's "
+                f"share of the state; {SAVE_IT_WHOLE}"
+            )
+        self._dispatcher.settle()
+        self._warn_if_cut_short()
+        with torch.no_grad():
+            self._settings()
+        names = *OPTIMIZER_OPTIONS, "_decisions", "_rates", "_state_rules"
+        attributes = {name: getattr(self, name) for name in names}
+        return super().__getstate__() | attributes | {"comm": None}
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        super().__setstate__(saved)
-        if "_reasons" in saved:
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        if "defaults" not in pickled:  # torch's `load_state_dict` calls this too.
+            super().__setstate__(pickled)
+            return
+        formats.upgrade_pickle(pickled)
+        super().__setstate__(pickled)
+        if "_reasons" in pickled:
             self._decisions = routing.pickled_decisions(
                 self.param_groups, vars(self).pop("_reasons")
             )
-        fresh: dict[str, object] = {"_dispatcher": Dispatcher(), "_checked": None}
-        fresh |= {"_group_watch": GroupWatch(self.param_groups), "_model_watch": ModelWatch()}
-        for name, value in (_DEFAULTS | fresh | {"_rates": SharedRates()}).items():
-            vars(self).setdefault(name, value)
+        if "_rates" not in pickled:
+            self._rates = SharedRates()
+        if "_state_rules" not in pickled:
+            self._state_rules = StateRules(self.param_groups)
+        self._has_auto_comm = False
+        self._start_tracking(self.param_groups)
+
+
+def _default_group(param_groups: list[Group]) -> Communicator | None:
+    """torch.distributed's, if there is one. It works on the parameters' GPU if they are on one."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    first = next((param for group in param_groups for param in group["params"]), None)
+    device = first.device if first is not None and first.is_cuda else None
+    return Communicator.from_process_group(
+        torch.distributed.group.WORLD, timeout=None, check=False, device=device
+    )

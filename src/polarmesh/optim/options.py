@@ -1,37 +1,185 @@
-"""The optimizer's own options, as opposed to a group's."""
+"""How an option is declared and checked, and how its value becomes plain data.
 
+An option is a field that is annotated with an `Option`, and an argument of `Muon` by the same name.
+A group's are the fields of `Settings`, and the whole optimizer's are those of `Options`.
+"""
+
+import enum
 import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
+from typing import Any, get_type_hints
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from polarmesh.comm import Communicator
-from polarmesh.optim.state.members import Options
 from polarmesh.ortho.api import check_backend
 
+Check = Callable[[str, Any], Any]
+"""Takes an option's name and value. It raises, or returns the value as a step reads it."""
 
-def check_options(options: Options) -> None:
-    check_backend(options.backend)
-    if not isinstance(options.comm, Communicator | None):
-        raise TypeError(
-            f"comm is {options.comm!r}; pass what polarmesh.init() returned, 'auto' or None"
+
+@dataclass(frozen=True)
+class Option:
+    """What the optimizer must know to check, save and load one option.
+
+    Args:
+        check: runs in the constructor, on loading, and in a step after the value has changed.
+        replans: whether a step must be planned anew when a group's value changes. It is False for
+            the numbers that every step uploads.
+        if_unsaved: what a saved group means by lacking the option. A new option gives the value
+            that acts as the optimizer did without it. `...` if saved groups always have it.
+        kept_if_set: loading restores the saved value only if the optimizer's is None. Of the whole
+            optimizer's options, only these are saved.
+    """
+
+    check: Check
+    replans: bool = True
+    if_unsaved: object = ...
+    kept_if_set: bool = False
+
+
+def options_of(holder: type) -> dict[str, Option]:
+    """The options that a class declares, by name."""
+    hints = get_type_hints(holder, include_extras=True)
+    return {
+        name: option
+        for name, hint in hints.items()
+        for option in getattr(hint, "__metadata__", ())
+        if isinstance(option, Option)
+    }
+
+
+def plain(value: Any) -> Any:
+    """The value in Python's own types, if it is in NumPy's or a config library's.
+
+    What is plain already is returned itself, since the user may write to a list in place.
+    """
+    if isinstance(value, enum.Enum):
+        return plain(value.value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, bool | bytes):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, Real):
+        return float(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if not isinstance(value, Sequence):
+        return value
+    items = [plain(item) for item in value]
+    if type(value) is not list:
+        return tuple(items)
+    return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+
+
+def _number(name: str, value: object, limit: float, wanted: str) -> float:
+    if not isinstance(value, Real | Tensor):
+        raise TypeError(f"{name} is {value!r}; pass {wanted}")
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(
+            f"{name} is a tensor of shape {tuple(value.shape)}; pass one of a single element"
         )
-    for name, limit in ("buffer_mib", math.inf), ("max_grad_norm", None):
-        value = getattr(options, name)
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if value is not None and not (is_number and value > 0 and value != limit):
+    if not 0.0 <= float(value) < limit:
+        raise ValueError(f"{name} is {value!r}; pass {wanted}")
+    return float(value)
+
+
+def not_negative(name: str, value: object) -> float:
+    return _number(name, value, math.inf, "a finite number, 0 or more")
+
+
+def below_one(name: str, value: object) -> float:
+    return _number(name, value, 1.0, "a number from 0 to below 1")
+
+
+def two_betas(name: str, value: object) -> tuple[float, float]:
+    if not isinstance(value, Sequence) or len(value) != 2:
+        raise ValueError(f"{name} is {value!r}; pass a pair such as (0.9, 0.999)")
+    return below_one(f"one of {name}", value[0]), below_one(f"one of {name}", value[1])
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; pass True or False")
+    return value
+
+
+def flag_or_bit(name: str, value: object) -> bool:
+    """torch's optimizers take 0 and 1 for a flag."""
+    return flag(name, bool(value) if value in (0, 1) else value)
+
+
+def flag_or_none(name: str, value: object) -> bool | None:
+    if not isinstance(value, bool | None):
+        raise TypeError(f"{name} is {value!r}; pass True, False or None")
+    return value
+
+
+def positive_or_none(*, finite: bool) -> Check:
+    def check(name: str, value: Any) -> Any:
+        is_positive = isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+        if value is not None and (not is_positive or (finite and value == math.inf)):
             raise ValueError(f"{name} is {value!r}; pass a positive number, or None")
-    for name in "shard_state", "track_stats":
-        if not isinstance(value := getattr(options, name), bool):
-            raise TypeError(f"{name} is {value!r}; pass True or False")
-    if options.wire_bits not in (16, 32):
-        raise ValueError(f"wire_bits is {options.wire_bits!r}; pass 16 or 32")
+        return value
+
+    return check
 
 
-def default_group(parameter: Tensor | None) -> Communicator:
-    """torch.distributed's, working on the parameters' GPU if they are on one."""
-    device = parameter.device if parameter is not None and parameter.is_cuda else None
-    return Communicator.from_process_group(
-        torch.distributed.group.WORLD, timeout=None, check=False, device=device
-    )
+def state_width(name: str, value: object) -> int:
+    if value is None:
+        return 32
+    if type(value) is not int or value not in (8, 16, 32):
+        raise ValueError(f"{name} is {value!r}; pass 32, 16, 8 or None")
+    return value
+
+
+def wire_width(name: str, value: object) -> object:
+    if value not in (16, 32):
+        raise ValueError(f"{name} is {value!r}; pass 16 or 32")
+    return value
+
+
+def adjustment(name: str, value: object) -> object:
+    names = None, "original", "match_rms_adamw", "spectral", "none"
+    if not callable(value) and value not in names:
+        raise ValueError(
+            f"unknown {name} {value!r}; pass {', '.join(map(repr, names))} or a function of "
+            "(rows, cols)"
+        )
+    return value
+
+
+def triple_or_none(name: str, value: object) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    if not (
+        isinstance(value, Sequence) and len(value) == 3 and all(isinstance(x, Real) for x in value)
+    ):
+        raise ValueError(
+            f"{name} is {value!r}; pass one (a, b, c) triple, or a list of triples as schedule"
+        )
+    return tuple(value)
+
+
+def count_or_none(name: str, value: object) -> int | None:
+    if value is not None and not (isinstance(value, int) and 0 <= value < 100):
+        raise ValueError(f"{name} is {value!r}; pass a whole number below 100")
+    return value
+
+
+def backend_name(name: str, value: str) -> str:
+    check_backend(value)
+    return value
+
+
+def communicator_or_none(name: str, value: object) -> Communicator | None:
+    if not isinstance(value, Communicator | None):
+        raise TypeError(f"{name} is {value!r}; pass what polarmesh.init() returned, 'auto' or None")
+    return value

@@ -29,6 +29,10 @@ class PlanRow:
     """Whether the evidence for its role or its matrices was weak."""
     state_bytes: int = 0
     """Of its state on this rank."""
+    lr: float = 0.0
+    """Its learning rate at present, with `lr_scale` and without the factor of `adjust_lr_fn`."""
+    weight_decay: float = 0.0
+    """0 under a rule that does not decay."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,12 +60,15 @@ class Plan(Sequence[PlanRow]):
         return self.rows[index]
 
     def __repr__(self) -> str:
-        lines = [("name", "shape", "algorithm", "role", "matrices", "owner", "reason")]
+        lines = [
+            ("name", "shape", "algorithm", "role", "lr", "decay", "matrices", "owner", "reason")
+        ]
         for row in self.rows:
             counts = Counter(row.matrices).items()
             matrices = ", ".join(f"{count} of {_sides(shape)}" for shape, count in counts)
-            what = row.name, _sides(row.shape), row.algorithm, row.role or "", matrices
-            lines.append((*what, _owners(row.owners), row.reason + " (a guess)" * row.guess))
+            what = row.name, _sides(row.shape), row.algorithm, row.role or ""
+            how = f"{row.lr:.3g}", f"{row.weight_decay:.3g}", matrices, _owners(row.owners)
+            lines.append((*what, *how, row.reason + " (a guess)" * row.guess))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         return "\n".join([*table, _state_line(self.state_bytes)])

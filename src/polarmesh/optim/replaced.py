@@ -40,6 +40,7 @@ class GroupWatch:
         self._matrices = 0
         self._vectors: set[int] = set()
         self._checked: list[Tensor] = []
+        self._version = object()
         for group in groups:
             self.add(group)
 
@@ -47,12 +48,13 @@ class GroupWatch:
         self._matrices += sum(parameter.ndim >= 2 for parameter in group["params"])
         self._vectors |= {id(parameter) for parameter in group["params"] if parameter.ndim < 2}
 
-    def check(self, groups: Sequence[Group]) -> None:
+    def check(self, groups: Sequence[Group]) -> object:
+        """Returns the same object for as long as the parameters and their order stay the same."""
         every: list[Tensor] = []
         for group in groups:
             every += group["params"]
         if len(every) == len(self._checked) and all(map(operator.is_, every, self._checked)):
-            return
+            return self._version
         now = GroupWatch(groups)
         if now._matrices >= self._matrices:
             self._matrices, self._vectors = now._matrices, now._vectors
@@ -64,7 +66,8 @@ class GroupWatch:
                     f"{new[0].numel()} elements, which Muon cannot orthogonalise. DeepSpeed does "
                     f"that, under ZeRO and for 16-bit weights, and so does FSDP1. Instead, {_FIX}"
                 )
-        self._checked = every
+        self._checked, self._version = every, object()
+        return self._version
 
 
 class ModelWatch:

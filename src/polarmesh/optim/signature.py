@@ -3,14 +3,20 @@
 The GPU idles while the host checks a step, and this takes a fraction of the time of a full check.
 """
 
+import operator
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from polarmesh._compat import layout_of, local_part
+from polarmesh.optim.groups import OPTIONS
+from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.state.members import Request
 
 _PLAIN = Tensor, nn.Parameter
+_planned_settings = operator.attrgetter(
+    *(name for name in Settings._fields if name not in OPTIONS or OPTIONS[name].replans)
+)
 
 
 class Signature(NamedTuple):
@@ -27,9 +33,8 @@ def signature_of(request: Request) -> Signature | None:
     traits: list[object] = [request.options]
     stepped, gradients = [], []
     try:
-        for group, own in zip(request.groups, request.settings, strict=True):
-            traits += group["cuts"], own.schedule, own.adjust_lr_fn, own.cautious_decay
-            traits += own.state_bits, own.rules, len(group["params"])
+        for group, settings in zip(request.groups, request.settings, strict=True):
+            traits += group["cuts"], _planned_settings(settings), len(group["params"])
             for whole in group["params"]:
                 p, g = whole, whole.grad
                 if type(p) not in _PLAIN:

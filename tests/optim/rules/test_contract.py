@@ -185,17 +185,13 @@ def test_saved_state_names_its_rule_and_format():
     saved, loader = stored(normuon.state_dict()), pm.Muon(params, rule="normuon")
     loader.load_state_dict(saved)
     assert loader.param_groups[0]["rule"] == 'normuon {"beta2": 0.5, "per": "output"}'
-    assert saved["param_groups"][0]["state_format"] == 2
-    assert (
-        pm.Muon(params, state_bits=8).state_dict()["param_groups"]
-        == pm.Muon(params).state_dict()["param_groups"]
-    )
+    assert saved["param_groups"][0]["state_format"] == 3
     assert [
         loader.plan()[0].algorithm,
         pm.Muon(params, rule=RULES["hyperball"]).plan()[0].algorithm,
     ] == ["normuon", "hyperball"]
     for ours, theirs in (
-        ("muon", "dion2"),
+        ("normuon", "dion2"),
         ("dion2", "muon"),
         ("lion", "adamw"),
         ("muon", "hyperball"),

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from polarmesh.optim.cut import recorded_cuts
-from polarmesh.optim.groups import later_options
 from polarmesh.optim.routing.api import Decision, Decisions
 from polarmesh.optim.routing.routes import route
 from polarmesh.optim.routing.tree import without_wrappers
@@ -58,7 +57,7 @@ def regrouped(
         # The saved options replace these; only those that the state lacks are kept.
         like = next((g for g, _ in members if g["use_muon"] == use_muon), members[0][0])
         moved = {key: [g[key][k] for g, k in members] for key in ("params", "param_names")}
-        result.append(like | later_options(like) | moved | {"use_muon": use_muon, "cuts": None})
+        result.append(like | moved | {"use_muon": use_muon, "cuts": None})
     if len(result) != len(groups) and "initial_lr" in groups[0]:
         warnings.warn(
             f"the state has {len(result)} parameter groups, and the scheduler was made for "

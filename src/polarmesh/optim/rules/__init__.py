@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import json
+from typing import Any
 
+from polarmesh.optim.options import plain
 from polarmesh.optim.rules.adamw import AdamW
 from polarmesh.optim.rules.base import Context, Rule, StateSpec, has_transform
 from polarmesh.optim.rules.dion2 import Dion2
@@ -16,11 +18,22 @@ __all__ = ["AdamW", "Context", "Dion2", "Lion", "Muon", "NorMuon", "Rule", "Stat
 BUILT_IN: dict[str, type[Rule]] = {rule.name: rule for rule in (Muon, NorMuon, Dion2, AdamW, Lion)}
 
 
+def is_rule(rule: object) -> bool:
+    """Whether it is a rule, or the text of a built-in one."""
+    if not isinstance(rule, str):
+        return isinstance(rule, Rule)
+    return rule.partition(" ")[0] in BUILT_IN and '"class"' not in rule
+
+
+def is_built_in(rule: Rule) -> bool:
+    return type(rule) is BUILT_IN.get(rule.name)
+
+
 def as_rule(rule: object) -> Rule:
     """From a name, from what `as_text` gave, or from itself."""
     if isinstance(rule, Rule):
         return rule
-    if not isinstance(rule, str) or rule.partition(" ")[0] not in BUILT_IN:
+    if not is_rule(rule):
         fix = f"pass {rule.__name__}()" if isinstance(rule, type) else "pass one of them"
         raise (ValueError if isinstance(rule, str) else TypeError)(
             f"rule is {rule!r}, and the rules are {', '.join(map(repr, BUILT_IN))} and objects of "
@@ -29,17 +42,48 @@ def as_rule(rule: object) -> Rule:
     return _from_text(rule)
 
 
+def normalised(rule: object) -> str | Rule:
+    """The one spelling of a rule: a built-in one's text, or the user's object."""
+    found = as_rule(plain(rule))
+    return as_text(found) if is_built_in(found) else found
+
+
+def parsed(text: str) -> tuple[str, dict[str, Any]]:
+    """The name and the options in what `as_text` gave."""
+    name, brace, options = text.partition(" {")
+    return name, json.loads(brace + options) if brace else {}
+
+
 @functools.lru_cache(maxsize=256)
 def _from_text(text: str) -> Rule:
-    name, _, numbers = text.partition(" ")
-    return BUILT_IN[name](**json.loads(numbers or "{}"))
+    name, options = parsed(text)
+    rule = BUILT_IN[name](**options)
+    # Every spelling of a rule gives the same object.
+    return rule if text == as_text(rule) else _from_text(as_text(rule))
 
 
 def as_text(rule: Rule) -> str:
-    """The name, and a built-in rule's own options: plain data that any loader accepts."""
-    if type(rule) is BUILT_IN.get(rule.name) and dataclasses.is_dataclass(rule):
-        return f"{rule.name} {json.dumps(dataclasses.asdict(rule))}"
-    return rule.name
+    """The name, and the options unless they are the defaults: plain data for any loader."""
+    options = _options_of(rule)
+    if is_built_in(rule):
+        options = {} if options == _options_of(type(rule)()) else options
+    elif rule.name in BUILT_IN:  # It must not load as the built-in rule of that name.
+        options["class"] = type(rule).__name__
+    return f"{rule.name} {json.dumps(options)}" if options else rule.name
+
+
+def _options_of(rule: Rule) -> dict[str, Any]:
+    """Its public attributes that hold numbers or text."""
+    is_dataclass = dataclasses.is_dataclass(rule)
+    names = [field.name for field in dataclasses.fields(rule)] if is_dataclass else vars(rule)  # type: ignore[arg-type]
+    values = {name: plain(getattr(rule, name)) for name in names if not name.startswith("_")}
+    return {name: value for name, value in values.items() if _is_data(value)}
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, str | int | float | None)
 
 
 def check(rule: Rule) -> None:

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar, Literal, NamedTuple, get_args
+from typing import Annotated, ClassVar, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
+from polarmesh.optim import options
+from polarmesh.optim.options import Option
 from polarmesh.ortho.api import orthogonalize
 from polarmesh.ortho.schedule import Schedule
 
@@ -18,19 +20,25 @@ _STAGES = {"direction", "accumulate", "transform", "apply", "state", "selects", 
 
 
 class Settings(NamedTuple):
-    """One group's options for one step. Schedulers change them between steps."""
+    """One group's options for one step. Schedulers change them between steps.
 
-    lr: float | Tensor
-    weight_decay: float
-    momentum: float
-    nesterov: bool
-    eps: float
-    adamw_betas: tuple[float, float]
-    adamw_eps: float
-    schedule: Schedule
-    adjust_lr_fn: AdjustLr
-    cautious_decay: bool
-    state_bits: int
+    A field that is annotated with an `Option` is a group option, and an argument of `Muon`.
+    """
+
+    lr: Annotated[float | Tensor, Option(options.not_negative, replans=False)]
+    """The group's, multiplied by `lr_scale` already."""
+    weight_decay: Annotated[float, Option(options.not_negative, replans=False)]
+    momentum: Annotated[float, Option(options.below_one, replans=False)]
+    nesterov: Annotated[bool, Option(options.flag_or_bit, replans=False)]
+    eps: Annotated[float, Option(options.not_negative, replans=False)]
+    adamw_betas: Annotated[tuple[float, float], Option(options.two_betas, replans=False)]
+    adamw_eps: Annotated[float, Option(options.not_negative, replans=False)]
+    schedule: Annotated[Schedule, Option(lambda _, text: text)]
+    """What `schedule`, `ns_coefficients` and `ns_steps` come to."""
+    adjust_lr_fn: Annotated[AdjustLr, Option(options.adjustment)]
+    cautious_decay: Annotated[bool, Option(options.flag, if_unsaved=False)]
+    state_bits: Annotated[int, Option(options.state_width, if_unsaved=None, kept_if_set=True)]
+    lr_scale: Annotated[float, Option(options.not_negative, replans=False, if_unsaved=1.0)]
     rules: tuple["Rule | None", "Rule"]
     """For matrices, if they have one of their own, and for the other tensors."""
 

@@ -1,13 +1,15 @@
 """The optimizer's parameters, each with its rule, and what one step is given."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
 from polarmesh.comm import Communicator
+from polarmesh.optim import options
 from polarmesh.optim.cut import Cut, recorded_cuts
-from polarmesh.optim.groups import Group, option, rules_of
+from polarmesh.optim.groups import Group, rules_of
+from polarmesh.optim.options import Option
 from polarmesh.optim.rules.base import Rule, Settings, State
 
 PATIENCE = 100
@@ -57,21 +59,30 @@ class Scaling(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The optimizer's, as opposed to a group's."""
+    """The whole optimizer's options, as opposed to a group's.
 
-    backend: str = "auto"
-    comm: Communicator | None = None
-    buffer_mib: float | None = None
-    wire_bits: int = 16
-    shard_state: bool = False
-    max_grad_norm: float | None = None
-    track_stats: bool = False
+    A field that is annotated with an `Option` is an argument and an attribute of `Muon`.
+    """
+
+    backend: Annotated[str, Option(options.backend_name)] = "auto"
+    comm: Annotated[Communicator | None, Option(options.communicator_or_none)] = None
+    buffer_mib: Annotated[float | None, Option(options.positive_or_none(finite=True))] = None
+    wire_bits: Annotated[int, Option(options.wire_width)] = 16
+    shard_state: Annotated[bool, Option(options.flag)] = False
+    max_grad_norm: Annotated[
+        float | None, Option(options.positive_or_none(finite=False), kept_if_set=True)
+    ] = None
+    track_stats: Annotated[bool, Option(options.flag)] = False
+    fused_unscale: Annotated[bool | None, Option(options.flag_or_none)] = None
     owners_only: bool = False
     """Whether only the owners' parts of a gradient are read, as after a `GradientAverager`."""
 
     @property
     def wants_norms(self) -> bool:
         return self.max_grad_norm is not None or self.track_stats
+
+
+OPTIMIZER_OPTIONS = options.options_of(Options)
 
 
 class Request(NamedTuple):
@@ -85,13 +96,23 @@ class Request(NamedTuple):
 
 
 def members_of(groups: Sequence[Group]) -> list[Member]:
-    return [member for index, group in enumerate(groups) for member in members_in(index, group)]
+    """Each has a name of its own: one that is taken gains the parameter's place in the groups."""
+    members: dict[str, Member] = {}
+    for index, group in enumerate(groups):
+        for member in members_in(index, group):
+            name = member.name
+            if name in members:
+                name += f" (group{index}.param{member.position})"
+                member = member._replace(given_name=name)
+            members[name] = member
+    return list(members.values())
 
 
 def members_in(index: int, group: Group) -> list[Member]:
     params, names = group["params"], group.get("param_names", ())
     nothing: Sequence[None] = [None] * len(params)
-    (on_matrices, other), bits = rules_of(group), option(group, "state_bits")
+    on_matrices, other = rules_of(group)
+    bits = options.state_width("state_bits", group["state_bits"])
     cuts = recorded_cuts(group["cuts"], params) if on_matrices else nothing
     rows = zip(params, names if len(names) == len(params) else nothing, cuts, strict=True)
     return [

@@ -1,0 +1,37 @@
+"""Gives a parameter fresh state when its rule has changed."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from polarmesh.optim.groups import Group
+from polarmesh.optim.rules.base import Rule, State
+from polarmesh.optim.state.members import members_of
+
+
+class StateRules:
+    """Remembers the rule that made each parameter's state.
+
+    Two rules may keep different things under one key, as Lion and AdamW do under "exp_avg".
+    """
+
+    def __init__(self, groups: Sequence[Group] = ()) -> None:
+        self._rules = {member.parameter: member.rule for member in members_of(groups)}
+
+    def fresh_states(
+        self, groups: Sequence[Group], states: Mapping[Tensor, State]
+    ) -> dict[Tensor, State]:
+        """For each parameter with another rule by now, the state that belongs to neither rule."""
+        fresh = {}
+        for member in members_of(groups):
+            old, new = self._rules.get(member.parameter, member.rule), member.rule
+            is_same = type(old) is type(new) and old.state == new.state
+            if not is_same and (state := states.get(member.parameter)):
+                stale = {*old.state, *new.state}
+                fresh[member.parameter] = {k: v for k, v in state.items() if k not in stale}
+        return fresh
+
+    def update(self, groups: Sequence[Group]) -> None:
+        """Parameters that have left the groups are kept in mind, since their state stays too."""
+        rules: dict[Tensor, Rule] = {m.parameter: m.rule for m in members_of(groups)}
+        self._rules |= rules
