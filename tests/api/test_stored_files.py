@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from api import stored, stored_format2
+from api import stored, stored_format2, stored_narrow
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     get_state_dict,
@@ -21,6 +21,7 @@ from polarmesh.train import checkpoint
 FIRST = Path(__file__).with_name("released")
 SECOND = FIRST / "c2c2e43"
 FORMAT2 = FIRST / "format2"
+NARROW = FIRST / "25b7c03"
 # Room for another processor's fp32 rounding. A step moves a weight by about 1e-2.
 ROUNDING = {"rtol": 0, "atol": 1e-5}
 every_checkpoint = pytest.mark.parametrize(
@@ -122,6 +123,38 @@ def test_a_ranks_share_of_the_state():
         for key, then in own.items():
             ours = now[index][key]
             assert torch.equal(*((ours.part, then["part"]) if ours.ndim else (ours, then)))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("goes_on_wide", [True, False])
+@pytest.mark.parametrize("form", ["state dict", "pickle", "distributed"])
+@pytest.mark.parametrize("bits", [16, 8])
+def test_narrow_state(bits, form, goes_on_wide):
+    folder = NARROW / f"{bits}-bits"
+    saved = torch.load(folder / "state_dict.pt")
+    model, optimizer = stored_narrow.build(bits)
+
+    if form == "pickle":
+        optimizer = torch.load(folder / "pickled_optimizer.pt", weights_only=False)
+    elif form == "distributed":
+        state = get_optimizer_state_dict(model, optimizer)
+        dcp.load(state, checkpoint_id=folder / "distributed")
+        set_optimizer_state_dict(model, optimizer, state)
+    else:
+        optimizer.load_state_dict(saved["optimizer"])
+    model.load_state_dict(saved["model"])
+
+    now, then = optimizer.state_dict()["state"], saved["optimizer"]["state"]
+    torch.testing.assert_close(now, then, rtol=0, atol=0, check_dtype=False)
+    for group in optimizer.param_groups:
+        group["state_bits"] = 32 if goes_on_wide else bits
+    stored.advance(optimizer, saved["gradients"][:-1])
+    for group in optimizer.param_groups:
+        group["state_bits"] = 32
+    reached = stored.advance(optimizer, saved["gradients"][-1:])
+    # Two steps move a weight by up to 0.04.
+    tolerance = ROUNDING if goes_on_wide else {"rtol": 0, "atol": 1e-3}
+    torch.testing.assert_close(reached, saved["weights"], **tolerance)
 
 
 def promised_part(now, then):
