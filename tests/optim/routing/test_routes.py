@@ -400,3 +400,69 @@ def test_overrides_by_name():
 def test_a_bad_override_is_refused(overrides, message):
     with pytest.raises(ValueError, match=message):
         pm.Muon.for_model(holding(layer=nn.Linear(4, 8)), overrides=overrides)
+
+
+def attention(rows, label="qkv_proj", values=None, **sizes):
+    """Its heads have 8 columns, and its output layer takes `values`."""
+    layers = {label: nn.Linear(24, 8 * rows, bias=False)}
+    layers |= {"o_proj": nn.Linear(8 * values, 24, bias=False)} if values else {}
+    return holding(table=nn.Embedding(50, 24), attn=holding(**layers, **sizes))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 8), (16, 2), (32, 8), (16, 16), (12, 12)])
+@pytest.mark.parametrize("told_by", ["head_dim", "o_proj", "both"])
+def test_a_fused_projection_is_cut_only_if_its_parts_have_the_declared_sizes(
+    heads, kv_heads, told_by
+):
+    sizes = {"num_heads": heads, "num_key_value_heads": kv_heads}
+    sizes |= {} if told_by == "o_proj" else {"head_dim": 8}
+    sizes |= {} if told_by == "head_dim" else {"values": heads}
+    plain, gated = (
+        pm.Muon.for_model(attention(rows + 2 * kv_heads, **sizes)).plan()["attn.qkv_proj.weight"]
+        for rows in (heads, 2 * heads)
+    )
+    assert [rows for rows, _ in plain.matrices] == [8 * heads, 8 * kv_heads, 8 * kv_heads]
+    assert (plain.guess, gated.guess, len(gated.matrices)) == (False, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "label", "sizes", "expected"),
+    [
+        (24, "qkv", {"num_heads": 6, "head_dim": 8}, [192]),
+        (24, "qkv", {"num_heads": 6, "values": 6}, [192]),
+        (12, "qkv", {"num_heads": 8, "values": 8}, [96]),
+        (18, "qkv", {"num_heads": 6, "values": 6}, [48, 48, 48]),
+        (12, "kv_proj", {"num_heads": 8, "num_kv_heads": 2, "head_dim": 8}, [96]),
+        (4, "kv_proj", {"num_heads": 8, "num_kv_heads": 2, "head_dim": 8}, [16, 16]),
+        (6, "kv_proj", {"num_kv_heads": 2, "head_dim": 8, "v_head_dim": 16}, [16, 32]),
+    ],
+    ids=["gate", "gate by output", "shared keys", "plain", "kv gate", "kv", "wider values"],
+)
+def test_equal_parts_must_have_the_declared_sizes_too(rows, label, sizes, expected):
+    row = pm.Muon.for_model(attention(rows, label, **sizes)).plan()[f"attn.{label}.weight"]
+    assert ([outputs for outputs, _ in row.matrices], row.guess) == (expected, len(expected) == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "role", "guess"),
+    [
+        ("norm.scale", (6, 8), "norm", False),
+        ("q_norm.weight", (6, 8), "norm", False),
+        ("k_norm_weight", (6, 8), "norm", False),
+        ("logit_scale", (6, 8), "vector", False),
+        ("gamma", (2, 24), "vector", False),
+        ("r_k", (4, 8), "vector", False),
+        ("index_kpool_compress_ape", (16, 8), "embedding", False),
+        ("mem_kv", (2, 4, 3, 8), "embedding", False),
+        ("relative_logits.proj", (16, 64), "embedding", False),
+        ("scale_proj", (6, 24), "attention", False),
+        ("compress_gate", (8, 24), "attention", True),
+    ],
+)
+def test_a_bare_parameter_in_attention_need_not_be_a_matrix(name, shape, role, guess):
+    model = attention(12, values=4, num_heads=4, head_dim=8)
+    holder, _, own = name.rpartition(".")
+    parameter = nn.Parameter(torch.ones(shape))
+    setattr(model.attn, holder or own, holding(**{own: parameter}) if holder else parameter)
+    row = pm.Muon.for_model(model).plan()[f"attn.{name}"]
+    assert (row.role, row.guess) == (role, guess)

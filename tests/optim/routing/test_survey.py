@@ -339,7 +339,9 @@ def label_of(name, expected):
 def test_every_parameter_has_its_role_and_its_matrices(name):
     expected, wrong = (TRANSFORMERS | DIFFUSERS | TIMM)[name][1], {}
     optimizer = pm.Muon.for_model(build(name))
-    assert [group["use_muon"] for group in optimizer.param_groups] == [True, False]
+    # What a model marks for no decay has groups of its own.
+    decayed = [group for group in optimizer.param_groups if group["weight_decay"]]
+    assert [group["use_muon"] for group in decayed] == [True, False]
     for row in optimizer.plan():
         assert row.algorithm == ("adamw" if row.role in TO_ADAMW else "muon"), row
         if sum(side > 1 for side in row.shape) < 2:
@@ -387,3 +389,29 @@ def test_experts_in_one_matrix_keep_their_orientation():
 def test_per_head_warns_of_attention_that_it_could_not_split():
     with pytest.warns(UserWarning, match=r"per_head has no effect on 3 attention.*linear_attn"):
         pm.Muon.for_model(build("Qwen3NextForCausalLM"), per_head=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "part", "end", "role"),
+    [
+        ("Inkling2", "norm", "scale", "norm"),
+        ("Inkling2", "relative_position_bias", "proj", "embedding"),
+        ("Glm5Next", "indexer", "index_kpool_compress_ape", "embedding"),
+    ],
+)
+def test_gains_and_tables_inside_attention_go_to_adamw(family, part, end, role):
+    kind = getattr(pytest.importorskip("transformers"), f"{family}TextModel", None)
+    if kind is None:
+        pytest.skip("needs a later transformers")
+    with torch.device("meta"):
+        model = kind(kind.config_class())
+    rows = [row for row in pm.Muon.for_model(model).plan() if row.name.endswith(f"{part}.{end}")]
+    assert {(row.role, row.algorithm) for row in rows} == {(role, "adamw")}
+
+
+def test_timms_list_is_spared_from_decay_inside_a_model_of_ones_own():
+    with torch.device("meta"):
+        backbone = import_timm().create_model("vit_tiny_patch16_224", depth=1)
+    optimizer = pm.Muon.for_model(torch.nn.ModuleDict({"backbone": backbone}))
+    (spared,) = [g["param_names"] for g in optimizer.param_groups if not g["weight_decay"]]
+    assert spared == ["backbone.cls_token", "backbone.pos_embed"]

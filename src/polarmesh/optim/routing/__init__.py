@@ -1,9 +1,9 @@
 """Decides from a model's modules which rule each parameter gets, and how it is cut.
 
 `tree` takes off wrappers and adapters. `blocks`, `inputs` and `heads` read the structure, `roles`
-names each parameter's job, and `fusion` and `attention` find its matrices. `routes` joins those,
-`overrides` applies the user's choices, and `api` makes the groups. `saved` keeps to the routing of
-a saved state.
+and `bare` name each parameter's job, and `fusion` and `attention` find its matrices. `routes` joins
+those, `overrides` applies the user's choices and `decay` reads the model's, both through `names`,
+and `api` makes the groups. `saved` keeps to the routing of a saved state.
 """
 
 from polarmesh.optim.routing.api import Decision, Decisions, Routing, route_model

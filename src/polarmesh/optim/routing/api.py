@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, jit, nn
 
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
-from polarmesh.optim.routing.overrides import Overrides, apply_overrides, apply_roles, rule_options
+from polarmesh.optim.routing.decay import KEEP_DECAY, marked_parameters
+from polarmesh.optim.routing.overrides import (
+    Overrides,
+    apply_no_decay,
+    apply_overrides,
+    apply_roles,
+    rule_options,
+)
 from polarmesh.optim.routing.routes import Route, route
 from polarmesh.optim.routing.tree import is_matrix, without_wrappers
 
@@ -50,10 +57,12 @@ def route_model(
     adamw_weight_decay: float | None = None,
     no_decay: Collection[str] = (),
     rule: object = "muon",
+    weight_decay: float | None = None,
 ) -> Routing:
     """All of `Muon.for_model` but the constructor's call.
 
-    `known` names the options that a group can have, and `rule` is the optimizer's own.
+    `known` names the options that a group can have, and `rule` and `weight_decay` are the
+    optimizer's own.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -63,12 +72,14 @@ def route_model(
     for name, given in ("roles", roles), ("overrides", overrides):
         if not isinstance(given, Mapping | None):
             raise TypeError(f"{name} is {given!r}; pass a dict such as {{'router': 'adamw'}}")
-    known = (*known, *CUT_OPTIONS)
+    known = (*known, *CUT_OPTIONS, KEEP_DECAY)
     routes = route(model, per_head)
-    _spare_from_decay(routes, no_decay)
+    apply_no_decay(routes, no_decay)
     notes = _types_are_lost(model)
     notes += apply_roles(routes, roles or {}, known)
     notes += apply_overrides(routes, overrides or {}, known)
+    for_vectors = weight_decay if adamw_weight_decay is None else adamw_weight_decay
+    _spare_marked(routes, marked_parameters(model), {True: weight_decay, False: for_vectors})
     notes += _not_split_by_head(routes) if per_head else []
     own = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
     for_adamw = {key: value for key, value in own.items() if value is not None}
@@ -83,17 +94,19 @@ def route_model(
     return Routing(groups, decisions)
 
 
-def _spare_from_decay(routes: Sequence[Route], names: Collection[str]) -> None:
-    if isinstance(names, str):
-        raise TypeError(f"no_decay is {names!r}; pass a list of parameters' names")
-    by_name = {name: found for found in routes for name in found.names}
-    for name in names:
-        if name not in by_name:
-            raise ValueError(
-                f"no_decay has {name!r}, which is no parameter; use names from "
-                "model.named_parameters(), or overrides for a pattern"
-            )
-        by_name[name].options["weight_decay"] = 0.0
+def _spare_marked(
+    routes: Sequence[Route], marked: Collection[Tensor], decays: Mapping[bool, float | None]
+) -> None:
+    """What the user said of a parameter's decay wins over the model's mark.
+
+    `decays` has the decay that Muon's parameters (True) and AdamW's (False) otherwise get.
+    """
+    for found in routes:
+        keeps_decay = found.options.pop(KEEP_DECAY, False) or "weight_decay" in found.options
+        # Where there is no decay to spare it from, it needs no group of its own.
+        if found.parameter in marked and not keeps_decay and decays[found.use_muon] != 0:
+            found.options["weight_decay"] = 0.0
+            found.reason += "; the model marks it for no decay"
 
 
 def _types_are_lost(model: nn.Module) -> list[str]:

@@ -9,16 +9,16 @@ from polarmesh.optim.routing.tree import Node
 _QUERY = re.compile(r"(to_|w_?|linear_)?q(_proj|_lin|_linear)?|(to_)?query(_proj)?")
 # Latent attention first narrows to a latent that all heads share; these widen it to the heads.
 _FROM_LATENT = re.compile(r"(w_?|linear_)?((q|k|v|kv)_(b|up)|u(q|k|v|kv))(_proj)?")
-_OUTPUT = re.compile(r"(to_|w_?)?o(ut)?(_proj)?|proj")
+_OUTPUT = re.compile(r"(to_|w_?)?o(ut(put)?)?(_proj|_linear)?|(c_)?proj|dense")
 _FIRST_OF_OUTPUT = re.compile(r"w?_?o_a(_proj)?")
 _MAYBE_FUSED = re.compile(r"qkv|in_proj$")
 
-_HEAD_SIZE = (
+HEAD_SIZE = (
     "qk_head_dim", "head_dim", "head_size", "attention_head_size", "d_head", "dim_head",
     "key_value_proj_dim",
 )  # fmt: skip
-_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
-_KV_HEADS = (
+HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
+KV_HEADS = (
     "num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "n_local_heads",
     "n_query_groups", "num_query_groups",
 )  # fmt: skip
@@ -29,6 +29,9 @@ class Split(NamedTuple):
     options: dict[str, Any]
     guess: bool = False
     by_head: bool = False
+
+
+_UNKNOWN_PARTS = Split("fused, but the parts' sizes are unknown, so kept whole", {}, guess=True)
 
 
 def split_attention(
@@ -51,33 +54,66 @@ def split_attention(
     if KV.fullmatch(label) and _keys_are_values(block, outputs, inputs):
         return Split("keys and values share it", {})
     usual = 2 if KV.fullmatch(label) else 3
-    if (parts := _equal_parts(block, outputs)) == 2 * usual - 1 and not _qkv_sizes(owner, outputs):
+    if (parts := _equal_parts(block, outputs)) == 2 * usual - 1 and not _qkv_sizes(block, outputs):
         return Split(f"{parts} fused projections{note}", {"split": parts}, guess=True)
     is_cross = owner.attribute("is_cross_attention") and outputs != 3 * inputs
-    if (KV.fullmatch(label) or is_cross) and outputs % 2 == 0:
-        return Split(f"fused key and value{note}", {"split": 2})
-    if not QKV.fullmatch(label):
-        return None
+    if KV.fullmatch(label) or is_cross:
+        return _split_kv(block, outputs, note)
+    return _split_qkv(label, block, outputs, inputs, note)
+
+
+def _split_kv(block: Block, outputs: int, note: str) -> Split:
+    owner = block.node
+    heads = _kv_heads(owner) or owner.number(HEADS)
+    key, value = owner.number(HEAD_SIZE), owner.number(["v_head_dim"])
+    if heads and key and value and key != value and heads * (key + value) == outputs:
+        return Split(f"fused key and value{note}", {"split": (heads * key, heads * value)})
+    if outputs % 2 or not _agrees(block, None, outputs // 2):
+        return _UNKNOWN_PARTS
+    return Split(f"fused key and value{note}", {"split": 2})
+
+
+def _split_qkv(label: str, block: Block, outputs: int, inputs: int, note: str) -> Split:
     if sizes := _with_mlp(label, block, outputs):
         return Split(f"fused query, key, value and MLP{note}", {"split": sizes})
-    if sizes := _qkv_sizes(owner, outputs):
+    if sizes := _qkv_sizes(block, outputs):
         return Split(f"fused query, key and value{note}", {"split": sizes})
-    if outputs % 3 == 0 and (outputs >= 3 * inputs or _returns_from(block, outputs // 3)):
-        unsure = not owner.number(_HEADS)
-        return Split(f"fused query, key and value{note}", {"split": 3}, guess=unsure)
-    return Split("fused, but the parts' sizes are unknown, so kept whole", {}, guess=True)
+    third, rest = divmod(outputs, 3)
+    is_wide = outputs >= 3 * inputs or _returns_from(block, third)
+    if rest or not is_wide or not _agrees(block, third, third):
+        return _UNKNOWN_PARTS
+    unsure = not block.node.number(HEADS)
+    return Split(f"fused query, key and value{note}", {"split": 3}, guess=unsure)
+
+
+def _agrees(block: Block, queries: int | None, keys: int) -> bool:
+    """Whether parts of these widths fit the sizes that the module declares, or its output's.
+
+    They do not if the weight holds more, such as a gate, whose place only `forward` knows.
+    """
+    owner = block.node
+    heads, kv_heads, size = owner.number(HEADS), _kv_heads(owner), owner.number(HEAD_SIZE)
+    widths = {_output_width(block), (heads or 0) * (size or 0)} - {0}
+    if queries is not None:
+        widths = widths & {queries} if widths else {queries}
+    elif not widths:
+        return keys % (size or 1) == 0
+    if heads and kv_heads:
+        return any(keys * heads == width * kv_heads for width in widths)
+    # Heads may share their keys without the module saying so.
+    return any(width % keys == 0 for width in widths)
 
 
 def _heads(label: str, block: Block, outputs: int, inputs: int) -> int | tuple[int, ...] | None:
     """The number of heads among the outputs, or their sizes if these differ."""
     owner = block.node
-    heads = owner.number(_HEADS)
+    heads = owner.number(HEADS)
     if _FROM_LATENT.fullmatch(label):
         return heads if heads and outputs % heads == 0 else None
     key, value = owner.number(["head_k_dim"]), owner.number(["head_v_dim"])
-    if key and value and (parts := _qkv_sizes(owner, outputs)) and QKV.fullmatch(label):
+    if key and value and (parts := _qkv_sizes(block, outputs)) and QKV.fullmatch(label):
         return (key,) * (2 * parts[0] // key) + (value,) * (parts[2] // value)
-    size = owner.number(_HEAD_SIZE)
+    size = owner.number(HEAD_SIZE)
     if label.startswith(("v", "wv")) and (value := owner.number(["v_head_dim"])):
         size = value
     if not size and heads:
@@ -92,7 +128,7 @@ def _heads(label: str, block: Block, outputs: int, inputs: int) -> int | tuple[i
 
 def _keys_are_values(block: Block, outputs: int, inputs: int) -> bool:
     """Whether one head is both: there is room for no more, or one norm follows for both."""
-    size = block.node.number(_HEAD_SIZE)
+    size = block.node.number(HEAD_SIZE)
     widths = {
         weight.numel()
         for child in block.node.children
@@ -106,7 +142,7 @@ def _keys_are_values(block: Block, outputs: int, inputs: int) -> bool:
 def _grouped_output(owner: Node, outputs: int, inputs: int) -> Split | None:
     """A plain layer of which each group of heads uses its own rows."""
     groups = owner.number(("n_groups", "o_groups"))
-    width = (owner.number(_HEADS) or 0) * (owner.number(_HEAD_SIZE) or 0)
+    width = (owner.number(HEADS) or 0) * (owner.number(HEAD_SIZE) or 0)
     if groups and groups > 1 and groups * inputs == width and outputs % groups == 0:
         return Split("one matrix for each group", {"split": groups})
     return None
@@ -128,39 +164,48 @@ def _is_interleaved(label: str, owner: Node, outputs: int) -> bool:
         or bool(re.search("CodeGen|InternLM|LightningAttention", type(owner.module).__name__))
         or owner.attribute("head_first") is True  # timm's MaxViT and CoAtNet
         or bool(
-            key and value and outputs == (owner.number(_HEADS) or 0) * (2 * key + value)
+            key and value and outputs == (owner.number(HEADS) or 0) * (2 * key + value)
         )  # LeViT
     )
 
 
 def _equal_parts(block: Block, outputs: int) -> int:
     """How often the values' width fits. Differential attention has two queries and two keys."""
-    for (node, _), sides in block.members.items():
-        if _OUTPUT.fullmatch(node.unit.label) and sides.inputs and outputs % sides.inputs == 0:
-            return outputs // sides.inputs
-    return 0
+    width = _output_width(block)
+    return outputs // width if width and outputs % width == 0 else 0
 
 
-def _qkv_sizes(owner: Node, outputs: int) -> tuple[int, ...] | None:
+def _output_width(block: Block) -> int:
+    """What the block's output layer takes, which is all heads' values. 0 if it has none."""
+    members = block.members.items()
+    return next((s.inputs for (n, _), s in members if _OUTPUT.fullmatch(n.unit.label)), 0)
+
+
+def _qkv_sizes(block: Block, outputs: int) -> tuple[int, ...] | None:
+    owner = block.node
     # Linear attention has as many queries as keys, and values of another size.
     keys, values = owner.number(["key_dim"]), owner.number(["value_dim"])
     if keys and values and 2 * keys + values == outputs:
         return keys, keys, values
-    heads, kv_heads = owner.number(_HEADS), owner.number(_KV_HEADS)
-    if owner.attribute("multi_query"):
-        kv_heads = 1
+    heads, kv_heads = owner.number(HEADS), _kv_heads(owner)
     if not heads or not kv_heads:
         return None
-    key, value = owner.number(_HEAD_SIZE), owner.number(["v_head_dim"])
+    key, value = owner.number(HEAD_SIZE), owner.number(["v_head_dim"])
     if key and value and (heads + kv_heads) * key + kv_heads * value == outputs:
         return heads * key, kv_heads * key, kv_heads * value
     size, rest = divmod(outputs, heads + 2 * kv_heads)
-    return None if rest else (heads * size, kv_heads * size, kv_heads * size)
+    if rest or not _agrees(block, heads * size, kv_heads * size):
+        return None
+    return heads * size, kv_heads * size, kv_heads * size
+
+
+def _kv_heads(owner: Node) -> int | None:
+    return 1 if owner.attribute("multi_query") else owner.number(KV_HEADS)
 
 
 def _with_mlp(label: str, block: Block, outputs: int) -> tuple[int, ...] | None:
     """A parallel block's one first layer. The second takes the heads and the MLP's activations."""
-    width = (block.node.number(_HEADS) or 0) * (block.node.number(_HEAD_SIZE) or 0)
+    width = (block.node.number(HEADS) or 0) * (block.node.number(HEAD_SIZE) or 0)
     if not width or "mlp" not in label:
         return None
     for sides in block.members.values():

@@ -1,17 +1,13 @@
 """Applies what the user says of roles and of names to the routes."""
 
-import bisect
-import difflib
-import itertools
-import re
 from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from polarmesh.optim.cut import CUT_OPTIONS
+from polarmesh.optim.routing.names import NameIndex
 from polarmesh.optim.routing.roles import ROLES
 from polarmesh.optim.routing.routes import Route
-from polarmesh.optim.routing.tree import is_matrix, without_wrappers
+from polarmesh.optim.routing.tree import is_matrix
 from polarmesh.optim.rules import BUILT_IN
 
 Overrides = Mapping[str, Any]
@@ -24,6 +20,16 @@ def rule_options(rule: object) -> dict[str, Any] | None:
         BUILT_IN.get(rule) if isinstance(rule, str) else rule, "on_matrices", None
     )
     return None if on_matrices is None else {"use_muon": on_matrices, "rule": rule}
+
+
+def apply_no_decay(routes: Sequence[Route], patterns: Collection[str]) -> None:
+    if isinstance(patterns, str):
+        raise TypeError(f"no_decay is {patterns!r}; pass a list of names, such as ['*.bias']")
+    index = NameIndex(route.names for route in routes)
+    for pattern in patterns:
+        what = f"no_decay has {pattern!r}, which"
+        for k in index.require(pattern, what, "is no parameter and matches none"):
+            routes[k].options["weight_decay"] = 0.0
 
 
 def apply_roles(routes: Sequence[Route], roles: Overrides, known: Collection[str]) -> list[str]:
@@ -48,40 +54,16 @@ def apply_overrides(
     routes: Sequence[Route], overrides: Overrides, known: Collection[str]
 ) -> list[str]:
     """Apply each in turn, so that a later one wins. Returns a note for each without effect."""
-    index = sorted((name, k) for k, route in enumerate(routes) for name in route.names)
+    index = NameIndex(route.names for route in routes)
     notes = []
     for pattern, choice in overrides.items():
         what = f"the override {pattern!r}"
-        if not isinstance(pattern, str):
-            raise TypeError(f"{what} is no name; use a name from model.named_parameters()")
+        matched = [routes[k] for k in index.require(pattern, what)]
         options = _options(what, choice, known)
-        found = _matches(index, pattern) or _matches(index, without_wrappers(pattern))
-        if not found:
-            near = difflib.get_close_matches(pattern, [name for name, _ in index], n=1, cutoff=0.0)
-            raise ValueError(
-                f"{what} matches no parameter; use a name or a wildcard pattern from "
-                f"model.named_parameters(), such as {', '.join(map(repr, near))}"
-            )
-        matched = [routes[k] for k in found]
         if options.get("use_muon"):
             matched = [route for route in matched if route.parameter.ndim >= 2]
         notes += _apply(matched, options, what, f"override {pattern!r}")
     return notes
-
-
-def _matches(index: Sequence[tuple[str, int]], pattern: str) -> set[int]:
-    """Only the names that start as the pattern does are tried, so one for each layer is cheap."""
-    start = re.split(r"[*?[]", pattern)[0]
-    after = (index[k] for k in range(bisect.bisect_left(index, (start,)), len(index)))
-    if start == pattern:
-        # In sorted order "layer.1.weight" comes before "layer.10", which ends the search.
-        near = itertools.takewhile(lambda entry: entry[0] < f"{start}/", after)
-        return {k for name, k in near if name == pattern or name.startswith(f"{pattern}.")}
-    return {
-        k
-        for name, k in itertools.takewhile(lambda entry: entry[0].startswith(start), after)
-        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-    }
 
 
 def _options(what: str, choice: object, known: Collection[str]) -> dict[str, Any]:

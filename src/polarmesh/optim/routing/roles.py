@@ -1,10 +1,12 @@
 """Gives each parameter its role: what it does in the model."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from polarmesh.optim.routing import bare
 from polarmesh.optim.routing.blocks import Blocks
 from polarmesh.optim.routing.heads import output_heads
 from polarmesh.optim.routing.inputs import input_layers
@@ -25,9 +27,6 @@ MATRIX_ROLES = (
 """These go to Muon, and the others to AdamW."""
 ROLES = (*MATRIX_ROLES, "embedding", "head", "norm", "bias", "vector")
 
-_TABLE = re.compile(
-    r"emb|token|(^|_)pos|^w?[pt]e$|^ape$|quer(y|ies)$|latents|^W_E$|(^|_)(table|prompt|codebook)s?$"
-)
 _BARE_HEAD = re.compile(r"lm_head|^W_U$")
 _REASONS = {
     "head": "output head",
@@ -67,7 +66,7 @@ class Roles:
         labels = [name, node.label] if is_entry else [name]
         if is_entry and node.parent and node.parent.words & {"embedding", "embeddings"}:
             labels.append("embedding")
-        is_table = not node.is_layer and any(map(_TABLE.search, labels))
+        is_table = not node.is_layer and any(map(bare.TABLE.search, labels))
         if not is_matrix(parameter) or (name in ("A_log", "D") and "A_log" in node.weights):
             if is_table and not place.adapter:
                 return Role("embedding", "vector")
@@ -76,12 +75,26 @@ class Roles:
         is_broadcast = parameter.ndim > 2 and len(parameter) == 1 and name != "weight"
         if is_table or (is_broadcast and not node.is_layer and not self._blocks[node].in_experts):
             return Role("embedding", "table of learned vectors")
-        is_named = (
-            type(node.module).__name__.endswith("Embedding") or {"pos", "embed"} <= node.words
-        )
-        if is_named and not node.is_layer:
+        if node.is_layer:
+            return self._of_matrix(node, name)
+        if type(node.module).__name__.endswith("Embedding") or {"pos", "embed"} <= node.words:
             return _role("embedding")
-        return self._of_matrix(node, name)
+        return self._of_bare_matrix(node, name, node.weights.get(name, parameter).shape)
+
+    def _of_bare_matrix(self, node: Node, name: str, shape: Sequence[int]) -> Role:
+        if bare.is_norms_gain(node, name):
+            return _role("norm")
+        if bare.holds_positions(self._blocks[node]):
+            return Role("embedding", "table of positions")
+        role = self._of_matrix(node, name)
+        if role.name != "router" and bare.is_elementwise(node, name, shape):
+            return Role("vector", "stack of vectors")
+        if bare.is_filter_bank(node, shape):
+            return _role("depthwise")
+        # That it lies in attention or an MLP does not say that it is multiplied by.
+        is_sure = bare.is_named_for_a_product(name) or role.name in ("router", "expert")
+        is_sure = is_sure or (node, name) in self._blocks.around(node, name).mlp
+        return role if is_sure else role._replace(guess=True)
 
     def _of_matrix(self, node: Node, name: str) -> Role:
         block = self._blocks.around(node, name)

@@ -47,10 +47,7 @@ class Node:
             node = node.parent
 
     def attribute(self, name: str) -> Any:
-        """Not through `__getattr__`, with which diffusers warns and wrappers answer for others."""
-        with contextlib.suppress(AttributeError):
-            return object.__getattribute__(self.module, name)
-        return None
+        return attribute_of(self.module, name)
 
     def number(self, names: Sequence[str]) -> int | None:
         """The first of these sizes that the module has, or else its config."""
@@ -258,6 +255,13 @@ class Tree:
             known = place.node.weights.setdefault(place.attribute, parameter)
             if is_matrix(parameter) and not is_matrix(known):  # weight_norm's direction
                 place.node.weights[place.attribute] = parameter
+
+
+def attribute_of(module: nn.Module, name: str) -> Any:
+    """Not through `__getattr__`, with which diffusers warns and wrappers answer for others."""
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(module, name)
+    return None
 
 
 def is_matrix(parameter: Tensor) -> bool:
