@@ -8,7 +8,7 @@ from polarmesh.optim.routing.names import NameIndex
 from polarmesh.optim.routing.roles import ROLES
 from polarmesh.optim.routing.routes import Route
 from polarmesh.optim.routing.tree import is_matrix
-from polarmesh.optim.rules import BUILT_IN
+from polarmesh.optim.rules import BUILT_IN, as_rule, is_rule, normalised
 
 Overrides = Mapping[str, Any]
 """Its values are a rule, a rule's name, or a dict of group options."""
@@ -16,10 +16,9 @@ Overrides = Mapping[str, Any]
 
 def rule_options(rule: object) -> dict[str, Any] | None:
     """The group options that choose this rule, or the rule of this name; None if it is neither."""
-    on_matrices = getattr(
-        BUILT_IN.get(rule) if isinstance(rule, str) else rule, "on_matrices", None
-    )
-    return None if on_matrices is None else {"use_muon": on_matrices, "rule": rule}
+    if not is_rule(rule):
+        return None
+    return {"use_muon": as_rule(rule).on_matrices, "rule": normalised(rule)}
 
 
 def apply_no_decay(routes: Sequence[Route], patterns: Collection[str]) -> None:
