@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polarmesh._compat import has_own_memory
 from polarmesh.errors import BackendUnavailableError
-from polarmesh.kernels.runtime.probe import probe
+from polarmesh.kernels.runtime.probe import prefers_kernels, probe
 from polarmesh.ortho.backends import torch_path
 from polarmesh.ortho.planning.planner import Plan, kernel_plan
 from polarmesh.ortho.schedule import Schedule, ScheduleLike, as_schedule
@@ -88,12 +88,13 @@ def resolve_backend(backend: str, device: torch.device) -> Literal["triton", "to
     check_backend(backend)
     if backend == "torch" or (backend == "auto" and device.type != "cuda"):
         return "torch"
-    found = probe(device)
-    if not found.usable and backend == "triton":
+    if backend == "auto":
+        return "triton" if prefers_kernels(device) else "torch"
+    if not (found := probe(device)).usable:
         raise BackendUnavailableError(
-            f"backend 'triton' cannot run: {found.reason}. Pass backend='torch' or 'auto'."
+            f"backend 'triton' cannot run: {found.reason_and_fix}. Pass backend='torch' or 'auto'."
         )
-    return "triton" if found.usable else "torch"
+    return "triton"
 
 
 def triton_plan(

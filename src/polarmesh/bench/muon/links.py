@@ -57,7 +57,7 @@ class GpuLink:
 
     def __init__(self, device: torch.device, gb_s: float, multiprocessors: int) -> None:
         if not (triton := probe(device)).usable:
-            raise ValueError(f"--link-gb-s needs Triton on a GPU, but {triton.reason}")
+            raise ValueError(f"--link-gb-s needs Triton on a GPU, but {triton.reason_and_fix}")
         if multiprocessors > (
             most := torch.cuda.get_device_properties(device).multi_processor_count
         ):

@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 
@@ -29,7 +30,8 @@ def own_stream(device: torch.device, purpose: object, urgent: bool = False) -> t
     handle = ctypes.c_void_p()
     with torch.cuda.device(device):
         torch.cuda.mem_get_info()  # gives this thread the device's context
-        status = _driver().cuStreamCreateWithPriority(ctypes.byref(handle), _NON_BLOCKING, -urgent)
+        create = _cuda_or_hip("StreamCreateWithPriority")
+        status = create(ctypes.byref(handle), _NON_BLOCKING, -urgent)
     _check(status, f"make a stream on {device}")
     return torch.cuda.ExternalStream(handle.value, device)  # type: ignore[no-untyped-call]
 
@@ -37,6 +39,15 @@ def own_stream(device: torch.device, purpose: object, urgent: bool = False) -> t
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _cuda_or_hip(name: str) -> Callable[..., int]:
+    """A function that the torch path needs too. HIP's takes the same arguments as CUDA's."""
+    if not torch.version.hip:
+        return _driver()[f"cu{name}"]
+    # A symbol is also sought in a library's dependencies, so this finds the HIP that torch uses.
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_hip.so"))[f"hip{name}"]
 
 
 def _check(status: int, task: str) -> None:
@@ -172,7 +183,7 @@ def outside_capture(device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def _relaxed() -> Iterator[None]:
     """Allow this thread the calls that a capture forbids."""
-    exchange_mode = _driver().cuThreadExchangeStreamCaptureMode
+    exchange_mode = _cuda_or_hip("ThreadExchangeStreamCaptureMode")
     mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
     exchange_mode(ctypes.byref(mode))
     try:
