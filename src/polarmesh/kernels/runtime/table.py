@@ -46,6 +46,8 @@ FIRST_TILE = tl.constexpr(25)
 TILES = tl.constexpr(26)
 EXPECTED = tl.constexpr(27)  # 0 if this rank need not have the gradient
 SHAPE_FACTOR = tl.constexpr(28)  # the bits of a float64 that multiplies the learning rate
+# For narrow state, whose rounding depends on where a weight lies:
+FIRST_ELEMENT = tl.constexpr(29)  # how many elements of its parameter come before it
 ENTRY_WIDTH = tl.constexpr(32)
 
 UNUSABLE = tl.constexpr(1)
