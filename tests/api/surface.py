@@ -35,6 +35,15 @@ PRINTED = {
     "polarmesh bench ddp": "bench.ddp:Report",
     "polarmesh bench sampler": "bench.sampler:Report",
 }
+# The docs show these types only as something that users are handed, so anything may build them.
+NEVER_BUILT = {
+    "Communicator", "Plan", "PlanRow", "Summary", "comm.Handle", "comm.Probe", "rules.Context",
+}  # fmt: skip
+# Members that only polarmesh itself uses, and that no page for users shows.
+INTERNAL = re.compile(
+    r"rules\.\w+\.(accumulate|kernel_numbers|preview|selected|selects|shape_for)"
+    r"|comm\.Probe\.require"
+)
 PROTOCOLS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 
 
@@ -55,7 +64,7 @@ def public_objects():
                 public = not member.startswith("_") or member in PROTOCOLS
                 if public and (isinstance(raw, property) or inspect.isroutine(raw)):
                     found[f"{name}.{member}"] = getattr(value, member)
-    return dict(sorted(found.items()))
+    return {name: found[name] for name in sorted(found) if not INTERNAL.fullmatch(name)}
 
 
 def commands(command=None, name="polarmesh"):
@@ -73,10 +82,12 @@ def describe():
     called = {
         name: value
         for name, value in objects.items()
-        if callable(value) and not (name in classes and issubclass(value, BaseException))
+        if callable(value) and name not in NEVER_BUILT
+        if not (name in classes and issubclass(value, BaseException))
     }
     members = {
-        name: _fields(value) + [key.rpartition(".")[2] for key in objects if _owner(key) == name]
+        name: [field for field in _fields(value) if not INTERNAL.fullmatch(f"{name}.{field}")]
+        + [key.rpartition(".")[2] for key in objects if _owner(key) == name]
         for name, value in classes.items()
     }
     return {

@@ -91,8 +91,6 @@ def test_every_public_name_has_a_docstring():
         return bool(value.__doc__) and not made_up  # a dataclass writes its own
 
     named = {name: value for name, value in surface.public_objects().items() if "__" not in name}
-    # A rule that has no faster form of a stage holds None in its place.
-    named = {name: value for name, value in named.items() if value is not None}
     assert [name for name, value in named.items() if not has_one(value)] == []
 
 

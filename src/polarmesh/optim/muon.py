@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime.graphs import is_capturing
-from polarmesh.optim import checkpoints, groups, routing
+from polarmesh.optim import checkpoints, groups, live, routing
 from polarmesh.optim.describe import describe
 from polarmesh.optim.dispatch import CUT_SHORT, Dispatcher
 from polarmesh.optim.distributed.averaging import AveragerLink, step_on_own_parts
@@ -130,6 +130,7 @@ class Muon(Optimizer):
         self._added = set()
         super().__init__(params, defaults)
         del self._added
+        live.register(self)
         self._rates.separate(self.param_groups)
         if eps not in (1e-7, 1e-8) and any(
             member.rule.name == "adamw" and self.param_groups[member.group]["adamw_eps"] == 1e-8
@@ -515,6 +516,7 @@ class Muon(Optimizer):
             self._state_rules = StateRules(self.param_groups)
         self._has_auto_comm = False
         self._start_tracking(self.param_groups)
+        live.register(self)
 
 
 def _default_group(param_groups: list[Group]) -> Communicator | None:

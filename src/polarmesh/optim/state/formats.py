@@ -4,7 +4,8 @@ torch.distributed.checkpoint asks a checkpoint for exactly the keys that the loa
 `state_dict()` has. It fails on one that is missing, and never reads one that is extra. So a new key
 would shut out every earlier checkpoint, and an optional key would be lost in silence. Format 3
 therefore adds no key that a checkpoint must have. If there is more to say than format 1 could,
-"cuts" becomes a JSON text that holds the cuts and all of that.
+"schedule" becomes a JSON text that holds the schedule and all of that. Its value has always been
+text, which matters because torch's full state dicts cannot load a value of another structure.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ VERSION = 3
 
 _IF_UNSAVED = {name: o.if_unsaved for name, o in OPTIONS.items() if o.if_unsaved is not ...}
 _SAVED_OPTIMIZER_OPTIONS = [name for name, o in OPTIMIZER_OPTIONS.items() if o.kept_if_set]
-# What the JSON holds beside the cuts and a group's options. Unpacked, it is under "polarmesh".
+# What the JSON holds beside a group's options. Unpacked, it is under "polarmesh".
 _NOTES = "optimizer", "all_parameters", "parameters"
 _SAVED_FUNCTION = "a function"
 _FORMAT_1_ADJUSTMENTS = None, "original", "match_rms_adamw"
@@ -60,7 +61,7 @@ def _exported(packed: Group, live: Group, shared: Mapping[str, Any]) -> Group:
             # A flattened state dict needs the key, and no checkpoint is asked for an empty dict.
             saved[name] = {}
     if more:
-        saved["cuts"] = json.dumps({"cuts": saved["cuts"], **more}, default=float)
+        saved["schedule"] = json.dumps({"schedule": saved["schedule"], **more}, default=float)
     return saved
 
 
@@ -82,11 +83,11 @@ def unpacked(saved: Mapping[str, Any]) -> Group:
         )
     group = {k: v for k, v in saved.items() if not (k in _IF_UNSAVED and isinstance(v, Mapping))}
     more = {}
-    if isinstance(group.get("cuts"), str):
-        more = json.loads(group.pop("cuts"))
-        _refuse_unknown(more.keys() - {"cuts", *_NOTES, *OPTIONS})
+    if str(group.get("schedule")).startswith('{"schedule":'):
+        more = json.loads(group.pop("schedule"))
+        _refuse_unknown(more.keys() - {*_NOTES, *OPTIONS})
     # ZeroRedundancyOptimizer saves the groups as they are, with every key and no JSON.
-    is_ours = saved.get("state_format") == 3 and "cuts" in saved and "state_bits" not in group
+    is_ours = saved.get("state_format") == 3 and "schedule" in saved and "state_bits" not in group
     if is_ours and (stray := group.keys() & _IF_UNSAVED.keys() - more.keys()):
         # torch fills what a checkpoint lacks from the loading optimizer, under some options.
         raise ValueError(
@@ -135,11 +136,10 @@ def restored(saved: Sequence[Group], live: Sequence[Group]) -> list[Group]:
 def _restored(saved: Group, live: Group) -> Group:
     group = {key: value for key, value in saved.items() if key != "polarmesh"}
     if "state_format" not in group:
-        group = _IF_UNSAVED | foreign.translated(group, live)
+        group = foreign.translated(group, live)
     elif group["state_format"] < 3:
-        group = _IF_UNSAVED | _from_format_1_or_2(group, live)
-    elif "cuts" in group:  # Without it nothing says that the other options were at their defaults.
-        group = _IF_UNSAVED | group
+        group = _from_format_1_or_2(group, live)
+    group = _IF_UNSAVED | group
     kept = {key: live[key] for key in (*OPTIONS, "cuts")}
     group |= {k: live[k] for k, o in OPTIONS.items() if o.kept_if_set and live[k] is not None}
     group |= {"rule": _rule(kept | group, live), "state_format": VERSION}
