@@ -16,6 +16,7 @@ import accelerate
 import lightning
 import multirank
 import peft
+import pytest
 import rank_cases
 import torch
 import torch.distributed as dist
@@ -160,19 +161,20 @@ def weights(model):
     }
 
 
-def check(name, world, library, build=tiny_phi, **layout):
-    def run(model, folder, resume=None):
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(os.environ))
-            stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
-            if DEVICE == "cpu":
-                allow_fsdp_on_cpus(stack)
-            optimizer, checkpoint = library(model, folder, resume, **layout)
-        dist.barrier()
-        assert any(isinstance(p, DTensor) for p in model.parameters()) == bool(layout)
-        return weights(model), optimizer, checkpoint
+def run(library, model, folder, resume=None, **layout):
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ))
+        stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
+        if DEVICE == "cpu":
+            allow_fsdp_on_cpus(stack)
+        optimizer, checkpoint = library(model, folder, resume, **layout)
+    dist.barrier()
+    assert any(isinstance(p, DTensor) for p in model.parameters()) == bool(layout)
+    return weights(model), optimizer, checkpoint
 
-    whole, optimizer, checkpoint = run(build(), world.folder / name)
+
+def check(name, world, library, build=tiny_phi, **layout):
+    whole, optimizer, checkpoint = run(library, build(), world.folder / name, **layout)
     matrices = [row for row in optimizer.plan() if row.matrices and "frozen" not in row.reason]
     assert {row.owner for row in matrices} == {0, 1}
 
@@ -181,8 +183,53 @@ def check(name, world, library, build=tiny_phi, **layout):
     print(f"{name}: {max(errors.values()):.1e} from one process")
     assert all(error < TOLERANCE for error in errors.values()), errors
 
-    resumed, *_ = run(trainer_runs.spoiled(build()), world.folder / f"{name}, resumed", checkpoint)
+    spoiled, folder = trainer_runs.spoiled(build()), world.folder / f"{name}, resumed"
+    resumed, *_ = run(library, spoiled, folder, checkpoint, **layout)
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def lightning_saves_sharded_state_whole(world):
+    with mock.patch.dict(OPTIONS, shard_state=True):
+        check("Lightning, shard_state", world, with_lightning)
+    saved = torch.load(world.folder / "Lightning, shard_state" / "step=2.ckpt")
+    states = saved["optimizer_states"][0]["state"].values()
+    assert all(state.get("momentum_buffer", state.get("exp_avg")).any() for state in states)
+
+
+def accelerate_and_the_trainer_refuse_sharded_state(world):
+    def by_accelerate(model, optimizer):
+        accelerate.Accelerator(cpu=DEVICE == "cpu").prepare(model, optimizer)
+
+    def without_placement(model, optimizer):
+        accelerator = accelerate.Accelerator(cpu=DEVICE == "cpu", device_placement=False)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        accelerator.backward(loss_of(model, ROWS))
+        optimizer.step()
+
+    def by_trainer(model, optimizer):
+        settings = {"ddp_backend": multirank.backend(), "use_cpu": DEVICE == "cpu"}
+        args = trainer_runs.arguments(world.folder / "refused", **settings)
+        data = [{"input_ids": row, "labels": row} for row in ROWS]
+        transformers.Trainer(model, args, train_dataset=data, optimizers=(optimizer, None)).train()
+
+    for library in by_accelerate, without_placement, by_trainer:
+        optimizer = pm.Muon.for_model(model := tiny_phi().to(DEVICE), comm="auto", shard_state=True)
+        with mock.patch.dict(os.environ), pytest.raises(ValueError, match="first rank's optimizer"):
+            library(model, optimizer)
+        AcceleratorState._reset_state(reset_partial_state=True)
+        torch.testing.assert_close(weights(model), weights(tiny_phi()), rtol=0, atol=0)
+
+
+def options_come_from_the_checkpoint(world):
+    """Each library resumes into an optimizer that was built without them."""
+    saved = {"schedule": "accurate", "rule": "dion2", "cautious_decay": True, "lr_scale": 0.5}
+    saved |= {"state_bits": 16, "max_grad_norm": MAX_NORM / 2}
+    for library in with_trainer, with_accelerate, with_lightning:
+        folder = world.folder / f"options {library.__name__}"
+        with mock.patch.dict(OPTIONS, saved):
+            whole, _, checkpoint = run(library, tiny_phi(), folder)
+        resumed, *_ = run(library, trainer_runs.spoiled(tiny_phi()), folder / "again", checkpoint)
+        torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
 FULL, SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
@@ -208,5 +255,11 @@ if __name__ == "__main__":
     dist.init_process_group(multirank.backend())
     world = SimpleNamespace(rank=dist.get_rank(), folder=Path(sys.argv[1]))
     cases = {name: partial(check, name, **case) for name, case in CASES.items()}
+    for case in (
+        lightning_saves_sharded_state_whole,
+        accelerate_and_the_trainer_refuse_sharded_state,
+        options_come_from_the_checkpoint,
+    ):
+        cases[case.__name__] = case
     rank_cases.run_all(cases, world, dist.barrier)
     dist.destroy_process_group()

@@ -211,6 +211,21 @@ def test_formats_1_and_2_load_into_an_optimizer_that_is_built_as_it_was(way, rul
     check_goes_on_alike(source, target)
 
 
+@pytest.mark.parametrize("way", [by_checkpoint, by_flattened_checkpoint])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"no_decay": ["out_proj.bias"]}, "saved group that they were not in"),
+        ({"rule": "dion2", "adjust_lr_fn": "spectral"}, "rule and cautious_decay"),
+    ],
+)
+def test_what_formats_1_and_2_leave_in_doubt_is_pointed_out(way, options, message, tmp_path):
+    source = trained(**options)
+    source[1].register_state_dict_post_hook(as_format_1_or_2)
+    with pytest.warns(UserWarning, match=message):
+        way(source, build(), tmp_path)
+
+
 def test_a_users_own_lr_scale_from_before_it_was_an_option_does_not_act():
     source, target = trained(), build()
     saved = source[1].state_dict()

@@ -69,9 +69,12 @@ def _digest(live: Iterable[Group]) -> str:
     """Equal for the same parameters, in any order and under any wrapper."""
     entries = []
     for group in live:
-        names = [without_wrappers(name) for name in group.get("param_names", ())]
-        entries += names or [str(tuple(param.shape)) for param in group["params"]]
+        entries += _parameter_names(group) or [str(tuple(param.shape)) for param in group["params"]]
     return hashlib.sha256("\n".join(sorted(entries)).encode()).hexdigest()[:16]
+
+
+def _parameter_names(group: Group) -> list[str]:
+    return [without_wrappers(name) for name in group.get("param_names", ())]
 
 
 def unpacked(saved: Mapping[str, Any]) -> Group:
@@ -122,15 +125,33 @@ def restored(saved: Sequence[Group], live: Sequence[Group]) -> list[Group]:
             f"the saved groups have {theirs} parameters, and this optimizer's have {ours}; build "
             "it with the model, groups and overrides that it was saved with"
         )
-    everything = _digest(live)
+    _check_division(saved, live)
+    return [_restored(*pair) for pair in zip(saved, live, strict=True)]
+
+
+def _check_division(saved: Sequence[Group], live: Sequence[Group]) -> None:
+    """torch's `set_state_dict` fits the saved groups to ours, and drops those that are left over.
+
+    Other pipeline stages have other parameters, and may be divided in any way.
+    """
+    fix = "build the optimizer with the groups and overrides that it was saved with"
+    everything, sizes = _digest(live), set()
     for group, target in zip(saved, live, strict=True):
         notes = group.get("polarmesh", {})
         if notes.get("all_parameters") == everything and notes["parameters"] != _digest([target]):
             raise ValueError(
-                "the state has these parameters in other groups, whose options would be lost; "
-                "build the optimizer with the groups and overrides that it was saved with"
+                f"the state has these parameters in other groups, with their own options; {fix}"
             )
-    return [_restored(*pair) for pair in zip(saved, live, strict=True)]
+        theirs, ours = set(_parameter_names(group)), set(_parameter_names(target))
+        if group.get("state_format", VERSION) < 3 and theirs and theirs <= ours:
+            sizes.add("equal" if theirs == ours else "smaller")
+    # Earlier formats have only the names, by which merged stages can look the same.
+    if sizes == {"equal", "smaller"}:
+        warnings.warn(
+            "some parameters take the options of a saved group that they were not in; unless you "
+            f"have merged pipeline stages, {fix}",
+            stacklevel=2,
+        )
 
 
 def _restored(saved: Group, live: Group) -> Group:
@@ -177,7 +198,7 @@ def _rule(saved: Group, live: Group) -> object:
         if is_default and goes_without_saying(saved, "rule"):
             stays_default = goes_without_saying(saved | {"rule": live["rule"]}, "rule")
             return live["rule"] if stays_default else text
-        if is_default or _names(saved) == _names(live | {"use_muon": saved["use_muon"]}):
+        if is_default or _rule_names(saved) == _rule_names(live | {"use_muon": saved["use_muon"]}):
             return text
     which = "" if rules.is_rule(text) else ", a rule of your own"
     raise ValueError(
@@ -186,25 +207,28 @@ def _rule(saved: Group, live: Group) -> object:
     )
 
 
-def _names(group: Group) -> list[str | None]:
+def _rule_names(group: Group) -> list[str | None]:
     return [None if rule is None else rule.name for rule in rules_of(group)]
 
 
 def _from_format_1_or_2(saved: Group, live: Group) -> Group:
     """Format 2 is format 1 with a rule, cautious decay or a newer `adjust_lr_fn`."""
-    if saved["state_format"] == 2 and not saved.keys() & {"rule", "cautious_decay"}:
+    is_unexplained = saved["state_format"] == 2 and not saved.keys() & {"rule", "cautious_decay"}
+    # Format 2 also said so for pm.rules.AdamW() in a group that would get AdamW anyway.
+    if is_unexplained and live["rule"] != "adamw":
         unread = (
-            "torch.distributed.checkpoint reads this checkpoint's rule and cautious_decay only "
-            "into an optimizer that has them; build it with those that it was saved with"
+            "torch.distributed.checkpoint reads the rule and cautious_decay of format 2 only into "
+            "an optimizer that has them; build it with those that it was saved with"
         )
         if saved.get("adjust_lr_fn") in _FORMAT_1_ADJUSTMENTS:
             raise ValueError(
                 f"the state was saved with options that have not arrived. {unread}. If it has "
                 "them already, set state_format to 1 in the saved groups"
             )
-        is_by_name = any(isinstance(key, str) for key in saved["params"])
-        if is_by_name and saved["adjust_lr_fn"] not in (live["adjust_lr_fn"], _SAVED_FUNCTION):
-            warnings.warn(f"the state was saved with other options. {unread}", stacklevel=2)
+        if saved["adjust_lr_fn"] not in (live["adjust_lr_fn"], _SAVED_FUNCTION):
+            warnings.warn(
+                f"the state has other options than this optimizer. {unread}", stacklevel=2
+            )
     return _without_scale(saved)
 
 
