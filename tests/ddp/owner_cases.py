@@ -8,7 +8,6 @@ import copy
 import io
 import math
 import sys
-import warnings
 from unittest import mock
 
 import interpreter
@@ -525,14 +524,25 @@ def ranks_that_average_differently_all_get_the_same_error(world):
 
 
 @case
-def a_parameter_that_nobody_averages_still_gets_a_warning(world):
+def weights_that_one_rank_loads_after_the_averager_is_made_are_not_overwritten(world):
+    with Run(world) as run:
+        if world.rank == 0:
+            run.model.load_state_dict({name: 2 * value for name, value in run.start.items()})
+        before = copy.deepcopy(run.model.state_dict())
+        with pytest.raises(pm.CommunicationError, match="different weights"):
+            run.train([0])
+        torch.testing.assert_close(run.model.state_dict(), before, rtol=0, atol=0)
+
+
+@case
+def a_parameter_that_nobody_averages_is_still_an_error(world):
     model = nn.Linear(4, 4).to(world.device)
     outside = nn.Parameter(torch.ones(4, 4, device=world.device))
     optimizer = pm.Muon([*model.parameters(), outside], comm=world.comm, shard_state=True)
     with pm.GradientAverager(model, world.comm, optimizer=optimizer) as averager:
         (model(outside).sum() * (1 + world.rank)).backward()
         averager.finish()
-        with pytest.warns(RuntimeWarning, match="param2 have different gradients"):
+        with pytest.raises(pm.CommunicationError, match="param2 have different gradients"):
             optimizer.step()
 
 
@@ -545,7 +555,6 @@ def main():
     if manner == "interpreter":
         interpreter.start()
         backend = "triton"
-    warnings.filterwarnings("error", "the replicas of")
     torch.backends.cudnn.allow_tf32 = False
     with contextlib.ExitStack() as stack:
         name = multirank.backend()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,11 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polarmesh._compat import has_own_memory
+from polarmesh.comm.control import control_device
+from polarmesh.ddp._compat import version
 from polarmesh.kernels.runtime.graphs import on_device, outside_capture
-from polarmesh.optim.distributed import drift, gradients
+from polarmesh.optim.distributed import gradients
 from polarmesh.optim.distributed.broadcasts import WeightBroadcasts
-from polarmesh.optim.distributed.consistency import Agreement, Consistency, Wish
+from polarmesh.optim.distributed.consistency import Agreement, Consistency, Wish, defers
+from polarmesh.optim.distributed.drift import DriftCheck
 from polarmesh.optim.distributed.placement import Layout, Meshes, is_channels_last, signature
+from polarmesh.optim.distributed.replicas import Replicas
 from polarmesh.optim.dtensors import is_dtensor, local
 from polarmesh.optim.program import Program
 from polarmesh.optim.rules.base import Settings, State
@@ -37,8 +42,9 @@ class DeviceStep:
         self._present: frozenset[int] = frozenset()
         self._codes: Mapping[int, int] = {}
         self._absent_since: dict[int, int] = {}
-        self._drift: drift.DriftCheck | None = None
-        self._steps = self._agreed_at = 0
+        self._drift = DriftCheck()
+        self._versions: int | None = None
+        self._steps = 0
 
     def layout_for(
         self, members: Sequence[Member], settings: Sequence[Settings], options: Options
@@ -64,12 +70,16 @@ class DeviceStep:
             k for k, own in enumerate(layout.placements) if own.member.parameter.requires_grad
         )
 
-    def settle(self) -> None:
-        """Read what the last step left for the host."""
-        self.consistency.settle()
-        if self._drift is not None:
-            check, self._drift = self._drift, None
-            check.warn()
+    def end(self) -> None:
+        """Note the weights' versions, so that the next step can tell who else has written them."""
+        self._versions = self._shared_versions()
+
+    def _shared_versions(self) -> int | None:
+        """The owners' broadcasts would hide a change that only some ranks made to their weights."""
+        layout = self._layout
+        if not (layout and layout.options.shard_state) or defers(layout):
+            return None
+        return sum(version(p.member.parameter) for p in layout.placements if p.member.share)
 
     def repeat(self, addresses: NDArray[np.int64], request: Request) -> bool:
         """Take the whole step, if it is the last one's graph again and involves no other rank."""
@@ -92,10 +102,12 @@ class DeviceStep:
         request: Request,
         addresses: NDArray[np.int64] | None,
         order: Mapping[int, int],
+        has_loaded: bool,
     ) -> Tensor | None:
         """Agree with the other ranks, and load the tensors. Returns what stops the step if not 0.
 
-        `addresses` are the gradients', if nothing else has changed since the last step.
+        `addresses` are the gradients', if nothing else has changed since the last step. A rank
+        that `has_loaded` state since then asks to agree afresh, which compares the replicas.
         """
         self._steps += 1
         repeats, self.is_repeatable = self.is_repeatable and addresses is not None, False
@@ -108,13 +120,16 @@ class DeviceStep:
         wish, asks = self._wish(layout)
         shared = Wish(frozenset(k for k in wish if k < layout.shared), self._codes)
         before = self.consistency.agreement
+        asks = asks or (has_loaded and layout.has_replicas)
+        wrote = self._versions is not None and self._versions != self._shared_versions()
         stop = self.consistency.begin(
-            layout, request.settings, shared, asks, request.scaling.overflowed
+            layout, request.settings, shared, asks, request.scaling.overflowed, wrote
         )
         agreement = self.consistency.agreement
         assert agreement is not None
         if agreement is not before:
-            self._agreed_at, self._absent_since = self._steps, {}
+            self._absent_since = {}
+            self._drift.restart()
         follows = agreement.fingerprint != layout.fingerprint
         chosen = agreement.wish.chosen | {k for k in wish if k >= layout.shared}
         program = self.program
@@ -131,18 +146,31 @@ class DeviceStep:
         if not follows:
             program.settings = request.settings
         layout = program.plan.layout
-        checks = (self._steps - self._agreed_at) % drift.EVERY == 0
-        checks = checks and any(own.sharding.copies for own in layout.placements[: layout.shared])
+        states = None if follows else request.states
+        sends_weights = not layout.has_replicas or self._check_replicas(program, agreement, states)
         due = program.launches is not None and program.launches.local.is_due(self._steps)
-        if repeats and addresses is not None and agreement is before and not checks and not due:
+        if repeats and addresses is not None and agreement is before and sends_weights and not due:
             program.move_gradients(addresses[layout.order])
         else:
-            repeats = self._load(program, agreement, None if follows else request.states, checks)
-            self.broadcasts = _broadcasts(program, order)
+            repeats = self._load(program, agreement, states) and sends_weights
+            self.broadcasts = _broadcasts(program, order) if sends_weights else None
         with self._for_real():
             program.send()
         self.is_repeatable = repeats
         return stop
+
+    def _check_replicas(
+        self, program: Program, agreement: Agreement, states: Mapping[Tensor, State] | None
+    ) -> bool:
+        """Raises if they differ. Returns False if they were not compared, and yet may differ."""
+        layout, codes = program.plan.layout, (agreement.wish.gradients, self._codes)
+        replicas = partial(Replicas, layout, states, codes, control_device(layout.comms[0]))
+        if not self._drift.begin_step(replicas, defers(layout)):
+            return True
+        self.consistency.settle()
+        if self.consistency.error is not None:  # the header has stopped this step
+            return False
+        return self._drift.compare(replicas(), [program.settings[g] for g in layout.groups])
 
     def _for_real(self) -> contextlib.AbstractContextManager[None]:
         return outside_capture(self.device) if self._ordinary else contextlib.nullcontext()
@@ -190,7 +218,6 @@ class DeviceStep:
         program: Program,
         agreement: Agreement,
         states: Mapping[Tensor, State] | None,
-        checks: bool,
     ) -> bool:
         """Without `states`, it only makes the plan's collectives. Returns whether it can repeat."""
         layout, codes = program.plan.layout, agreement.wish.gradients
@@ -240,11 +267,6 @@ class DeviceStep:
             works.append(program.kernel_work(index, work))
         with self._for_real():
             program.load(works, unusable, self._steps)
-        if checks:
-            self._drift = drift.DriftCheck(layout, works, program.plan.device)
-            if self._steps == self._agreed_at or self.device.type == "cpu":
-                check, self._drift = self._drift, None
-                check.warn()
         return in_place and not unusable and program.is_repeatable
 
 

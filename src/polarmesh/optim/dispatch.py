@@ -31,7 +31,7 @@ CUT_SHORT = (
 
 class Dispatcher:
     def __init__(self) -> None:
-        self.owners = StateOwners()
+        self.owners = self._last_owners = StateOwners()
         self.norm: GradientNorm | None = None
         self.stats: list[StepStats] = []
         self.was_cut_short = False
@@ -65,7 +65,7 @@ class Dispatcher:
         """Wait for new weights, and raise what the last step found, without forgetting it."""
         self.wait_for_weights()
         for step in self._devices.values():
-            step.settle()
+            step.consistency.settle()
             if step.consistency.error is not None:
                 raise step.consistency.error
 
@@ -90,7 +90,6 @@ class Dispatcher:
         if not capturing:
             self.wait_for_weights()
             for step in self._devices.values():
-                step.settle()
                 step.consistency.raise_error()
         last, self._last = self._last, None
         parts: list[tuple[DeviceStep, list[Member], Any]]
@@ -137,10 +136,12 @@ class Dispatcher:
     ) -> None:
         given, programs = request.scaling, []
         scaling = given
+        # Loading a state dict replaces the owners.
+        has_loaded, self._last_owners = self.owners is not self._last_owners, self.owners
         for step, members, addresses in parts:
             with on_device(step.device):
                 own = request._replace(scaling=scaling)
-                stop = step.begin(members, own, addresses, self._weights_order or {})
+                stop = step.begin(members, own, addresses, self._weights_order or {}, has_loaded)
             assert step.program is not None
             scaling = scaling._replace(overflowed=stop)
             programs.append(step.program)
@@ -176,6 +177,8 @@ class Dispatcher:
             if self._weights_order is None:
                 self.wait_for_weights()
             _finish(request, stepped)
+        for step, _, _ in parts:
+            step.end()
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

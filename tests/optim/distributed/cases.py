@@ -5,9 +5,9 @@ import itertools
 import math
 import os
 import sys
-import warnings
 from pathlib import Path
 
+import drift_cases  # noqa: F401
 import interpreter
 import models
 import option_cases  # noqa: F401
@@ -291,15 +291,6 @@ def ranks_that_differ_all_get_the_same_error(world):
 
 
 @case
-def gradients_that_nobody_averaged_get_a_warning(world):
-    pair = Pair(world, [((8, 8), None)])
-    pair.give_gradients(world.rank)
-    with pytest.warns(RuntimeWarning, match="average the gradients"):
-        pair.optimizer.step()
-    world.check_identical(pair.params)
-
-
-@case
 def a_ranks_own_state_dict_loads_there_and_nowhere_else(world):
     pair = Pair(world, MIXED).run([0])
     saved = through_a_file(pair.optimizer.state_dict())
@@ -430,7 +421,6 @@ def main():
         consistency._defers = lambda comms: True
     device = torch.device(device)
     precision.cpu_has_fast_bf16 = lambda: False  # the same on every processor
-    warnings.filterwarnings("error", "the replicas of")
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", 0))
         torch.backends.cudnn.allow_tf32 = False

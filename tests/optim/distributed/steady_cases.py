@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 import polarmesh as pm
 from polarmesh.optim import device_step
-from polarmesh.optim.distributed import drift
 from polarmesh.ortho.sharded import rounds
 
 SPECS = [FEW[0], FEW[3], FEW[5], *FEW[6:]]
@@ -112,19 +111,6 @@ def a_partial_gradient_that_one_rank_lacks_holds_nobody_up(world):
         pair.step()
     pair.check(world.exact[1])
     assert list(pair.optimizer.skipped_steps().values()) == [1, 1]
-
-
-@case
-def replicas_that_drift_apart_get_a_warning(world):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drift, "EVERY", 2)
-        pair = pair_for(world, [FEW[3], FEW[7]]).run([0])
-        stale = pair.optimizer.full_state_dict()
-        pair.run([1, 2])
-        if world.is_last:
-            pair.optimizer.load_state_dict(stale)
-        with pytest.warns(RuntimeWarning, match="different state.*load the same state"):
-            pair.run([3, 4, 5])
 
 
 @case

@@ -26,7 +26,8 @@ from polarmesh.optim.transfers import Download, upload
 
 # The header has each word and its negative, so that a maximum gives the extremes. The words from
 # _RANK on have a digest of them all in their upper half, so each extreme is one rank's whole text.
-_PLAN, _OPTIONS, _OVERFLOWED, _ASKS, _RANK, _CHANGE, _TEXT, _WORDS = 0, 1, 2, 3, 4, 5, 261, 1024
+_PLAN, _OPTIONS, _OVERFLOWED, _ASKS, _WROTE, _RANK, _CHANGE = range(7)
+_TEXT, _WORDS = 262, 1024
 _PLANS_DIFFER = (
     "the ranks' Muon plans differ: {}. Build the same model and optimizer on every rank, on the "
     "same kind of processor"
@@ -81,10 +82,12 @@ class Consistency:
         wish: Wish,
         asks: bool,
         overflowed: Tensor | None,
+        wrote_weights: bool = False,
     ) -> Tensor | None:
         """Settle `agreement`, which stays the old layout's if other ranks have gone on with that.
 
-        Returns what is not 0 if this step must change nothing.
+        If only some ranks `wrote_weights` since the last step, all agree afresh. Returns a scalar
+        on the device. If it is not zero, this step must change nothing.
         """
         old = self.agreement if self.agreement and self.agreement.comms == layout.comms else None
         same = old is not None and old.fingerprint == layout.fingerprint
@@ -94,17 +97,18 @@ class Consistency:
             return overflowed
         asks = asks or self._must_ask or not same
         change = _first_change(old.lines, layout.lines) if old and not same else ""
-        header = _exchange(layout, settings, asks, change, overflowed)
+        header = _exchange(layout, settings, (asks, wrote_weights), change, overflowed)
         stop = header[:, :_ASKS].sum()
-        defers, self._must_ask = _defers(layout.comms), False
-        if defers and not asks:
+        is_deferred, self._must_ask = defers(layout), False
+        if is_deferred and not asks:
             self._unread = Download(header)
             return stop
         values = header.cpu().numpy()
-        if values[1, _ASKS] or (values[0, _ASKS] and not defers):
+        some_ask = values[0, _ASKS] or values[0, _WROTE] != -values[1, _WROTE]
+        if values[1, _ASKS] or (some_ask and not is_deferred):
             self.agreement = None
             self.agreement = _agree(layout, wish, values)
-        elif defers and old is not None:
+        elif is_deferred and old is not None:
             self._unread = Download(header)
         elif error := _error_in(values):
             raise error
@@ -116,12 +120,21 @@ class Consistency:
         return stop
 
 
+def defers(layout: Layout) -> bool:
+    """Whether reading a collective's result would make the host wait for a GPU."""
+    return _defers(layout.comms)
+
+
 def _defers(comms: Sequence[Communicator]) -> bool:
     return all(control_device(comm).type != "cpu" for comm in comms)
 
 
 def _exchange(
-    layout: Layout, settings: Sequence[Settings], asks: bool, change: str, overflowed: Tensor | None
+    layout: Layout,
+    settings: Sequence[Settings],
+    flags: tuple[bool, bool],
+    change: str,
+    overflowed: Tensor | None,
 ) -> Tensor:
     lines = [line for group in layout.groups for line in _describe(settings[group])]
     lines.append(f"max_grad_norm={layout.options.max_grad_norm}")
@@ -132,7 +145,7 @@ def _exchange(
         layout.fingerprint >> 2,
         fingerprint(lines) >> 2,
         0,
-        asks,
+        *flags,
         _job_rank(layout.comms),
     )
     _write(words[_CHANGE:_TEXT], change)
@@ -142,10 +155,10 @@ def _exchange(
     tensor = upload(header, control_device(layout.comms[0]))
     if overflowed is not None:
         tensor[0, _OVERFLOWED] = overflowed.reshape(()) != 0
-    if not _defers(layout.comms):
+    if not defers(layout):
         for comm in layout.comms:
             await_peers(comm, "step")
-    return _highest(layout.comms, tensor)
+    return highest(layout.comms, tensor)
 
 
 def _describe(settings: Settings) -> list[str]:
@@ -203,20 +216,21 @@ def _agree(layout: Layout, wish: Wish, header: NDArray[np.int64]) -> Agreement:
         raise error
     shared = range(layout.shared)
     mine = torch.tensor([[k in wish.chosen, wish.gradients.get(k, 0)] for k in shared])
-    theirs = list(zip(shared, _highest(comms, mine).tolist(), strict=True))
+    theirs = list(zip(shared, highest(comms, mine).tolist(), strict=True))
     chosen = frozenset(k for k, (wanted, _) in theirs if wanted)
     gradients = {k: code for k, (_, code) in theirs if code}
     return Agreement(layout.fingerprint, layout.lines, comms, Wish(chosen, gradients))
 
 
-def _highest(comms: Sequence[Communicator], values: Tensor) -> Tensor:
+def highest(comms: Sequence[Communicator], values: Tensor) -> Tensor:
+    """The maximum over every rank that these axes span."""
     for comm in comms:
         values = comm.all_reduce(values.to(control_device(comm)), "max")
     return values
 
 
 def _extremes(comms: Sequence[Communicator], values: Sequence[int]) -> list[tuple[int, int]]:
-    highs, lows = _highest(comms, torch.tensor([values, [-value for value in values]])).tolist()
+    highs, lows = highest(comms, torch.tensor([values, [-value for value in values]])).tolist()
     return [(high, -low) for high, low in zip(highs, lows, strict=True)]
 
 

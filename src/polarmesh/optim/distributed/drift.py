@@ -1,80 +1,140 @@
-"""Notices replicas that no longer hold the same gradients, state or weights."""
+"""Stops replicas that do not hold the same weights, state and gradients.
+
+The ranks compare checksums, which a GPU does without the host waiting. Only tensors whose bits
+differ are then compared element by element, to tell a mistake from rounding.
+"""
 
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from polarmesh.optim.distributed.gradients import is_sharded
-from polarmesh.optim.distributed.placement import Layout, Placement
-from polarmesh.optim.state.tensors import Work
-from polarmesh.optim.transfers import Download, upload
+from polarmesh.errors import CommunicationError
+from polarmesh.optim.distributed.replicas import Replicas, Replicated
+from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.transfers import Download
 
 EVERY = 100
 """Steps between two checks."""
 
-# Far above what rounding does to a sum.
-_UNEQUAL = 1e-3
-_ADVICE = (
-    "average the gradients before step(), as GradientAverager and DistributedDataParallel do",
-    "load the same state on every rank",
-    "start every rank from the same weights",
-)
+# Gradients that are zero or overflowed show nothing, so the next step is checked too. GradScaler
+# needs fewer steps than this to find its scale.
+_MOST_RETRIES = 32
+# Tolerances are shares of a tensor's largest magnitude. A gradient of any dtype may have been
+# computed in bf16, so its tolerance is at least bf16's last place.
+_WEIGHTS, _GRADIENTS = 2**-10, 2**-7
+_NARROW_STATE = {16: 2**-5, 8: 2**-2}
+# Gradients that differ by rounding lead weights and state slowly apart. A tensor with few
+# elements may pass near zero, where any gap looks large.
+_AFTER_ROUNDING, _FEW_ELEMENTS = 0.5, 16
+_ADVICE = {
+    "weights": "Start every rank from the same weights: seed them alike, or load the checkpoint "
+    "on all. If ranks are meant to hold different tensors, make those DTensors, or give them to "
+    "an optimizer without comm",
+    "state": "Load the same checkpoint into the optimizer on every rank",
+    "gradients": "Average the gradients before step(), as GradientAverager and "
+    "DistributedDataParallel do",
+}
 
 
 class DriftCheck:
-    """Compares sums over the ranks. Nothing waits until `warn`."""
+    """Decides when to compare, and what counts as different. Every rank decides alike."""
 
-    def __init__(self, layout: Layout, works: Sequence[Work | None], device: torch.device) -> None:
-        copied = [
-            (own, work)
-            for own, work in zip(layout.placements, works, strict=True)
-            if own.sharding.copies
-        ]
-        self._names = [own.member.name for own, _ in copied]
-        unknown = torch.full((2,), math.nan, device=device)
+    def __init__(self) -> None:
+        self._is_due = False
+        self._retries = self._unchecked_steps = 0
+        self._has_stepped = False
+        self._unread: Download | None = None
+        self._slack: dict[Tensor, float] = {}
+        """For parameters whose gradients have differed by rounding: their other tolerances."""
+
+    def restart(self) -> None:
+        """Compare the replicas before the next weight changes."""
+        self._is_due, self._retries = True, _MOST_RETRIES
+
+    def begin_step(self, replicas: Callable[[], Replicas], defers: bool) -> bool:
+        """Returns whether this step must `compare`, which makes the host wait.
+
+        If the check `defers`, a periodic one only queues the checksums, for the next step to read.
+        """
+        if self._unread is not None:
+            unequal, self._unread = self._unread.read(), None
+            self._is_due |= bool(unequal.any())
+        self._unchecked_steps += 1
+        if self._unchecked_steps >= EVERY and not self._is_due:
+            self._unchecked_steps, self._is_due = 0, not defers
+            if defers:
+                self._unread = Download(replicas().unequal(with_frozen=False))
+        return self._is_due
+
+    def compare(self, replicas: Replicas, settings: Sequence[Settings]) -> bool:
+        """Raise the same error on every rank if the replicas differ.
+
+        Returns False for a step that only creates state, as torch.distributed.checkpoint takes
+        before it loads the weights. Such a step is not compared, and must send no weights.
+        """
+        largest = replicas.largest_gradient()
+        if largest == 0 and all(float(group.lr) == 0 for group in settings):
+            return False
+        flags = replicas.unequal(with_frozen=self._retries == _MOST_RETRIES).tolist()
+        if unequal := [item for item, flag in zip(replicas.items, flags, strict=True) if flag]:
+            self._judge(unequal, replicas.distances(unequal))
+        self._retries = 0 if 0 < largest < math.inf else max(0, self._retries - 1)
+        self._is_due, self._unchecked_steps, self._has_stepped = self._retries > 0, 0, True
+        return True
+
+    def _judge(self, items: Sequence[Replicated], distances: Sequence[Sequence[float]]) -> None:
         rows = [
-            _checksum(tensors).to(device) if tensors else unknown
-            for own, work in copied
-            for tensors in _compared(own, work)
+            (item, gap, size) for item, (gap, size) in zip(items, distances, strict=True) if gap
         ]
-        sums, norms = torch.stack(rows).view(-1, len(_ADVICE), 2).unbind(2)
-        # What a rank lacks, or has not finite, is the step's business, and counts for nothing here.
-        extremes = torch.stack([sums, -sums, norms]).where((sums + norms).isfinite(), -math.inf)
-        for comm in layout.comms:
-            flags = [comm in [own.mesh.comms[a] for a in own.sharding.copies] for own, _ in copied]
-            if any(flags):
-                on_axis = upload(torch.tensor(flags).numpy(), device)[:, None]
-                extremes = comm.all_reduce(extremes.clone(), "max").where(on_axis, extremes)
-        self._unequal = Download(extremes[0] + extremes[1] > _UNEQUAL * extremes[2])
+        gradients = [row for row in rows if row[0].kind == "gradients"]
+        # A gradient that should be zero, such as a key bias's, is nothing but rounding. It is
+        # known by a gap that is no wider than the rounding of the others.
+        rounded = [gap for item, gap, size in gradients if gap <= _tolerance(item) * size]
+        noise = 4 * max(rounded, default=0.0)
+        slack = dict(self._slack)
+        for item, gap, size in gradients:
+            parameter = item.member.parameter
+            is_erratic = gap > _tolerance(item) * size or parameter.numel() < _FEW_ELEMENTS
+            earlier = slack.get(parameter, 0.0)
+            slack[parameter] = math.inf if is_erratic else max(earlier, _AFTER_ROUNDING)
 
-    def warn(self) -> None:
-        for index, kind in zip(*self._unequal.read().nonzero(), strict=True):
-            what = ("gradients", "state", "weights")[kind]
-            warnings.warn(
-                f"the replicas of {self._names[index]} have different {what}, so they train as no "
-                f"one process would; {_ADVICE[kind]}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            return
+        def is_wrong(item: Replicated, gap: float, size: float) -> bool:
+            if item.kind == "gradients":
+                return gap > max(_tolerance(item) * size, noise)
+            allowed = slack.get(item.member.parameter, 0.0) if self._has_stepped else 0.0
+            return gap > max(_tolerance(item), allowed) * size
 
-
-def _compared(own: Placement, work: Work | None) -> list[list[Tensor]]:
-    if work is None or work.gradient is None:
-        return [[], [], []]
-    if own.member.share:  # its state and new weights come from one rank
-        gradient = own.member.parameter.grad
-        return [[] if gradient is None or is_sharded(gradient) else [gradient], [], []]
-    keys = [key for key, spec in work.rule.state.items() if spec.extent == "weight"]
-    return [[work.gradient], [work.state[key] for key in keys], [work.weights]]
+        if wrong := [row for row in rows if is_wrong(*row)]:
+            raise _error(wrong, self._has_stepped)
+        self._slack = slack
 
 
-def _checksum(tensors: Sequence[Tensor]) -> Tensor:
-    first = tensors[0]
-    if not first.is_floating_point():  # 8-bit codes, whose sum is exact
-        total = first.sum(dtype=torch.int32).float()
-        return torch.stack([total, torch.zeros_like(total)])
-    return torch.stack([first.sum(dtype=torch.float32), torch.linalg.vector_norm(first).float()])
+def _tolerance(item: Replicated) -> float:
+    dtype = item.member.parameter.dtype
+    last_place = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+    if item.kind == "weights":
+        return max(_WEIGHTS, 2 * last_place)
+    encoding = _NARROW_STATE.get(item.member.bits, 0.0) if item.kind == "state" else 0.0
+    return max(_GRADIENTS, 4 * last_place, encoding)
+
+
+def _error(
+    wrong: Sequence[tuple[Replicated, float, float]], has_stepped: bool
+) -> CommunicationError:
+    """It names the likeliest cause. Gradients that differ have usually led the rest apart."""
+    kinds = {item.kind for item, _, _ in wrong}
+    order = ("gradients", "weights", "state") if has_stepped else ("weights", "state", "gradients")
+    kind = next(kind for kind in order if kind in kinds)
+    rows = [row for row in wrong if row[0].kind == kind]
+    item, gap, size = rows[0]
+    others = len({row[0].number for row in rows}) - 1
+    detail = f"copies of an element are {gap:.3g} apart, where the largest is {size:.3g}"
+    if kind == "state":
+        detail = f"in {item.key}, {detail}" if item.key else "only some ranks have any"
+    more = f", and so do those of {others} more parameter{'s' * (others > 1)}" if others else ""
+    return CommunicationError(
+        f"the replicas of {item.member.name} have different {kind} ({detail}){more}. This step "
+        f"has changed nothing. {_ADVICE[kind]}"
+    )

@@ -161,6 +161,7 @@ class Layout:
         self.groups = list(dict.fromkeys(own.member.group for own in shared))
         self.talks = any(own.agreed for own in shared)
         """Whether every step has collectives beyond its header."""
+        self.has_replicas = any(placement.sharding.copies for placement in shared)
         wanted = options._replace(max_grad_norm=options.max_grad_norm is not None)._asdict()
         self.lines = [
             f"{key}={value}" for key, value in wanted.items() if key not in ("comm", "backend")

@@ -1,0 +1,44 @@
+"""Checksums of tensors' bits, which stay on the device.
+
+Each element is multiplied by a 64-bit number of its own, and the products are added with
+wrap-around. So a moved element or a flipped sign shows, and the order of the sum does not matter.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# It bounds the temporaries, at 8 bytes for each element of a chunk.
+_CHUNK = 2**22
+_WORDS = {1: torch.int8, 2: torch.int16}
+_MIXERS = 0x61C8864680B583EB, 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+
+
+def checksums(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """One int64 for each tensor, whatever its strides. That of zeros is 0."""
+    longest = max((tensor.nbytes // min(tensor.itemsize, 4) for tensor in tensors), default=0)
+    factors = {d: _factors(min(longest, _CHUNK), d) for d in {t.device for t in tensors}}
+    sums = [_checksum(tensor, factors[tensor.device]).to(device) for tensor in tensors]
+    return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64, device=device)
+
+
+def _checksum(tensor: Tensor, factors: Tensor) -> Tensor:
+    # Not view(-1): a contiguous tensor of one element or none may have any stride.
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    words = flat.view(_WORDS.get(tensor.itemsize, torch.int32))
+    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in words.split_with_sizes(_cut(words))]
+    return sums[0] if len(sums) == 1 else (torch.stack(sums) * factors[: len(sums)]).sum()
+
+
+def _cut(words: Tensor) -> list[int]:
+    whole, rest = divmod(len(words), _CHUNK)
+    return [_CHUNK] * whole + [rest]
+
+
+def _factors(count: int, device: torch.device) -> Tensor:
+    """Odd and irregular. A random generator would give other numbers on another kind of GPU."""
+    factors = torch.arange(1, count + 1, device=device)
+    for mixer in _MIXERS:
+        factors.mul_(mixer).bitwise_xor_(factors >> 29)
+    return factors.bitwise_or_(1)
