@@ -173,7 +173,8 @@ class Muon(Optimizer):
                 "adamw", or a dict of group options. A later entry wins.
             per_head: split query, key and value projections by attention head.
             adamw_lr, adamw_weight_decay: for the AdamW parameters, if not `lr` and `weight_decay`.
-            no_decay: the names of parameters to spare from decay. `roles` and `overrides` win.
+            no_decay: parameters to spare from decay, named as in `overrides`. So are those that the
+                model marks, as timm and Mamba do. `roles` and `overrides` win.
             options: the constructor's.
         """
         param_groups, decisions = routing.route_model(
@@ -186,6 +187,7 @@ class Muon(Optimizer):
             adamw_weight_decay=adamw_weight_decay,
             no_decay=no_decay,
             rule=normalised(options.get("rule", "muon")),
+            weight_decay=options.get("weight_decay"),
         )
         optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
         optimizer._decisions, optimizer._model_watch = decisions, ModelWatch(model)

@@ -166,3 +166,33 @@ def test_the_folder_of_another_model_is_refused():
 if __name__ == "__main__":
     with contextlib.chdir(RELEASED):
         write()
+
+
+@pytest.mark.parametrize("folder", ["nested", "flattened"])
+def test_a_checkpoint_that_decayed_what_the_model_marks_goes_on_so(folder):
+    model = build()
+    model.conv_in.bias._no_weight_decay = True
+    model.no_weight_decay = lambda: {"head.attn"}
+    optimizer = pm.Muon.for_model(model, overrides=pm.saved_routing(model, RELEASED / folder))
+    resume(model, optimizer, RELEASED / folder, *FOLDERS[folder][:1])
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0.1]
+    goes_on_as_saved(model, optimizer)
+
+
+def test_a_mark_makes_no_group_where_there_is_no_decay():
+    model = build()
+    model.conv_in.bias._no_weight_decay = True
+    assert len(pm.Muon.for_model(model, weight_decay=0.0).param_groups) == 2
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+@pytest.mark.parametrize("ours", ["conv_in.bias", "conv_out.weight"])
+def test_a_marked_parameter_never_takes_another_groups_decay(tmp_path, flattened, ours):
+    model = build()
+    optimizer = pm.Muon.for_model(model, no_decay=[ours])
+    options = StateDictOptions(flatten_optimizer_state_dict=flattened)
+    state = get_optimizer_state_dict(model, optimizer, options=options)
+    dcp.save({"optimizer": state}, checkpoint_id=tmp_path)
+    model.no_weight_decay = lambda: {"conv_in.bias", "conv_out.weight"} - {ours}
+    with pytest.raises(ValueError, match="saved_routing"):
+        resume(model, pm.Muon.for_model(model, no_decay=[ours]), tmp_path, flattened)

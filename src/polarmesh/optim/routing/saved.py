@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from polarmesh.optim.cut import recorded_cuts
 from polarmesh.optim.routing.api import Decision, Decisions
+from polarmesh.optim.routing.decay import KEEP_DECAY, marked_parameters
 from polarmesh.optim.routing.routes import route
 from polarmesh.optim.routing.tree import without_wrappers
 
@@ -29,6 +30,7 @@ def regrouped(
     if not decisions:
         return groups
     _refuse_merged(saved)
+    _refuse_moved(saved)
     if not all(len(g.get("param_names", ())) == len(g["params"]) > 0 for g in (*groups, *saved)):
         return groups
     ours, theirs = ([_names(group) for group in side] for side in (groups, saved))
@@ -62,7 +64,8 @@ def regrouped(
         warnings.warn(
             f"the state has {len(result)} parameter groups, and the scheduler was made for "
             f"{len(groups)}, which LambdaLR cannot go on with; build the optimizer as it was "
-            "saved. If for_trainer did not start this run, pass it no_decay=()",
+            "saved. If for_trainer did not start this run, pass it no_decay=(). If the run decayed "
+            "what the model marks for no decay, pass overrides={'*': {'keep_decay': True}}",
             stacklevel=2,
         )
     return result
@@ -94,13 +97,27 @@ def _refuse_merged(saved: Sequence[Mapping[str, Any]]) -> None:
         raise ValueError(f"the checkpoint has its parameters in other groups; {_UPGRADE}")
 
 
+def _refuse_moved(saved: Sequence[Mapping[str, Any]]) -> None:
+    """`set_state_dict` gives each of our groups a saved one's options, whatever its members were.
+
+    Its `params` are then our parameters' names, and its `param_names` those of the saved group.
+    """
+    keyed = [g for g in saved if "param_names" in g and all(type(k) is str for k in g["params"])]
+    pairs = [({*map(without_wrappers, g["params"])}, set(_names(g))) for g in keyed]
+    held, listed = (set[str]().union(*(pair[side] for pair in pairs)) for side in (0, 1))
+    for members, names in pairs:
+        # Under other pipeline stages a group has other members too, but none of another group's.
+        if (unlisted := members - names) and (unlisted & listed or (names - members) & held):
+            raise ValueError(f"the checkpoint has {min(unlisted)} in another group; {_UPGRADE}")
+
+
 def saved_routing(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
     """The `overrides` that route the model as a torch.distributed.checkpoint folder has it.
 
     That loader reads only what the optimizer already has a place for, so each parameter must have
-    its saved algorithm beforehand. This reads no tensors, and involves no other rank.
+    its saved algorithm and group beforehand. This reads no tensors, and involves no other rank.
     """
-    saved = {without_wrappers(name): use for name, use in _saved_use_muon(folder).items()}
+    saved = {without_wrappers(name): options for name, options in _saved_options(folder).items()}
     routes = route(model, per_head=False)
     names = [without_wrappers(found.names[0]) for found in routes]
     if not saved.keys() & set(names):
@@ -108,14 +125,18 @@ def saved_routing(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str,
             f"{folder} holds no state of Muon.for_model for this model; pass the folder that "
             "torch.distributed.checkpoint wrote, and the model that was saved there"
         )
-    return {
-        name: {"use_muon": saved[name]}
-        for name, found in zip(names, routes, strict=True)
-        if saved.get(name, found.use_muon) != found.use_muon and found.parameter.ndim >= 2
-    }
+    marked, overrides = marked_parameters(model), dict[str, dict[str, bool]]()
+    for name, found in zip(names, routes, strict=True):
+        options = saved.get(name, {})
+        if options.get("use_muon", found.use_muon) != found.use_muon and found.parameter.ndim >= 2:
+            overrides[name] = {"use_muon": options["use_muon"]}
+        if found.parameter in marked and options.get("weight_decay"):
+            overrides.setdefault(name, {})[KEEP_DECAY] = True
+    return overrides
 
 
-def _saved_use_muon(folder: str | os.PathLike[str]) -> dict[str, bool]:
+def _saved_options(folder: str | os.PathLike[str]) -> dict[str, dict[str, Any]]:
+    """By name, the options that routing decides."""
     # Imported here because it takes a second.
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
@@ -125,11 +146,12 @@ def _saved_use_muon(folder: str | os.PathLike[str]) -> dict[str, bool]:
     pattern = re.compile(r"(.*?param_groups\.(.+))\.use_muon")
     groups = {match[1]: match[2] for key in keys if (match := pattern.fullmatch(key))}
     listed = {g: f"{g}.param_names" for g, label in groups.items() if label.isdecimal()}
-    wanted = [*(f"{group}.use_muon" for group in groups), *listed.values()]
+    options = "use_muon", "weight_decay"
+    wanted = [*(f"{group}.{key}" for group in groups for key in options), *listed.values()]
     values: dict[str, Any] = {key: None for key in wanted if key in keys}
     load(values, checkpoint_id=folder, no_dist=True)
     return {
-        name: values[f"{group}.use_muon"]
+        name: {key: values.get(f"{group}.{key}") for key in options}
         for group, label in groups.items()
         for name in (values.get(listed[group], ()) if group in listed else [label])
     }
