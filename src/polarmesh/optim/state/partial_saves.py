@@ -36,6 +36,16 @@ def refuse_partial_savers() -> None:
             )
 
 
+def refuse_saving_alone() -> None:
+    """Call it when torch.distributed.checkpoint is about to write a share."""
+    for frame in _callers():
+        if frame.f_code.co_name == "_save_state_dict" and frame.f_locals.get("no_dist"):
+            raise ValueError(
+                "with shard_state, a checkpoint that one rank writes with no_dist=True would hold "
+                f"its share alone; {SAVE_IT_WHOLE} on every rank"
+            )
+
+
 def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
