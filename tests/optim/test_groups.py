@@ -125,6 +125,12 @@ def test_other_libraries_names_warn_and_name_ours():
         pm.Muon(parameters((8, 8)), eps=1e-6)
 
 
+def test_lr_scale_warns_of_schedulers_that_apply_it_too(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm.scheduler", torch.optim.lr_scheduler)
+    with pytest.warns(UserWarning, match="timm's schedulers would do so again"):
+        pm.Muon([{"params": parameters((8, 8)), "lr_scale": 0.5}])
+
+
 def test_thawed_layers_join_a_routed_optimizer_without_names():
     head, thawed = torch.nn.Linear(8, 2), parameters((8, 8), (8,))
     optimizer = pm.Muon.for_model(head, lr=0.1)

@@ -6,6 +6,7 @@ a write to a group between steps.
 
 import functools
 import math
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -240,6 +241,12 @@ def warn_of_foreign_options(group: Group, optimizers_options: Sequence[str] = ()
                 f"a group has {key}={group[key]!r}, which Muon ignores; its option is {ours}",
                 stacklevel=3,
             )
+    if group["lr_scale"] != 1.0 and "timm.scheduler" in sys.modules:
+        warnings.warn(
+            "Muon multiplies a group's lr by its lr_scale, and timm's schedulers would do so "
+            "again; use one of torch's, or remove lr_scale and multiply the group's lr by it",
+            stacklevel=3,
+        )
 
 
 def with_names(group: Group, index: int) -> Any:
