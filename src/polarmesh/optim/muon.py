@@ -24,7 +24,7 @@ from polarmesh.optim.plan import Plan
 from polarmesh.optim.replaced import GroupWatch, ModelWatch
 from polarmesh.optim.rules import normalised
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
-from polarmesh.optim.state import formats, saving
+from polarmesh.optim.state import formats, partial_saves, saving
 from polarmesh.optim.state.members import (
     OPTIMIZER_OPTIONS,
     Options,
@@ -34,7 +34,6 @@ from polarmesh.optim.state.members import (
     members_of,
 )
 from polarmesh.optim.state.owners import can_share
-from polarmesh.optim.state.partial_saves import SAVE_IT_WHOLE, refuse_partial_savers
 from polarmesh.optim.state.rule_changes import StateRules
 from polarmesh.ortho.schedule import ScheduleLike
 
@@ -282,7 +281,7 @@ class Muon(Optimizer):
     def _dispatch_after_change(self, request: Request) -> None:
         """The first step, or one whose parameters, rules or optimizer-wide options are new."""
         if self._divides_state(request.options):
-            refuse_partial_savers()
+            partial_saves.refuse_accelerate()
         fresh = self._state_rules.fresh_states(self.param_groups, self.state)
         replaced = {parameter: self.state[parameter] for parameter in fresh}
         self.state.update(fresh)
@@ -391,7 +390,8 @@ class Muon(Optimizer):
         if self._consolidated is not None:
             return self._packed({p: dict(state) for p, state in self._consolidated.items()})
         if self._divides_state(self._options()):
-            refuse_partial_savers()
+            partial_saves.refuse_accelerate()
+            partial_saves.refuse_torchs_full_state_dict()
         return self._packed(self._exported())
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -492,7 +492,7 @@ class Muon(Optimizer):
         if any(self._rows_with_state(p) is not None for p in self.state if isinstance(p, Tensor)):
             raise ValueError(
                 "with shard_state, a pickle or a copy of the optimizer would hold only this rank's "
-                f"share of the state; {SAVE_IT_WHOLE}"
+                f"share of the state; {partial_saves.SAVE_IT_WHOLE}"
             )
         self._dispatcher.settle()
         self._warn_if_cut_short()

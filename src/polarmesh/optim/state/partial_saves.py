@@ -14,36 +14,42 @@ SAVE_IT_WHOLE = (
 )
 
 
-def refuse_partial_savers() -> None:
-    """Call it only if the state is divided among ranks, or is about to be."""
-    for frame in _callers():
-        module = frame.f_globals.get("__name__")
-        if module == "accelerate.optimizer":
-            raise ValueError(
-                "Accelerate and Hugging Face's Trainer save only the first rank's optimizer, so "
-                "shard_state would lose the other ranks' state; leave it off, and to save memory "
-                "use FSDP2 or state_bits"
-            )
-        if (
-            module == "torch.distributed.checkpoint.state_dict"
-            and frame.f_code.co_name == "_get_optim_state_dict"
-            and getattr(frame.f_locals.get("info"), "full_state_dict", False)
-            and not any(caller.f_code.co_name == "_load_optim_state_dict" for caller in _callers())
-        ):
-            raise ValueError(
-                "StateDictOptions(full_state_dict=True) gathers only DTensors, so with shard_state "
-                f"it would hold this rank's share alone; {SAVE_IT_WHOLE}"
-            )
+def refuse_accelerate() -> None:
+    """Raise if the optimizer was called through Accelerate's wrapper, as it is in the Trainer."""
+    if any(frame.f_globals.get("__name__") == "accelerate.optimizer" for frame in _callers()):
+        raise ValueError(
+            "Accelerate and Hugging Face's Trainer save only the first rank's optimizer, so "
+            "shard_state would lose the other ranks' state; leave it off, and to save memory use "
+            "FSDP2 or state_bits"
+        )
+
+
+def refuse_torchs_full_state_dict() -> None:
+    """Raise if torch wants the state for `StateDictOptions(full_state_dict=True)`."""
+    # torch switches that option off while it asks for the state in order to load into it.
+    if getattr(_argument_of_caller("_get_optim_state_dict", "info"), "full_state_dict", False):
+        raise ValueError(
+            "StateDictOptions(full_state_dict=True) gathers only DTensors, so with shard_state it "
+            f"would hold this rank's share alone; {SAVE_IT_WHOLE}"
+        )
 
 
 def refuse_saving_alone() -> None:
-    """Call it when torch.distributed.checkpoint is about to write a share."""
+    """Raise if torch.distributed.checkpoint is writing a share without the other ranks."""
+    if _argument_of_caller("_save_state_dict", "no_dist"):
+        raise ValueError(
+            "with shard_state, a checkpoint that one rank writes with no_dist=True would hold its "
+            f"share alone; {SAVE_IT_WHOLE} on every rank"
+        )
+
+
+def _argument_of_caller(function: str, name: str) -> object:
+    """None unless that function of torch.distributed.checkpoint is among the callers."""
     for frame in _callers():
-        if frame.f_code.co_name == "_save_state_dict" and frame.f_locals.get("no_dist"):
-            raise ValueError(
-                "with shard_state, a checkpoint that one rank writes with no_dist=True would hold "
-                f"its share alone; {SAVE_IT_WHOLE} on every rank"
-            )
+        is_torchs = frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint")
+        if is_torchs and frame.f_code.co_name == function:
+            return frame.f_locals.get(name)
+    return None
 
 
 def _callers() -> Iterator[FrameType]:
