@@ -105,6 +105,22 @@ def replicas_that_only_the_optimizer_or_the_wrapper_knows_of(comm):
 
 
 @case
+def replicas_stay_equal_when_the_scaler_skips_the_first_step(comm):
+    for given in comm, "auto":
+        model = layers("separate")
+        optimizer = pm.Muon(model.parameters(), comm=given)
+        compare(model, lambda model: model, comm.rank, 4)
+        assert not optimizer.state
+
+
+@case
+def replicas_that_only_the_averager_knows_of(comm):
+    model = layers("separate")
+    with pm.GradientAverager(model, comm):
+        compare(model, lambda model: model, comm.rank, 4)
+
+
+@case
 def replicas_that_nobody_knows_of_are_warned_of(comm):
     layer = Attention().to(DEVICE)
     clip = pm.QKClip(layer)

@@ -361,3 +361,51 @@ def test_the_host_never_waits_and_a_step_can_be_captured():
     assert largest(layer, x).max() > 4
     graph.replay()
     assert largest(layer, x).max().item() == pytest.approx(1.0, rel=0.05)
+
+
+def test_a_loaded_residual_is_scaled_before_the_optimizer_has_stepped():
+    layer = Attention().bfloat16()
+    trained = pm.Muon([layer.wk.weight], lr=0.01)
+    layer(batch(torch.bfloat16)).sum().backward()
+    trained.step()
+    resumed = pm.Muon([layer.wk.weight])
+    resumed.load_state_dict(trained.state_dict())
+
+    def true_weight():
+        return layer.wk.weight.float() + resumed.state_dict()["state"][0]["residual"]
+
+    before, clip = true_weight(), pm.QKClip(layer)
+    clip.observe(layer, max_logits=torch.full((4,), 130.0))
+    clip.step()
+    torch.testing.assert_close(true_weight(), before * (100 / 130) ** 0.5, rtol=1e-4, atol=1e-7)
+
+
+def test_data_parallel_replicas_on_other_devices_lose_no_maxima():
+    """A second CPU stands in for a second GPU."""
+
+    class OnSecondDevice(torch.Tensor):
+        device = torch.device("cpu", 1)
+
+    layer = Attention()
+    clip = pm.QKClip(layer, math.inf)
+    replicas = [layer._replicate_for_data_parallel() for _ in range(2)]
+    for scale in 2.0, 1.0:
+        first, second = scale * torch.tensor([[1.0, 5, 2, 0], [4, 1, 3, 0]])
+        clip.observe(replicas[0], max_logits=first)
+        clip.observe(replicas[1], max_logits=second.as_subclass(OnSecondDevice))
+        clip.observe(replicas[0], max_logits=first - 1)
+        clip.step()
+        assert torch.equal(clip.max_logits()[""], first.maximum(second))
+
+
+@pytest.mark.gpu
+def test_data_parallel_gives_the_maxima_of_the_whole_batch():
+    layer, x = Attention(), batch(device="cuda")
+    clip = watch(layer, pm.QKClip(layer, math.inf))
+    devices = [0, min(1, torch.cuda.device_count() - 1)]
+    expected = largest(layer.cuda(), x)
+    with pytest.MonkeyPatch.context() as patch:  # replicas on one GPU would share the layout check
+        patch.setattr(layer._polarmesh_observer, "check", None)
+        nn.DataParallel(layer, devices)(x)
+    clip.step()
+    torch.testing.assert_close(clip.max_logits()[""], expected, rtol=1e-2, atol=1e-2)

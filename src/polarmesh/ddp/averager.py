@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Self
@@ -48,6 +48,7 @@ _NEVER_CLOSED = (
     "the next one is made. Use it in a `with` block.",
     ResourceWarning,
 )
+_AVERAGERS: weakref.WeakSet["GradientAverager"] = weakref.WeakSet()
 
 
 class GradientAverager:
@@ -134,6 +135,7 @@ class GradientAverager:
                 self._link.expect_sharded_gradients()
         self._track(self._scan_model()[0])
         self._hooks.warning = _NEVER_USED if comm.size > 1 else None
+        _AVERAGERS.add(self)
 
     @property
     def overlap(self) -> bool:
@@ -301,6 +303,14 @@ class GradientAverager:
             )
         if self._link is not None and self._overlap_forward:
             self._link.overlap_forward(self._dense[::-1])
+
+
+def averaging_comm(parameters: Sequence[Tensor]) -> Communicator | None:
+    """The ranks among which an open averager keeps any of these parameters equal."""
+    for averager in _AVERAGERS:
+        if averager._detach.alive and any(id(p) in averager._trainable for p in parameters):
+            return averager._given_comm
+    return None
 
 
 class _Hooks:

@@ -1,6 +1,7 @@
 """`QKClip`: its arguments, its hooks and its step."""
 
 import contextlib
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Mapping
@@ -13,10 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from polarmesh.comm import Communicator
+from polarmesh.ddp.averager import averaging_comm
 from polarmesh.errors import PolarmeshError
 from polarmesh.integrations import hf_attention
 from polarmesh.integrations.hf_attention import OBSERVER
-from polarmesh.optim import Muon
+from polarmesh.optim import Muon, live
 from polarmesh.qk_clip.finding import Layer, find_layers
 from polarmesh.qk_clip.layouts import is_a
 from polarmesh.qk_clip.masks import mask_from
@@ -39,8 +41,9 @@ class QKClip:
         model: a model with attention layers, sharded or not.
         threshold: the largest logit that a head may keep.
         comm: the ranks that hold copies of the weights, beyond those of a DTensor's mesh. By
-            default they are those of the Muon that steps them, or of `model` if it is a
-            DistributedDataParallel. "auto" is torch.distributed's default group; False is none.
+            default they are those of the Muon that steps them, of their GradientAverager, or of
+            `model` if it is a DistributedDataParallel. "auto" is torch.distributed's default
+            group; False is none.
         exclude: names of modules whose attention is to be left alone, with * for any text.
         layouts: for layers that are not recognised, by such a name: a dict with some of the names
             of their projections (`query`, `key`, `kv`, `qkv`), their sizes (`head_dim`, `heads`,
@@ -152,17 +155,20 @@ class QKClip:
             raise PolarmeshError(
                 "This QKClip was closed, or a newer one has taken over its layers."
             )
+        for observer in self._observers:
+            observer.collect_replicas()
         scaling = self._current_scaling()
+        optimizers = self._optimizers_of([target.parameter for target in scaling.targets])
         device = scaling.device
         unchecked = torch.zeros(2, dtype=torch.float32, device=device)
         maxima = [observer.maxima for observer in self._observers]
         outcomes = [it.check.outcome if it.check else unchecked for it in self._observers]
         joined = torch.cat([_on(device, part) for part in (*maxima, *outcomes)])
-        self._current_ranks(scaling).maximum(joined)
+        self._current_ranks(scaling, optimizers).maximum(joined)
         self._last, outcome = joined.tensor_split([-2 * len(outcomes)])
         spared = outcome[0::2] > outcome[1::2]
         left_alone = self._with_frozen(spared, scaling)
-        scaling.apply(self._last, self._threshold, left_alone, list(self._optimizers))
+        scaling.apply(self._last, self._threshold, left_alone, optimizers)
         for part in maxima:
             part.fill_(-math.inf)
 
@@ -222,12 +228,21 @@ class QKClip:
             self._scaling, self._ranks = Scaling(layouts, targets_of(self._layers), device), None
         return self._scaling
 
-    def _current_ranks(self, scaling: Scaling) -> Ranks:
+    def _optimizers_of(self, parameters: list[Tensor]) -> list[Muon]:
+        """Those that have stepped, or else the newest: GradScaler may skip the first steps."""
+        if stepped := [it for it in self._optimizers if _holds(it, parameters)]:
+            return stepped
+        holders = (it for it in live.newest_first() if _holds(it, parameters))
+        return list(itertools.islice(holders, 1))
+
+    def _current_ranks(self, scaling: Scaling, optimizers: list[Muon]) -> Ranks:
         parameters = [target.parameter for target in scaling.targets]
         comm = self._comm
         if comm is None:
-            shared = (it for it in self._optimizers if isinstance(it.comm, Communicator))
-            comm = next((it.comm for it in shared if _holds(it, parameters)), None)
+            # Asking for the options settles comm="auto", if no step has.
+            comms = (it._options().comm if it.comm == "auto" else it.comm for it in optimizers)
+            known = (it for it in comms if isinstance(it, Communicator))
+            comm = next(known, None) or averaging_comm(parameters)
         if self._ranks is None or self._ranks.replicas != comm:
             modules = self._model.modules()
             groups = (it.process_group for it in modules if isinstance(it, DistributedDataParallel))

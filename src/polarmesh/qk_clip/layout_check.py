@@ -6,6 +6,8 @@ the projections' outputs. The first and last tokens are compared: they are the s
 batch or the sequence is the first dimension.
 """
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from polarmesh.optim.dtensors import is_dtensor
+from polarmesh.qk_clip._compat import is_data_parallel_replica
 from polarmesh.qk_clip.layouts import Layout
 
 TOLERANCE = 0.03
@@ -39,7 +42,9 @@ class LayoutCheck:
     def attach(self, module: nn.Module) -> list[RemovableHandle]:
         owners = [projection.weight.rpartition(".")[0] for projection in self.layout.projections]
         return [
-            module.get_submodule(owner).register_forward_hook(_Hook(self, index))
+            module.get_submodule(owner).register_forward_hook(
+                _Hook(self, index, weakref.ref(module))
+            )
             for index, owner in enumerate(owners)
             if all(owners)  # a bare parameter has no output to see
         ]
@@ -82,12 +87,23 @@ class LayoutCheck:
 
 
 class _Hook:
-    def __init__(self, check: LayoutCheck | None = None, index: int = 0) -> None:
-        self.check, self.index = check, index
+    def __init__(
+        self,
+        check: LayoutCheck | None = None,
+        index: int = 0,
+        layer: Callable[[], nn.Module | None] = lambda: None,
+    ) -> None:
+        self.check, self.index, self.layer = check, index, layer
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if self.check is not None and isinstance(output, Tensor):
-            self.check.note(self.index, output)
+        if self.check is None or not isinstance(output, Tensor):
+            return
+        # Replicas share the check and run at the same time, so only the layer's device takes part.
+        if is_data_parallel_replica(module) and (layer := self.layer()) is not None:
+            weight = layer.get_parameter(self.check.layout.projections[self.index].weight)
+            if weight.device != output.device:
+                return
+        self.check.note(self.index, output)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from polarmesh.kernels.attention.masks import Mask
 from polarmesh.optim.dtensors import is_dtensor
+from polarmesh.qk_clip._compat import is_data_parallel_replica
 from polarmesh.qk_clip.layout_check import LayoutCheck
 from polarmesh.qk_clip.layouts import Layout
 from polarmesh.qk_clip.max_logits import raise_max_logits
@@ -22,6 +23,8 @@ class Observer:
         self.name = name
         self.layout = layout
         self.maxima = torch.full((layout.heads,), -math.inf, dtype=torch.float32, device=device)
+        self.replicas_maxima: dict[torch.device, Tensor] = {}
+        """Those of nn.DataParallel's replicas, which run at the same time on other devices."""
         self.check = LayoutCheck(layout, device) if check else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,7 +40,7 @@ class Observer:
     ) -> None:
         q, k = self._own_heads(q.detach(), 1), self._own_heads(k.detach(), 1)
         self._check_shapes(q, k)
-        self._follow(q.device)
+        maxima = self._maxima_on(q.device, module)
         if self.check is not None:
             self.check.compare(q, k)
         if q.dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):
@@ -49,7 +52,7 @@ class Observer:
         if dense is not None:
             dense = dense.detach().expand(-1, -1, q.shape[2], k.shape[2])
         raise_max_logits(
-            self.maxima,
+            maxima,
             self._first_head(module, q.shape[1]),
             # In training, a checkpoint's second pass would only repeat what the first one found.
             module.training,
@@ -65,16 +68,33 @@ class Observer:
 
     def record(self, module: nn.Module, max_logits: Tensor) -> None:
         values = self._own_heads(max_logits.detach(), 0)
-        self._follow(values.device)
+        maxima = self._maxima_on(values.device, module)
         first = self._first_head(module, len(values))
         values = values.float().nan_to_num(-math.inf, math.inf, -math.inf)
-        self.maxima[first : first + len(values)].clamp_(min=values)
+        maxima[first : first + len(values)].clamp_(min=values)
 
-    def _follow(self, device: torch.device) -> None:
-        """The model may have been on another device, or on none, when the clip was made."""
-        if self.maxima.device != device:
-            with torch.inference_mode(False):
-                self.maxima = torch.full_like(self.maxima, -math.inf, device=device)
+    def collect_replicas(self) -> None:
+        """Raise `maxima` to what the replicas have seen, and let those start again."""
+        for device, seen in self.replicas_maxima.items():
+            if self.maxima.device.type != device.type:  # the clip was made before the model moved
+                self.maxima = self._nothing_on(device)
+            self.maxima.clamp_(min=seen.to(self.maxima.device, non_blocking=seen.is_cuda))
+            seen.fill_(-math.inf)
+
+    def _maxima_on(self, device: torch.device, module: nn.Module) -> Tensor:
+        if self.maxima.device == device:
+            return self.maxima
+        if is_data_parallel_replica(module):
+            if device not in self.replicas_maxima:
+                self.replicas_maxima.setdefault(device, self._nothing_on(device))
+            return self.replicas_maxima[device]
+        # The model may have been on another device, or on none, when the clip was made.
+        self.maxima = self._nothing_on(device)
+        return self.maxima
+
+    def _nothing_on(self, device: torch.device) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.full_like(self.maxima, -math.inf, device=device)
 
     def _check_shapes(self, q: Tensor, k: Tensor) -> None:
         size = self.layout.head_dim
