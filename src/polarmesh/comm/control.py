@@ -1,5 +1,6 @@
 """Small values that the ranks exchange for the host to read."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,11 @@ def await_peers(comm: Communicator, name: str) -> None:
     """
     comm._runner.refuse_if_stopped(name)
     comm._runner.exclusive(name, comm._transport.await_peers)
+
+
+def receipt(comm: Communicator) -> Callable[[], bool]:
+    """Returns a test of whether a call so far has failed on the GPU, after it returned."""
+    return comm._transport.receipt()
 
 
 def gather_integers(comm: Communicator, values: list[int]) -> list[list[int]]:

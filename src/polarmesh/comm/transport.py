@@ -151,6 +151,10 @@ class Transport(ABC):
     def flush(self) -> None:  # noqa: B027 (only a back end that batches messages has any)
         """Start the sends and receives that are being held back."""
 
+    def receipt(self) -> Callable[[], bool]:
+        """Returns a test of whether a call so far has failed after the host took it for done."""
+        return lambda: False
+
     def start_after(self, check: Work) -> None:
         """Hold back the next overlapped message until `check` has passed; drop it if it fails."""
         raise NotImplementedError

@@ -1,12 +1,15 @@
 """What happens when an NCCL kernel never ends. The kernel and the library are stand-ins."""
 
 import time
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 from comm import nccl_stand_in
 
 import polarmesh as pm
+from polarmesh.comm.control import receipt
 from polarmesh.native.nccl import Result
 
 
@@ -96,3 +99,34 @@ def test_a_call_can_be_captured_in_a_cuda_graph():
         graph.replay()
         assert gathered.tolist() == [7] * 4
         del graph
+
+
+def test_a_receipt_tells_a_lost_call_from_one_that_finished_before_the_failure(library):
+    with pm.init("nccl", timeout=0.5) as comm:
+        comm.all_reduce(torch.ones(3))
+        finished = receipt(comm)
+        while comm._transport._watchdog.pending:  # the stand-in's events all share one stream
+            time.sleep(0.01)
+        queue_a_stuck_kernel(comm)
+        lost = receipt(comm)
+        assert not lost()
+        with pytest.raises(pm.CommunicationTimeoutError):
+            synchronize()
+    assert (finished(), lost()) == (False, True)
+
+
+def test_an_overlapped_call_holds_its_tensors_until_the_wait_and_no_longer(library, monkeypatch):
+    recorded = []
+    monkeypatch.setattr(nccl_stand_in.Streams, "keep_until_done", lambda *a: recorded.append(1))
+    with pm.init("nccl") as comm:
+        for waiting_stream in 0, 1:
+            source = torch.ones(3)
+            handle, alive = comm.all_gather(source, async_op=True), weakref.ref(source)
+            del source
+            assert alive() is not None
+            with mock.patch.object(
+                nccl_stand_in.Streams, "current_handle", return_value=waiting_stream
+            ):
+                handle.wait()
+            assert alive() is None
+            assert bool(recorded) == (waiting_stream != 0)

@@ -182,6 +182,9 @@ class NcclTransport(Transport):
     def has_failed(self) -> bool:
         return self._watchdog.failure is not None
 
+    def receipt(self) -> Callable[[], bool]:
+        return self._watchdog.receipt()
+
     def synchronize(self, name: str) -> None:
         """Hold the host until everything issued so far has finished."""
         self.flush()
@@ -235,6 +238,7 @@ class NcclTransport(Transport):
         handle = streams.current_handle()
         if (stream := self._known_streams.get(handle)) is None:
             stream = self._known_streams[handle] = streams.current()
+        caller = handle
         if overlap:
             streams.side.wait_stream(stream)
             stream = streams.side
@@ -243,7 +247,7 @@ class NcclTransport(Transport):
         try:
             if result := function(*args, self.handle, handle):
                 self._await_queueing(result)
-            for tensor in tensors:
+            for tensor in () if overlap else tensors:
                 streams.keep_until_done(tensor, stream)
             if not streams.is_capturing():  # a graph's events cannot be queried
                 spare = watchdog.spare_events
@@ -254,7 +258,7 @@ class NcclTransport(Transport):
             watchdog.inside = None
         if watchdog.failure is not None:
             raise watchdog.failure
-        return _Queued(self, name, stream.record_event()) if overlap else None
+        return _Queued(self, name, stream.record_event(), tensors, caller) if overlap else None
 
     def _await_queueing(self, result: int) -> None:
         """A non-blocking communicator has not queued the kernel until it leaves IN_PROGRESS."""
@@ -328,18 +332,30 @@ class NcclTransport(Transport):
 
 @dataclass(slots=True)
 class _Queued:
-    """Work on the communicator's own stream."""
+    """Work on the communicator's own stream.
+
+    It holds its tensors until the stream that started it has waited, which can then reuse their
+    memory at once. `record_stream` would keep that from reuse until the GPU had caught up.
+    """
 
     transport: NcclTransport
     name: str
     event: Any
+    tensors: Sequence[Tensor]
+    caller: int
+    """The handle of the stream that started it."""
     holds_host: bool = False
 
     def wait(self) -> None:
         transport = self.transport
         if transport._watchdog.failure is not None:
             raise transport._watchdog.failure
-        transport._streams.current().wait_event(self.event)
+        streams = transport._streams
+        streams.current().wait_event(self.event)
+        if streams.current_handle() != self.caller:
+            for tensor in self.tensors:
+                streams.keep_until_done(tensor, streams.side)
+        self.tensors = ()
         if self.holds_host:
             transport._wait_until(self.name, self.event.query)
 

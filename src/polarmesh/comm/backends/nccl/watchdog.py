@@ -43,6 +43,8 @@ class Watchdog:
         """The call that the user's thread is in: a new tuple each time, told apart by identity."""
         self.pending: deque[tuple[str, Any]] = deque()
         self.spare_events: deque[Any] = deque()
+        self._lost: list[tuple[str, Any]] = []
+        """The calls that were unfinished at the abort, after which every kernel looks finished."""
         self._nccl, self._comm, self._streams = nccl, comm, streams
         self._timeout, self._who = timeout, who
         self._owner = threading.current_thread()
@@ -69,6 +71,14 @@ class Watchdog:
             )
         return state
 
+    def receipt(self) -> Callable[[], bool]:
+        """The calls run in order, so if any so far is lost, the latest is."""
+        try:
+            latest = self.pending[-1]
+        except IndexError:
+            return lambda: False
+        return lambda: any(call is latest for call in self._lost)
+
     def destroy(self) -> None:
         """Free an idle communicator."""
         self._stop_watching()
@@ -82,7 +92,10 @@ class Watchdog:
         self._end(finalize_and_destroy)
 
     def abort(self) -> None:
-        self.failure = self.failure or CommunicationError("the communicator was aborted")
+        if self.failure is None:
+            is_finished = self._streams.is_finished
+            self._lost = [call for call in self.pending.copy() if not is_finished(call[1])]
+            self.failure = CommunicationError("the communicator was aborted")
         self._end(self._nccl.ncclCommAbort)
         self._stop_watching()
 
@@ -136,6 +149,7 @@ class Watchdog:
         message = f"{name} failed on {self._who}: {cause}"
         print(f"polarmesh: error: {message}", file=sys.stderr, flush=True)
         OUT_OF_STEP.set()
+        self._lost = list(self.pending.copy())
         self.failure = type(cause)(message)
         inside = self.inside
         if inside is None:
