@@ -41,3 +41,30 @@ def recorded():
             stack.enter_context(recording(name))
         stack.enter_context(mock.patch.object(Operations, "broadcasts", broadcasts))
         yield calls
+
+
+@contextlib.contextmanager
+def in_flight():
+    """For each collective: its communicator, and those of the calls that nothing had waited for."""
+    starts, pending = [], {}
+
+    def following(name):
+        original = getattr(pm.Communicator, name)
+
+        def call(comm, *args, **options):
+            starts.append((comm, set(pending.values())))
+            result = original(comm, *args, **options)
+            if not options.get("async_op"):
+                return result
+            pending[result] = comm
+
+            def wait():
+                pending.pop(result, None)
+                return result.wait()
+
+            return mock.Mock(wait=wait)
+
+        return mock.patch.object(pm.Communicator, name, call)
+
+    with following("all_reduce"), following("all_gather"), following("all_to_all"):
+        yield starts

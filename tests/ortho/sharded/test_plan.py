@@ -64,7 +64,8 @@ class Axis:
         def all_reduce(tensor):
             tensor.copy_(sum(self.swap(rank, tensor.clone())))
 
-        return SimpleNamespace(all_to_all=all_to_all, all_gather=all_gather, all_reduce=all_reduce)
+        calls = {"all_to_all": all_to_all, "all_gather": all_gather, "all_reduce": all_reduce}
+        return SimpleNamespace(backend="threads", **calls)
 
 
 def run_on_threads(plan, tasks, inputs):
@@ -204,6 +205,20 @@ def test_llama_1b_on_4_ranks_needs_few_collectives_and_the_formulas_bytes(layout
         # A step also has a check of consistency and a sum of norms along each axis.
         assert len(sizes) + 2 * len(sharding.mesh) <= 12
         assert sum(sizes) == pytest.approx(share * sum(map(math.prod, batches)), rel=0.1)
+
+
+def test_under_hsdp_a_product_holds_up_no_earlier_rounds_transfer():
+    """The collectives run in turn, and each round's way back waits for its products."""
+    plan = plan_mesh(plans.tasks_for(shapes.MODELS["llama-8b"], Sharding((2, 4), ((1, 0),))))
+    orders = set()
+    for rank in itertools.product(range(2), range(4)):
+        order = [(number, step.kind) for number, step in Exchange(plan, rank).order]
+        orders.add(tuple(entry for entry in order if entry[1] in ("hop", "gather")))
+        for number in range(len(plan.rounds) - 1):
+            assert order.index((number, "gather")) < order.index((number + 1, "compute"))
+            assert order.index((number + 1, "hop")) < order.index((number, "compute"))
+    assert len(orders) == 1
+    assert len(plan.rounds) > 3
 
 
 @pytest.mark.parametrize("model", plans.MODELS)

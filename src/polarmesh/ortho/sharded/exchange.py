@@ -8,18 +8,22 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator, Handle
+from polarmesh.comm.control import control_device
 from polarmesh.kernels.runtime.graphs import Action, own_stream
 from polarmesh.ortho.sharded.distribution import Coordinate
 from polarmesh.ortho.sharded.plan import MeshPlan
 from polarmesh.ortho.sharded.rounds import Round
 from polarmesh.ortho.sharded.route import Gather, Hop, Route, Shuffle, route_of
+from polarmesh.ortho.sharded.transfers import transfers_for
 
 Kind = Literal["pack", "shuffle", "hop", "level", "copy", "gather", "wait", "compute", "unpack"]
 
@@ -68,21 +72,59 @@ class Exchange:
         self.steps = [
             list(_steps(route, *slot)) for route, slot in zip(self.routes, slots, strict=False)
         ]
-        self._order = list(self._staggered())
+        self._gram_axes = [
+            {axis for unit in each.units for axis in unit.task.distribution.sharing}
+            if each.pattern.by_gram
+            else set()
+            for each in plan.rounds
+        ]
+        patterns = [each.pattern for each in plan.rounds]
+        self._axes = set().union(*self._gram_axes, *((*p.moves, *p.copies) for p in patterns))
+        # Only then can a round wait for its transfer while another's products run.
+        on_streams = not any(self._gram_axes) and all(
+            unit.task.method.kernels for each in plan.rounds for unit in each.units
+        )
+        self.order = list(self._staggered(products_last=on_streams and len(self._axes) > 1))
+        """Every step, with its round's number. The collectives come in one order on all ranks."""
 
-    def _staggered(self) -> Iterator[tuple[int, Step]]:
-        """Each round runs until it would wait. All ranks wait alike, to stay in order."""
+    def _staggered(self, products_last: bool) -> Iterator[tuple[int, Step]]:
+        """Each round runs until it would wait. All ranks wait alike, to stay in order.
+
+        Collectives run in turn, so a round's way back holds up all later ones until its products
+        are done. With `products_last`, whatever else can start goes before those.
+        """
         waiting = deque(enumerate(map(deque, self.steps)))
         active: list[tuple[int, deque[Step]]] = []
         while waiting or active:
-            if waiting and (not active or waiting[0][0] - active[-1][0] < self._slots):
-                active.insert(0, waiting.popleft())
             # Newest first, so that its transfer is under way while an older one computes.
-            for number, steps in active:
-                yield number, steps.popleft()
-                while steps and steps[0].kind != "wait":
-                    yield number, steps.popleft()
+            turns = [(number, _until_wait(steps)) for number, steps in active]
+            early = [turn for turn in turns if products_last and not _computes(turn[1])]
+            late = [turn for turn in turns if turn not in early]
+            holding = [n for n, steps in active if steps or n in dict(late)]
+            if waiting and (not holding or waiting[0][0] - holding[-1] < self._slots):
+                number, steps = waiting.popleft()
+                active.insert(0, (number, steps))
+                early.append((number, _until_wait(steps)))
+            yield from ((number, step) for number, steps in early + late for step in steps)
             active = [entry for entry in active if entry[1]]
+
+    @property
+    def hops(self) -> list[Hop]:
+        return [step.detail for _, step in self.order if isinstance(step.detail, Hop)]
+
+    def connect(self, comms: Sequence[Communicator]) -> None:
+        """Trade a byte with every peer of the all-to-alls. Every rank of the mesh must call it.
+
+        NCCL allocates memory for a peer at their first transfer, outside torch's allocator. In a
+        step, that would come on top of the buffers.
+        """
+        hops = self.hops
+        for axis in sorted({hop.axis for hop in hops}):
+            sizes = np.array([(hop.sent, hop.received) for hop in hops if hop.axis == axis])
+            sent, received = sizes.any(0).astype(int).tolist()
+            device = control_device(comms[axis])
+            tokens = torch.zeros(sum(sent), dtype=torch.uint8, device=device)
+            comms[axis].all_to_all(tokens, sent, received)
 
     def __call__(
         self,
@@ -99,23 +141,45 @@ class Exchange:
         only some pieces, and the stages do the rest. With `streams`, one round's products overlap
         the others' passes over memory. The stages must then allocate nothing.
         """
-        handles: dict[int, Handle[Tensor]] = {}
         buffers = _Buffers(memory)
         overlaps = streams and memory.is_cuda and self._slots > 1
         with (
-            _Streams(memory.device, self._slots) if overlaps else contextlib.nullcontext() as queues
+            contextlib.closing(
+                transfers_for([comms[a] for a in self._axes], memory.device)
+            ) as transfers,
+            _Streams(memory.device, self._slots)
+            if overlaps
+            else contextlib.nullcontext() as queues,
         ):
-            for number, step in self._order:
+            for number, step in self.order:
                 if queues:
                     queues.enter(number, step)
+                if step.kind == "compute" and self._gram_axes[number]:
+                    transfers.make_way_for(self._gram_axes[number])
                 if step.kind == "wait":
-                    handles.pop(number).wait()
+                    transfers.wait(number)
+                elif isinstance(detail := step.detail, Hop | Gather):
+                    start = partial(_start, step, comms[detail.axis], buffers)
+                    transfers.start(number, detail.axis, start)
+                    if step.kind == "level":
+                        transfers.wait(number)
                 elif launches and (launch := launches.get(id(step))):
                     if mixed and step.kind in ("pack", "unpack"):
-                        _take(step, number, comms, buffers, stages)
+                        _take(step, number, buffers, stages)
                     launch()
-                elif handle := _take(step, number, comms, buffers, stages):
-                    handles[number] = handle
+                else:
+                    _take(step, number, buffers, stages)
+
+
+def _until_wait(steps: deque[Step]) -> list[Step]:
+    taken = [steps.popleft()]
+    while steps and steps[0].kind != "wait":
+        taken.append(steps.popleft())
+    return taken
+
+
+def _computes(steps: Sequence[Step]) -> bool:
+    return any(step.kind == "compute" for step in steps)
 
 
 class _Buffers:
@@ -131,21 +195,17 @@ class _Buffers:
         return self._typed[span.dtype][start : start + span.elements]
 
 
-def _take(
-    step: Step, number: int, comms: Sequence[Communicator], buffers: _Buffers, stages: Stages
-) -> Handle[Tensor] | None:
-    source, target, detail = buffers[step.source], buffers[step.target], step.detail
-    if isinstance(detail, Hop):
-        out = target if step.kind == "hop" else target[: sum(detail.received)]
-        handle = comms[detail.axis].all_to_all(
-            source, detail.sent, detail.received, out=out, async_op=True
-        )
-        if step.kind == "hop":
-            return handle
-        handle.wait()
-    elif isinstance(detail, Gather):
-        return comms[detail.axis].all_gather(source, out=target, async_op=True)
-    elif step.kind == "pack":
+def _start(step: Step, comm: Communicator, buffers: _Buffers) -> Handle[Tensor]:
+    source, target, hop = buffers[step.source], buffers[step.target], step.detail
+    if not isinstance(hop, Hop):
+        return comm.all_gather(source, out=target, async_op=True)
+    out = target if step.kind == "hop" else target[: sum(hop.received)]
+    return comm.all_to_all(source, hop.sent, hop.received, out=out, async_op=True)
+
+
+def _take(step: Step, number: int, buffers: _Buffers, stages: Stages) -> None:
+    source, target = buffers[step.source], buffers[step.target]
+    if step.kind == "pack":
         stages.pack(number, target)
     elif step.kind == "shuffle":
         _shuffle(step, source, target)
@@ -155,7 +215,6 @@ def _take(
         target[: len(source)] = source
     else:
         stages.unpack(number, source)
-    return None
 
 
 class _Streams:
