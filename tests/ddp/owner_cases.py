@@ -393,6 +393,10 @@ def the_forward_pass_starts_while_weights_are_arriving(world):
     assert seen == [0, 0, 0, 2, 1, 0]
 
 
+def scripted(weight: torch.Tensor):
+    return weight.clone()
+
+
 @case
 def every_reader_gets_the_new_weights(world):
     def by_a_view(run):
@@ -417,7 +421,16 @@ def every_reader_gets_the_new_weights(world):
         lambda run: run.model.layers[1].weight.data,
         by_a_view,
         compiled,
+        # These do not pass through __torch_function__.
+        lambda run: torch.tensor(run.model.layers[1].weight),
+        lambda run: torch.asarray(run.model.layers[1].weight, copy=True),
+        lambda run: torch.vmap(torch.clone)(run.model.layers[1].weight),
+        lambda run: torch.func.grad(lambda w: w.square().sum() / 2)(run.model.layers[1].weight),
+        lambda run: torch.jit.script(scripted)(run.model.layers[1].weight),
+        lambda run: torch.vmap(lambda one: one * run.model.layers[1].weight)(ones)[0],
+        torch.inference_mode()(lambda run: torch.tensor(run.model.layers[1].weight)),
     ]
+    ones = torch.ones(1, device=world.device, dtype=world.dtype)
     with late_weights() as waiting, Run(world, averaging={"overlap_forward": True}) as run:
         view = run.model.layers[1].weight.detach()
         for step, reader in enumerate(readers):
@@ -432,6 +445,26 @@ def every_reader_gets_the_new_weights(world):
 
 
 @case
+def a_gradient_flows_through_a_reader_that_had_to_wait_in_the_forward_pass(world):
+    with late_weights(), Run(world, averaging={"overlap_forward": True}) as run:
+        weight = run.train([0]).model.layers[1].weight
+        torch.jit.script(scripted)(weight).square().sum().backward()
+        assert torch.equal(weight.grad, 2 * weight)
+        run.averager.finish()
+
+
+@case
+def a_reader_that_takes_the_address_of_arriving_weights_is_refused(world):
+    if world.device.type != "cuda":
+        return
+    with late_weights(), Run(world, averaging={"overlap_forward": True}) as run:
+        weight = run.train([0]).model.layers[1].weight
+        with torch._C.DisableTorchFunctionSubclass(), pytest.raises(RuntimeError, match="arriving"):
+            weight.data_ptr()  # as a compiled extension would
+        run.check()
+
+
+@case
 def after_weights_were_lost_the_model_can_load_a_checkpoint(world):
     with Run(world, averaging={"overlap_forward": True}) as run:
         lost = mock.Mock(**{"wait.side_effect": pm.CommunicationError("a rank has died")})
@@ -439,6 +472,8 @@ def after_weights_were_lost_the_model_can_load_a_checkpoint(world):
             run.train([0])
         with pytest.raises(pm.CommunicationError, match="Load a checkpoint"):
             run.model.state_dict()
+        with pytest.warns(RuntimeWarning, match="cut short"):
+            run.optimizer.state_dict()
         run.model.load_state_dict(run.twin.state_dict())
         run.check()
 

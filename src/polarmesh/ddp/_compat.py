@@ -11,6 +11,7 @@ from torch.utils import _pytree
 TensorBase = torch._C.TensorBase
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_functorch = torch._C._DisableFuncTorch
 
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,6 +24,59 @@ def wrapper_like(cls: Any, tensor: Tensor) -> Any:
     return cls._make_wrapper_subclass(
         cls, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
     )
+
+
+# torch reserves this dispatch key for libraries that make a tensor's values late. It ranks above
+# autograd's, and `Tensor.data = ...` passes it on.
+_LATE = "DeferredInit"
+
+
+def _late_keys() -> Any:
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_LATE))
+
+
+def intercept_late_tensors(before: Callable[[list[Any]], None]) -> object:
+    """Call `before` with the arguments of every operator that is given a `late_alias`.
+
+    That lasts as long as the result does.
+    """
+
+    def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(_late_keys()):
+            before(tree_leaves((args, kwargs)))
+            return operator(*args, **kwargs)
+
+    library: Any = torch.library.Library
+    every, aten = library("_", "IMPL"), library("aten", "IMPL")
+    every.fallback(fallback, _LATE)
+    aten.impl("_has_compatible_shallow_copy_type", torch.library.fallthrough_kernel, _LATE)
+    return every, aten
+
+
+class _Keyed(Tensor):
+    """Only a wrapper subclass can be given a dispatch key."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def late_alias(tensor: Tensor, complaint: str) -> Tensor:
+    """Its operators are intercepted. With CUDA, to take its address raises the `complaint`."""
+    storage: Any = tensor.untyped_storage()
+    refuse = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+    if refuse is not None:
+        memory = storage.data_ptr(), tensor.device, storage.nbytes()
+        storage = torch._C._construct_storage_from_data_pointer(*memory)
+    alias = tensor.new_empty(0)
+    alias.data = _Keyed._make_wrapper_subclass(
+        _Keyed, (0,), dtype=tensor.dtype, device=tensor.device, _extra_dispatch_keys=_late_keys()
+    )
+    with torch._C._ExcludeDispatchKeyGuard(_late_keys()):
+        alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    if refuse is not None:
+        refuse(storage._cdata, complaint)
+    return alias
 
 
 def is_in_backward() -> bool:

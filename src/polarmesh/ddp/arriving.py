@@ -1,15 +1,17 @@
 """Makes whatever reads a parameter wait, while its new weights are still on their way.
 
 For that time the parameter has a class of its own, as torch's lazy parameters do. So torch calls
-here before any operation on it, whichever module or other code asks.
+here before any function takes it, whichever module or other code asks. A few callers pass that by,
+such as `torch.tensor`, `vmap` and TorchScript. For them, its data is an alias whose operators wait.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+from polarmesh._compat import has_own_memory
 from polarmesh.ddp import _compat
 
 _PROPERTIES = "grad", "requires_grad", "shape", "ndim", "dtype", "device", "is_cuda", "is_leaf"
@@ -19,6 +21,10 @@ _READS_NO_WEIGHTS = {
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
     vars(_compat.TensorBase)["grad"].__set__,
 }
+_TOO_EARLY = (
+    "Compiled code has read a parameter whose new weights are still arriving. Call "
+    "optimizer.wait_for_weights() first, or leave overlap_forward off."
+)
 
 
 class _Arriving:
@@ -38,24 +44,35 @@ class _Arriving:
         return _wait(self).__reduce_ex__(protocol)
 
 
-def mark(parameter: Any, wait: Callable[[], None]) -> None:
-    """`wait` returns once the weights are there, and `unmark` has been called."""
-    if not isinstance(parameter, _Arriving):
-        parameter.polarmesh_wait = wait
-        parameter.__class__ = _arriving_class(parameter.__class__)
+class Arrival:
+    """Marks one parameter, step after step, for as long as its memory stays where it is."""
 
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter: Any = parameter
+        self._data = self._late_data = parameter.data
+        if has_own_memory(parameter):
+            _intercept_operators()
+            self._late_data = _compat.late_alias(self._data, _TOO_EARLY)
 
-def unmark(parameter: Any) -> None:
-    if _Arriving in (bases := type(parameter).__bases__):
-        parameter.__class__ = bases[1]
-        del parameter.polarmesh_wait
+    def mark(self, wait: Callable[[], None]) -> None:
+        """`wait` returns once the weights are there, and `unmark` has been called."""
+        parameter = self._parameter
+        if not isinstance(parameter, _Arriving):
+            parameter.data = self._late_data
+            parameter.polarmesh_wait = wait
+            parameter.__class__ = _arriving_class(parameter.__class__)
+
+    def unmark(self) -> None:
+        parameter = self._parameter
+        if _Arriving in (bases := type(parameter).__bases__):
+            parameter.__class__ = bases[1]
+            del parameter.polarmesh_wait
+            parameter.data = self._data
 
 
 def wait_before_forward(module: nn.Module, inputs: object) -> None:
     """A forward pre-hook, since a compiled extension may read weights without torch's knowing."""
-    for parameter in _compat.own_members(module)[1].values():
-        if isinstance(parameter, _Arriving):
-            _wait(parameter)
+    _wait_for_any(_compat.own_members(module)[1].values())
 
 
 @functools.cache
@@ -65,8 +82,20 @@ def _arriving_class(base: type) -> type:
 
 @_compat.outside_compiler
 def _wait(parameter: Any) -> Any:
-    parameter.polarmesh_wait()
+    with _compat.without_functorch():  # whose transforms refuse writes to other tensors
+        parameter.polarmesh_wait()
     return parameter
+
+
+def _wait_for_any(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, _Arriving):
+            _wait(value)
+
+
+@functools.cache
+def _intercept_operators() -> object:
+    return _compat.intercept_late_tensors(_wait_for_any)
 
 
 @_compat.outside_compiler
@@ -74,7 +103,5 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
     if func in _READS_NO_WEIGHTS:
         with _compat.without_torch_function():
             return func(*args, **kwargs)
-    for leaf in _compat.tree_leaves((args, kwargs)):
-        if isinstance(leaf, _Arriving):
-            _wait(leaf)
+    _wait_for_any(_compat.tree_leaves((args, kwargs)))
     return func(*args, **kwargs)

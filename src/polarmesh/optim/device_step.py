@@ -36,6 +36,8 @@ class DeviceStep:
         self.program: Program | None = None
         self.broadcasts: WeightBroadcasts | None = None
         self.is_repeatable = False
+        self.without_gradient: list[int] = []
+        """The shared placements that other ranks may have a gradient for, and this one has not."""
         self._meshes = Meshes(device)
         self._signature: object = None
         self._layout: Layout | None = None
@@ -146,6 +148,8 @@ class DeviceStep:
         if not follows:
             program.settings = request.settings
         layout = program.plan.layout
+        if agreement is not before:
+            self._connect(program, is_first=before is None)
         states = None if follows else request.states
         sends_weights = not layout.has_replicas or self._check_replicas(program, agreement, states)
         due = program.launches is not None and program.launches.local.is_due(self._steps)
@@ -158,6 +162,14 @@ class DeviceStep:
             program.send()
         self.is_repeatable = repeats
         return stop
+
+    def _connect(self, program: Program, is_first: bool) -> None:
+        """Let NCCL allocate for the plan's peers now, before the step's buffers are taken."""
+        exchanges = [each for each in program.plan.exchanges if each.exchange.hops]
+        if exchanges and is_first and defers(program.plan.layout) and self.device.type == "cuda":
+            torch.cuda.empty_cache()  # NCCL cannot use what torch has kept from the backward pass
+        for each in exchanges:
+            each.exchange.connect(each.mesh.comms)
 
     def _check_replicas(
         self, program: Program, agreement: Agreement, states: Mapping[Tensor, State] | None
@@ -265,6 +277,11 @@ class DeviceStep:
             if given is not None and work.gradient is not None:
                 in_place &= work.gradient.untyped_storage() is given.untyped_storage()
             works.append(program.kernel_work(index, work))
+        self.without_gradient = [
+            index
+            for index, work in enumerate(works[: layout.shared])
+            if work is not None and work.gradient is None
+        ]
         with self._for_real():
             program.load(works, unusable, self._steps)
         return in_place and not unusable and program.is_repeatable

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from polarmesh._compat import foreach_mul_
+from polarmesh.comm.control import receipt
 from polarmesh.kernels.runtime.graphs import is_capturing, on_device
 from polarmesh.optim.device_step import DeviceStep
 from polarmesh.optim.distributed.placement import Layout
@@ -34,12 +35,22 @@ class Dispatcher:
         self.owners = self._last_owners = StateOwners()
         self.norm: GradientNorm | None = None
         self.stats: list[StepStats] = []
-        self.was_cut_short = False
+        self._was_cut_short = False
+        self._receipts: list[Callable[[], bool]] = []
         self.owners_only = False
         self._weights_order: dict[int, int] | None = None
         self._devices: dict[torch.device, DeviceStep] = {}
         self._in_users_graphs: list[DeviceStep] = []
         self._last: tuple[list[object], torch.device, list[Member], list[int]] | None = None
+
+    @property
+    def was_cut_short(self) -> bool:
+        """On NCCL, a step's collectives can fail after it has returned."""
+        return self._was_cut_short or any(is_lost() for is_lost in self._receipts)
+
+    @was_cut_short.setter
+    def was_cut_short(self, value: bool) -> None:
+        self._was_cut_short, self._receipts = value, []
 
     def members(
         self, groups: Sequence[Group], options: Options, *, fixes_owners: bool = True
@@ -166,11 +177,11 @@ class Dispatcher:
             if options.track_stats:
                 known = {id(own.plan): own for own in self.stats}
                 self.stats = [known.get(id(p.plan)) or StepStats(p.plan) for p in programs]
-                for own_stats in self.stats:
-                    own_stats.add_up()
+                for (step, _, _), step_stats in zip(parts, self.stats, strict=True):
+                    step_stats.add_up(step.without_gradient)
             for step, members, _ in parts:
                 if step.broadcasts is not None:
-                    step.broadcasts.start()
+                    step.broadcasts.start(on_failure=self._note_cut_short)
                     stepped = stepped + [
                         m.parameter for m in members if m.share and m.parameter.requires_grad
                     ]
@@ -179,15 +190,20 @@ class Dispatcher:
             _finish(request, stepped)
         for step, _, _ in parts:
             step.end()
+        self._receipts = [receipt(comm) for p in programs for comm in p.plan.layout.comms]
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self.was_cut_short = True
-            error.add_note(CUT_SHORT)
+            self._note_cut_short(error)
             raise
+
+    def _note_cut_short(self, error: BaseException) -> None:
+        self.was_cut_short = True
+        if CUT_SHORT not in getattr(error, "__notes__", ()):
+            error.add_note(CUT_SHORT)
 
     def _step_for(self, device: torch.device, capturing: bool = False) -> DeviceStep:
         if device not in self._devices:

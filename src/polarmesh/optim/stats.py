@@ -10,6 +10,8 @@ from torch import Tensor
 
 from polarmesh.kernels.runtime import columns
 from polarmesh.optim.passes.plan import StepPlan
+from polarmesh.optim.state.encodings import wide_dtype
+from polarmesh.optim.state.tensors import own_weights
 from polarmesh.optim.transfers import upload
 
 
@@ -46,10 +48,17 @@ class StepStats:
         self._axes = [(c, mask([c in own.mesh.comms for own in shared])) for c in plan.layout.comms]
         self._squares: Tensor | None = None
 
-    def add_up(self) -> None:
-        """Over the ranks, if there are others."""
+    def add_up(self, without_gradient: Sequence[int]) -> None:
+        """Over the ranks, if there are others.
+
+        The step never read the weights of placements `without_gradient`, so this measures them.
+        """
         if self._axes:
             self._squares = self._own_squares()
+            for index in without_gradient:
+                weights = own_weights(self.plan.layout.placements[index].member)
+                norm = torch.linalg.vector_norm(weights, dtype=wide_dtype(weights))
+                self._squares[index, 1] = norm.square()
             shared = self._squares[: len(self._counted)].masked_fill_(~self._counted, 0.0)
             for comm, on_axis in self._axes:
                 shared.copy_(comm.all_reduce(shared.clone()).where(on_axis, shared))

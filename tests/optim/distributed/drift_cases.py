@@ -111,8 +111,8 @@ def replicas_that_differ_in_a_transformer_whose_gradients_sum_to_zero(world):
     layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, norm_first=True)
     model = nn.Sequential(layer, nn.LayerNorm(32)).to(world.device)
     optimizer = pm.Muon([p for p in model.parameters() if p.ndim == 2], comm=world.comm)
-    torch.manual_seed(world.rank)
-    inputs, targets = torch.randn(2, 6, 2, 32).to(world.device)
+    generator = torch.Generator().manual_seed(world.rank)
+    inputs, targets = torch.randn(2, 6, 2, 32, generator=generator).to(world.device)
     (model(inputs) - targets).square().mean().backward()
     with pytest.raises(pm.CommunicationError, match=r"different gradients.*3 more parameters"):
         optimizer.step()
@@ -226,7 +226,8 @@ def rounding_is_not_taken_for_drift(world):
 
 @case
 def a_check_that_finds_no_drift_sends_checksums_only(world):
-    pair = pair_for(world, [((64, 64), None), ((4096,), None)]).run([0])
+    pair = pair_for(world, [((64, 64), None), ((4096,), None)])
+    pair.run(range(3 if world.device.type == "cuda" else 1))  # until every graph is captured
     sent = []
     for every in 100, 1:
         pair.give_gradients(every)

@@ -131,6 +131,21 @@ def clipping_and_statistics_cover_the_whole_parameter(world):
 
 
 @case
+def statistics_have_the_weights_of_a_rank_without_the_gradient(world):
+    for specs, options in (FEW[2:], {}), (REPLICAS, {"shard_state": True}):
+        pair = pair_for(world, specs, track_stats=True, **options)
+        pair.give_gradients(0)
+        for param in pair.params if world.rank == 0 else ():
+            param.grad = None
+        pair.optimizer.step()
+        found, weights = pair.optimizer.stats(), [*map(whole, pair.params)]
+        assert len(found) >= len(specs) - 1  # a rank may hold all of a tensor of one element
+        for name, stats in found.items():
+            rms = weights[int(name.removeprefix("group")[0])].square().mean().sqrt().item()
+            assert stats["weight_rms"] == pytest.approx(rms, rel=1e-5), name
+
+
+@case
 def narrow_state_on_every_layout(world):
     for bits, specs, options in (16, FEW, {}), (8, FEW, {}), (8, REPLICAS, {"shard_state": True}):
         pair = pair_for(world, specs, torch.bfloat16, state_bits=bits, **options).run(range(2))

@@ -9,10 +9,11 @@ from models import whole
 from option_cases import FEW, REPLICAS, pair_for
 from pairs import case
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import polarmesh as pm
 from polarmesh.optim import device_step
+from polarmesh.optim.program import Program
 from polarmesh.ortho.sharded import rounds
 
 SPECS = [FEW[0], FEW[3], FEW[5], *FEW[6:]]
@@ -152,3 +153,59 @@ def several_rounds_overlap_on_streams_and_replay(world):
             pair.run([1])
         assert sum(call.name != "all_reduce" for call in calls) >= (8 if placements else 4), calls
         pair.run([2, 3] if side > 16 else []).check(world.exact[1])
+
+
+def in_several_rounds(world, placements, **options):
+    side = 1024 if world.device.type == "cuda" else 16
+    specs = [((side, side), placements)] * (6 * world.size)
+    with mock.patch.multiple(rounds, _SMALLEST_ROUND_FLOPS=1.0, _SMALLEST_ROUND_BYTES=1):
+        return pair_for(world, specs, **options).run([0])
+
+
+@case
+def only_one_groups_collectives_are_in_flight_on_a_grid(world):
+    if world.size != 4:
+        return
+    for placements in [Replicate(), Shard(0)], [Shard(0), Shard(1)]:
+        pair = in_several_rounds(world, placements, mesh=world.meshes.grid)
+        pair.give_gradients(1)
+        with traffic.in_flight() as starts:
+            pair.step()
+        assert len({comm for comm, _ in starts}) == 2
+        assert sum(bool(others - {comm}) for comm, others in starts) == 0
+        assert len(starts) >= 10  # so there were several rounds
+        pair.run([2, 3] if world.defers else []).check(world.exact[1])
+
+
+@case
+def peers_are_connected_before_the_buffers_are_taken(world):
+    pair, send, before = pair_for(world, [FEW[0]] * world.size), Program.send, []
+    pair.give_gradients(0)
+
+    def take_buffers(program):
+        before.append([call.nbytes for call in calls if call.name == "all_to_all"])
+        calls.clear()
+        send(program)
+
+    with traffic.recorded() as calls, mock.patch.object(Program, "send", take_buffers):
+        pair.optimizer.step()
+        calls.clear()
+        pair.optimizer.step()
+    assert before == [[world.size], []]
+
+
+@case
+def a_step_holds_its_buffers_once_while_the_host_runs_ahead(world):
+    if world.device.type != "cuda":
+        return
+    pair = in_several_rounds(world, None).run([1, 2])
+    nbytes = pair.optimizer._dispatcher._devices[world.device].program.plan.nbytes
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    for _ in range(5):
+        activations = torch.empty(nbytes, dtype=torch.uint8, device=world.device)
+        torch.cuda._sleep(10**8)
+        del activations
+        pair.optimizer.step()
+    assert torch.cuda.memory_reserved() - reserved < 1.5 * nbytes

@@ -11,7 +11,9 @@ CASES = Path(__file__).with_name("cases.py")
 
 # The slowest cases run on one or two sizes. On NCCL all run on both.
 _RULES = "every_rule_(un|sk)|narrow_state"
-_STEADY = "after_steady|every_rank_takes|returns_on|partial_gradient_|rounds_overlap|_drift"
+_STEADY = (
+    "after_steady|every_rank_takes|returns_on|partial_gradient_|rounds_overlap|_drift|connected"
+)
 ON_OTHER_SIZES = {
     2: _RULES,
     3: f"{_STEADY}|replicas_that_differ",
@@ -42,9 +44,8 @@ def test_every_case_on_2_then_3_then_4_ranks(tmp_path):
 def test_the_kernels_and_nccls_protocol_in_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     wanted = "every_rule_(un|sk)|clipping|narrow|sharded_state|after_steady|every_rank_takes"
-    wanted += (
-        "|returns_on|partial_gradient_|rounds_overlap|without_kernels|differ_later|_drift_sends"
-    )
+    wanted += "|returns_on|partial_gradient_|rounds_overlap|without_kernels"
+    wanted += "|without_the_gradient|differ_later|sends_checksums"
     run(2, "interpreter", tmp_path, POLARMESH_TEST_CASES=wanted, TRITON_INTERPRET="1")
 
 

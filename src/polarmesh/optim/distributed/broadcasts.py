@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator, Handle
 from polarmesh.comm.grouped import start_broadcasts
-from polarmesh.ddp import arriving
+from polarmesh.ddp.arriving import Arrival
 from polarmesh.optim.state.members import Member
 
 # A tensor this large is sent from and into the weights themselves, since packing it would take
@@ -28,7 +28,8 @@ class _Group:
     """Broadcasts that start as one call. An owner's small tensors share a buffer."""
 
     def __init__(self, members: Sequence[Member], comm: Communicator) -> None:
-        self.parameters, self._comm = [member.parameter for member in members], comm
+        self._parameters, self._comm = [member.parameter for member in members], comm
+        self._arrivals: list[Arrival] = []
         self._tensors: list[Tensor] = []
         self._roots: list[int] = []
         self._packing: _Copies = defaultdict(lambda: ([], []))
@@ -61,9 +62,14 @@ class _Group:
         for targets, sources in self._unpacking.values():
             foreach_copy_(targets, sources)
 
+    def mark(self, wait: Callable[[], None]) -> None:
+        self._arrivals = self._arrivals or [*map(Arrival, self._parameters)]
+        for arrival in self._arrivals:
+            arrival.mark(wait)
+
     def unmark(self) -> None:
-        for parameter in self.parameters:
-            arriving.unmark(parameter)
+        for arrival in self._arrivals:
+            arrival.unmark()
 
 
 def _parts(member: Member) -> list[tuple[Tensor, int]]:
@@ -81,6 +87,7 @@ class WeightBroadcasts:
     ) -> None:
         """`order` says, by a parameter's id, how soon it is needed. Without it, all are at once."""
         self._pending: deque[tuple[_Group, Handle[None]]] = deque()
+        self._on_failure: Callable[[BaseException], None] = lambda error: None
         total = sum(member.parameter.nbytes for member in members)
         capacity = max(total / _GROUPS, _LEAST_GROUP_BYTES) if order else total
         groups: list[list[Member]] = []
@@ -94,16 +101,16 @@ class WeightBroadcasts:
             large += member.parameter.nbytes >= _ALONE_BYTES
         self._groups = [_Group(own, comm) for own in groups]
 
-    def start(self) -> None:
+    def start(self, on_failure: Callable[[BaseException], None]) -> None:
+        """`on_failure` hears of weights that do not arrive, whoever was waiting for them."""
+        self._on_failure = on_failure
         for group in self._groups:
             self._pending.append((group, group.start()))
 
     def mark_arriving(self) -> None:
         """Make whatever reads a parameter wait for its group."""
         for later, (group, _) in enumerate(reversed(self._pending)):
-            wait = partial(self.wait, leaving=later)
-            for parameter in group.parameters:
-                arriving.mark(parameter, wait)
+            group.mark(partial(self.wait, leaving=later))
 
     def wait(self, leaving: int = 0) -> None:
         """For all but the last groups. On NCCL it is the current stream that waits."""
@@ -115,7 +122,7 @@ class WeightBroadcasts:
                 # The communicator is broken. The model must still be able to load a checkpoint.
                 while self._pending:
                     self._pending.pop()[0].unmark()
-                error.add_note("Some new weights did not arrive. Load a checkpoint of the model.")
+                self._on_failure(error)
                 raise
             group.unpack()
             group.unmark()
