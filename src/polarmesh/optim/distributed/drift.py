@@ -123,9 +123,9 @@ def _tolerance(item: Replicated) -> float:
 def _error(
     wrong: Sequence[tuple[Replicated, float, float]], has_stepped: bool
 ) -> CommunicationError:
-    """It names the likeliest cause. Gradients that differ have usually led the rest apart."""
+    """It names the likeliest cause. In a run, gradients lead state apart, and state the weights."""
     kinds = {item.kind for item, _, _ in wrong}
-    order = ("gradients", "weights", "state") if has_stepped else ("weights", "state", "gradients")
+    order = ("gradients", "state", "weights") if has_stepped else ("weights", "state", "gradients")
     kind = next(kind for kind in order if kind in kinds)
     rows = [row for row in wrong if row[0].kind == kind]
     item, gap, size = rows[0]
