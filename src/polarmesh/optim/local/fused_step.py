@@ -118,6 +118,7 @@ class FusedStep:
         tiles = tiles_of(listed, rows.device)
         rule = {"rule": kind.rule.update, "with_squares": kind.rule.WITH_SQUARES}
         updating = tables | tiles.arguments | rule | {"source": kind.source, "target": kind.target}
+        warps = 8 if kind.source.bits == 8 else 4  # Encoding takes many registers for each element.
         return [
             KernelCall(
                 elementwise.advance,
@@ -125,5 +126,5 @@ class FusedStep:
                 tables | {"begin": kind.rule.begin},
                 {"num_warps": 1},
             ),
-            KernelCall(elementwise.update, sum(tiles.counts), updating),
+            KernelCall(elementwise.update, sum(tiles.counts), updating, {"num_warps": warps}),
         ]
