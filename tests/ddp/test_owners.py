@@ -1,5 +1,6 @@
 """Runs `owner_cases.py` on real ranks."""
 
+import os
 from pathlib import Path
 
 import multirank
@@ -21,6 +22,6 @@ CASES = Path(__file__).with_name("owner_cases.py")
     ],
 )
 def test_cases(backend, ranks, device, manner, wanted):
-    env = {"POLARMESH_TEST_CASES": wanted}
+    env = {"POLARMESH_TEST_CASES": os.environ.get("POLARMESH_TEST_CASES", wanted)}
     job = multirank.run([CASES, device, manner], ranks, backend=backend, env=env, timeout=400)
     rank_cases.check(job, ranks)

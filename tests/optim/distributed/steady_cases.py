@@ -1,5 +1,6 @@
 """Ranks that part ways after many steady steps, when on NCCL no host waits to find out."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import polarmesh as pm
-from polarmesh.optim import device_step
+from polarmesh.optim import device_step, dispatch
 from polarmesh.optim.program import Program
 from polarmesh.ortho.sharded import rounds
 
@@ -153,6 +154,19 @@ def several_rounds_overlap_on_streams_and_replay(world):
             pair.run([1])
         assert sum(call.name != "all_reduce" for call in calls) >= (8 if placements else 4), calls
         pair.run([2, 3] if side > 16 else []).check(world.exact[1])
+
+
+@case
+def saving_warns_once_a_returned_steps_collectives_are_lost(world):
+    pair, lost = pair_for(world, [FEW[3]]), []
+    with mock.patch.object(dispatch, "receipt", return_value=lambda: bool(lost)):
+        saved = pair.run([0]).optimizer.state_dict()
+    lost.append(True)  # as NCCL's watchdog finds when a rank has died
+    with pytest.warns(RuntimeWarning, match="cut short"):
+        pair.optimizer.state_dict()
+    pair.optimizer.load_state_dict(saved)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        pair.optimizer.state_dict()
 
 
 def in_several_rounds(world, placements, **options):

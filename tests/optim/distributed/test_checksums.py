@@ -5,9 +5,9 @@ from polarmesh.optim.distributed import checksums
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8])
-@pytest.mark.parametrize("chunk", [64, 2**22])
+@pytest.mark.parametrize("chunk", [8, 64, 2**16])
 def test_only_equal_values_have_equal_checksums(dtype, chunk, monkeypatch):
-    monkeypatch.setattr(checksums, "_CHUNK", chunk)
+    monkeypatch.setattr(checksums, "_CPU_CHUNK", chunk)
     x = (30 * torch.randn(16, 16, generator=torch.Generator().manual_seed(0))).to(dtype)
     offset = torch.cat([x[0, :1], x.flatten()])[1:].view(16, 16)
     same = [x, x.T.contiguous().T, offset]

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# It bounds the temporaries, at 8 bytes for each element of a chunk.
-_CHUNK = 2**22
+# Temporaries take 8 bytes for each element of a chunk. A CPU's should stay in its cache, and a GPU
+# should need few launches.
+_CPU_CHUNK, _GPU_CHUNK = 2**16, 2**22
 _WORDS = {1: torch.int8, 2: torch.int16}
 _MIXERS = 0x61C8864680B583EB, 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 
@@ -18,7 +19,7 @@ _MIXERS = 0x61C8864680B583EB, 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 def checksums(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """One int64 for each tensor, whatever its strides. That of zeros is 0."""
     longest = max((tensor.nbytes // min(tensor.itemsize, 4) for tensor in tensors), default=0)
-    factors = {d: _factors(min(longest, _CHUNK), d) for d in {t.device for t in tensors}}
+    factors = {d: _factors(min(longest, _chunk(d)), d) for d in {t.device for t in tensors}}
     sums = [_checksum(tensor, factors[tensor.device]).to(device) for tensor in tensors]
     return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64, device=device)
 
@@ -27,13 +28,14 @@ def _checksum(tensor: Tensor, factors: Tensor) -> Tensor:
     # Not view(-1): a contiguous tensor of one element or none may have any stride.
     flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
     words = flat.view(_WORDS.get(tensor.itemsize, torch.int32))
-    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in words.split_with_sizes(_cut(words))]
-    return sums[0] if len(sums) == 1 else (torch.stack(sums) * factors[: len(sums)]).sum()
+    starts = range(0, max(len(words), 1), size := _chunk(tensor.device))
+    chunks = (words[start : start + size] for start in starts)
+    sums = [(chunk * factors[: len(chunk)]).sum() for chunk in chunks]
+    return sums[0] if len(sums) == 1 else _checksum(torch.stack(sums), factors)
 
 
-def _cut(words: Tensor) -> list[int]:
-    whole, rest = divmod(len(words), _CHUNK)
-    return [_CHUNK] * whole + [rest]
+def _chunk(device: torch.device) -> int:
+    return _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
 
 
 def _factors(count: int, device: torch.device) -> Tensor:
