@@ -53,6 +53,9 @@ def test_a_run_ends_with_its_cost_and_a_page_with_its_loss(train, counter):
     assert calls == {"validation": 2, "first step": 1, "checkpoint": 6, "training": 5}
     assert run["report"] == "runs/train-001/report.html"
     curves = {it["title"]: it["lines"][0]["steps"] for it in page_data(run["report"])["series"]}
+    assert curves.pop("validation loss") == [0, 6]
+    card = f"Validation loss</span><strong>{run['validation_loss']:.3f}<"
+    assert card in Path(run["report"]).read_text("utf-8")
     assert list(curves) == ["loss", "gradient norm", "largest attention logit"]
     assert list(curves.values()) == [[1, 2, 3, 4, 5, 6]] * 3
     values = loading.load(run["recording"]).ranks[0].series["loss"].values
@@ -84,6 +87,8 @@ def test_resuming_replaces_no_page_and_no_recording(train, folder):
     assert (folder / "run/report.html").read_text() == "mine"
     steps = [page_data(run["report"])["series"][0]["lines"][0]["steps"] for run in (first, second)]
     assert steps == [[1, 2], [3, 4]]
+    pages = [Path(run["report"]).read_text("utf-8") for run in (first, second)]
+    assert ["(part 2, resumed from step 2)</h1>" in page for page in pages] == [False, True]
     assert len(loading.load("run", "all").ranks) == 2
 
 

@@ -31,6 +31,14 @@ def stream(path: str | os.PathLike[str], run: runs.Choice = "latest") -> Stream:
     return opened
 
 
+def count_runs(directory: Path) -> int:
+    """How many runs are recorded there. 0 if they cannot be read."""
+    try:
+        return len(runs.group(_rank_files(directory)[0]))
+    except (OSError, RecordingError):
+        return 0
+
+
 def _select(path: Path, run: runs.Choice) -> tuple[list[runs.Part], list[str]]:
     parts: Sequence[runs.Part]
     if path.is_dir():

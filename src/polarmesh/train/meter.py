@@ -101,7 +101,7 @@ class Meter:
         if self._sampler is not None and self._comm.rank == 0:
             self._sampler.add_event(name)
 
-    def finish(self, phase: str, tokens: int, seconds: float) -> Cost:
+    def finish(self, phase: str, tokens: int, seconds: float, validation_loss: float) -> Cost:
         """Stop on every rank. `phase` trained on `tokens` in `seconds`; rank 0 writes the page."""
         if self._sampler is None:
             return Cost(sampling_notes=self._notes)
@@ -121,7 +121,8 @@ class Meter:
                 per_token = sum(device["phase"] for device in measured) / tokens
         several_hosts = len({host for host, _ in sampled}) > 1
         devices = [f"{d['host']} {d['label']}" if several_hosts else d["label"] for d in measured]
-        headline = {"Tokens a second": f"{tokens / seconds:,.0f}"}
+        headline = {"Validation loss": f"{validation_loss:.3f}"}
+        headline["Tokens a second"] = f"{tokens / seconds:,.0f}"
         if per_token is not None:
             headline["Energy a token"] = tables.joules(per_token)
         report = self._write_page(self._sampler, headline) if self._comm.rank == 0 else None
@@ -142,6 +143,13 @@ class Meter:
             self._notes.append(f"The page was not written: {error}")
             return None
         return str(path)
+
+
+def resumed_title(title: str, directory: Path, step: int) -> str:
+    """A part has the number by which `polarmesh report --run` knows its recording."""
+    earlier = loading.count_runs(directory)
+    part = f"part {earlier + 1}, " if earlier else ""
+    return f"{title} ({part}resumed from step {step:,})"
 
 
 def _rank_energy(file: Path | None, phase: str) -> list[dict[str, Any]] | None:

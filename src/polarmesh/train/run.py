@@ -28,6 +28,7 @@ _DIVERGED_VALIDATION_LOSS = 100.0
 # Reading a loss waits for the GPU, so there it is read for several steps at once.
 _GPU_STEPS_PER_READING = 10
 _CURVES = ("loss", "gradient norm", "largest attention logit")
+_VALIDATION_CURVE = "validation loss"
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,9 @@ def train(
             stack.enter_context(trainer.averager)
             has_work = setup.resumed is None or setup.resumed.step < setup.steps
             title = f"polarmesh train: {setup.settings.preset} GPT, {setup.settings.rule}"
+            if setup.resumed is not None and request.sample and comm.rank == 0:
+                directory = setup.checkpoint_path.parent
+                title = meter.resumed_title(title, directory, setup.resumed.step)
             hardware = meter.Meter(
                 comm, setup.checkpoint_path, title, enabled=request.sample and has_work
             )
@@ -154,9 +158,10 @@ class _Run:
                 if not self._stop.signal_number:
                     report(Update(self._step, steps, self._final_loss))
             validation_loss = self._validation_loss()
+            self._meter.add_values(self._step, {_VALIDATION_CURVE: validation_loss})
             if self._step > self._saved_step:
                 self._save()
-            cost = self._meter.finish(*self._timed())
+            cost = self._meter.finish(*self._timed(), validation_loss)
         return self._summary(validation_loss, cost)
 
     def _advance(self) -> bool:
@@ -191,6 +196,8 @@ class _Run:
         if plotted:
             values = zip(_CURVES, [losses[-1], *curves.tolist()], strict=True)
             self._meter.add_values(last, dict(values))
+        if steps.start == 1:  # only now, so that the page has the loss's chart first
+            self._meter.add_values(0, {_VALIDATION_CURVE: self._first_validation_loss})
         self._seconds += seconds
         if not warming_up:  # the first step compiles kernels and allocates
             self._timed_steps += len(steps)
