@@ -58,7 +58,6 @@ def record_host(directory, host, hosts, gpus, seconds, interval, steps=False):
             idle = saving or (host, gpu) == (hosts - 1, IDLE_GPU)
             hot = (host, gpu) == (hosts - 1, HOT_GPU) and now > seconds / 2 and not saving
             watts = 80 + 5 * noise() if idle else (470 if hot else 580 + 4 * gpu) + 60 * noise()
-            joules[gpu] += watts * interval
             values = {
                 "power_usage": watts,
                 "power_total_energy_consumed": joules[gpu],
@@ -70,6 +69,7 @@ def record_host(directory, host, hosts, gpus, seconds, interval, steps=False):
                 "tensor_activity": 0 if idle else 50 + 10 * noise(),
             }
             recorder.add_sample(gpu, now, values)
+            joules[gpu] += watts * interval  # it draws this until the next sample
         if steps and tick % 2 == 0:
             path = ["checkpoint" if saving else "training", "step"]
             recorder.end_region(recorder.begin_region(path, now), now + 0.9 * interval)

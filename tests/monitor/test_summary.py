@@ -260,3 +260,73 @@ def test_units():
         "3.28 GJ",
     ]
     assert tables.size(80 * 2**30) == "80.0 GiB"
+
+
+def overheated(hot, end):
+    recorder = begin(interval=5)
+    feed(recorder, add_gpu(recorder), lambda t: {"throttle_reason": 0x20 * hot(t)}, end=end)
+    summary = summary_of(recorder, end=end)
+    return summary.devices[0].throttling[0], dict(tables.findings(summary))["Throttled"]
+
+
+def test_separate_spells_of_throttling_read_as_separate():
+    found, said = overheated(lambda time: 60 < time <= 135 or 7200 < time <= 7500, end=7500)
+    assert (found.from_seconds, found.to_seconds, found.seconds) == (65, 7500, 375)
+    assert [(it.from_seconds, it.seconds) for it in found.longest_spells] == [(65, 75), (7205, 300)]
+    assert said == (
+        "gpu0 (overheating in 2 spells: from 65.0 s for 75.0 s, from 2 h 00 min for 5 min 00 s, "
+        "in all 6 min 15 s, 5%)"
+    )
+
+
+def test_many_spells_are_counted_and_the_longest_is_named():
+    _, said = overheated(lambda time: time % 20 == 10 or 50 < time <= 70, end=100)
+    assert said == (
+        "gpu0 (overheating in 4 spells between 10.0 s and 90.0 s, the longest from 50.0 s for "
+        "25.0 s, in all 40.0 s, 40%)"
+    )
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize(
+    "is_saving",
+    [lambda time: 4 <= time < 7, lambda time: 4 < time <= 7],
+    ids=["an edge's reading is of the next region", "it is of the last"],
+)
+def test_a_regions_peaks_are_not_its_neighbours(devices, is_saving):
+    recorder = begin(interval=1)
+    for index in range(devices):
+        feed(
+            recorder,
+            add_gpu(recorder, index),
+            lambda t: (
+                dict.fromkeys((POWER, "memory_used"), 80 if is_saving(t) else 600)
+                | {ENERGY: 600 * t - 520 * min(max(t - 4, 0), 3)}
+            ),
+        )
+    add_region(recorder, "checkpoint", 4, 7)
+    summary = summary_of(recorder)
+    (region,) = summary.regions
+    assert (region.peak_power_watts, region.peak_memory_bytes) == (approx(80 * devices), 80)
+    assert summary.job.peak_power_watts == approx(600 * devices)
+
+
+@pytest.mark.parametrize("reads_power", [True, False])
+def test_an_average_that_began_before_a_region_is_not_its_peak(reads_power):
+    def joules(time):
+        return 600 * time - 520 * min(max(time - 3.9, 0), 3.2)
+
+    def values(time):
+        average = {POWER: joules(time) - joules(time - 1)} if reads_power else {}
+        return {ENERGY: joules(time)} | average
+
+    recorder = begin(interval=1)
+    for index in range(2):
+        info = DeviceInfo(
+            f"gpu_amd_{index}", "a", str(index), {"power_measurement_type": "average"}
+        )
+        feed(recorder, recorder.add_device(info), values)
+    add_region(recorder, "checkpoint", 3.9, 7.1)
+    (region,) = summary_of(recorder).regions
+    # The counter's mean still has the edges in it, by interpolation.
+    assert region.peak_power_watts == region.mean_power_watts < 2 * 120

@@ -30,12 +30,31 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Spell:
+    """An unbroken time of throttling: its first and last readings in the job, and its length."""
+
+    from_seconds: float
+    to_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Throttling:
-    """One cause that held a device's clocks down: when in the job it first did, and how long."""
+    """One cause that held a device's clocks down.
+
+    Attributes:
+        from_seconds: When in the job it first did; `to_seconds` is when it last did.
+        seconds: For how long in all.
+        spells: In how many separate spells.
+        longest_spells: Up to three of them, in the order of time.
+    """
 
     cause: str
     from_seconds: float
     seconds: float
+    to_seconds: float
+    spells: int
+    longest_spells: list[Spell]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis.spans import Indices, Mask, Spans
 from polarmesh.monitor.recording.model import Device, Floats, Rank
 
+_NVIDIA_AVERAGE_SECONDS = 1.0
+
 
 class Cumulative:
     """An amount that builds up evenly within each of some ascending stretches."""
@@ -44,12 +46,15 @@ class Signal:
     Attributes:
         stretch: For each reading, how many pauses came before it.
         spacing: The usual time between readings.
+        since, until: The period that each reading tells of, where that is not just its moment.
     """
 
     times: Floats
     values: Floats
     stretch: Indices
     spacing: float
+    since: "Floats | None" = None
+    until: "Floats | None" = None
 
     @property
     def reach(self) -> float:
@@ -70,10 +75,18 @@ class Signal:
         """The integral, for readings of the time since the one before, such as utilisation."""
         return self._integral(self.values[1:])
 
+    def periods(self) -> tuple[Floats, Floats]:
+        """The start and the end of the time that each reading tells of."""
+        since, until = self.since, self.until
+        return self.times if since is None else since, self.times if until is None else until
+
     def peaks(self, starts: Floats, ends: Floats) -> Floats:
-        """The highest reading within each stretch, or NaN. `starts` should ascend."""
-        first = np.searchsorted(self.times, starts)
-        last = np.searchsorted(self.times, ends, "right")
+        """The highest reading within each stretch, or NaN. `starts` should ascend.
+
+        A reading that touches an edge is left out, as it may tell of what came before or after.
+        """
+        since, until = self.periods()
+        first, last = np.searchsorted(since, starts, "right"), np.searchsorted(until, ends)
         if not len(first):
             return np.empty(0)
         bounds = np.column_stack([first, last]).ravel()
@@ -82,8 +95,12 @@ class Signal:
 
     def nearest(self, times: Floats) -> Floats:
         """The reading closest to each of `times`, or NaN where none is near."""
-        at = np.searchsorted((self.times[:-1] + self.times[1:]) / 2, times)
+        at = self.nearest_indices(times)
         return np.where(np.abs(self.times[at] - times) <= self.reach / 2, self.values[at], np.nan)
+
+    def nearest_indices(self, times: Floats) -> Indices:
+        """Which reading is closest to each of `times`, however far."""
+        return np.searchsorted((self.times[:-1] + self.times[1:]) / 2, times)
 
     def _integral(self, heights: Floats) -> Cumulative:
         starts, ends = self.times[:-1][self.linked], self.times[1:][self.linked]
@@ -109,8 +126,10 @@ class Signals:
     def power(self) -> Signal | None:
         """Watts as read or, without such readings, the energy counter's rate."""
         power, counter = self.signal(metrics.POWER), self.signal(metrics.ENERGY)
-        if power is not None or counter is None:
-            return power
+        if power is not None:
+            return replace(power, since=self._averaged_since(power))
+        if counter is None:
+            return None
         # A counter moves in steps, so over a short time its rate would show peaks that never were.
         window = max(0.5, counter.spacing)
         at = np.flatnonzero(np.diff(np.floor(counter.times / window), prepend=-np.inf))
@@ -118,8 +137,9 @@ class Signals:
         kept = (seconds >= window / 2) & (joules > 0) & (np.diff(counter.stretch[at]) == 0)
         if not kept.any():
             return None
-        at = at[1:][kept]
-        return Signal(counter.times[at], joules[kept] / seconds[kept], counter.stretch[at], window)
+        since, at = counter.times[at[:-1][kept]], at[1:][kept]
+        watts = joules[kept] / seconds[kept]
+        return Signal(counter.times[at], watts, counter.stretch[at], window, since)
 
     def throttled(self) -> Signal | None:
         """1 while power or heat holds the clocks down, else 0."""
@@ -142,6 +162,14 @@ class Signals:
             unknown = metrics.THROTTLE_CAUSES.index(metrics.UNKNOWN_CAUSE) + 1
             causes = np.where(told.values != 0, np.where(causes, causes, unknown), 0.0)
         return replace(told, values=causes)
+
+    def _averaged_since(self, power: Signal) -> "Floats | None":
+        """When each reading's average began. None for a device that tells the present power."""
+        if self.info.fixed.get("power_measurement_type") != "average":
+            return None
+        if self.info.identification.startswith("gpu_nvidia"):
+            return power.times - _NVIDIA_AVERAGE_SECONDS
+        return np.append(power.times[0] - power.spacing, power.times[:-1])
 
     def _signal(self, values: Floats) -> Signal | None:
         read = ~np.isnan(values)

@@ -1,13 +1,12 @@
 """Adds up a device's readings over the whole run and over every region at once."""
 
-import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from polarmesh.monitor import metrics
-from polarmesh.monitor.analysis import energy
+from polarmesh.monitor.analysis import energy, throttling
 from polarmesh.monitor.analysis.figures import Throttling
 from polarmesh.monitor.analysis.signals import Signal, Signals
 from polarmesh.monitor.analysis.spans import Indices, Spans, region_passes
@@ -51,6 +50,10 @@ class Windows:
         """By row, the highest reading, or NaN."""
         highest = np.full(self.rows, np.nan)
         np.fmax.at(highest, self.row, signal.peaks(self.starts, self.ends))
+        # The run's first and last readings can be of nothing but the run.
+        whole = self.row == WHOLE_RUN
+        inside = Spans(self.starts[whole], self.ends[whole]).holds(signal.times)
+        highest[WHOLE_RUN] = signal.values[inside].max() if inside.any() else np.nan
         return highest
 
 
@@ -74,14 +77,9 @@ class DeviceTotals:
         if (causes := signals.throttle_causes) is None:
             return
         for place, cause in enumerate(metrics.THROTTLE_CAUSES, 1):
-            if (held := causes.values == place).any():
-                integral = replace(causes, values=held.astype(float)).steps()
-                seconds = float(integral.between(spans.starts, spans.ends)[0].sum())
-                times = causes.times[held][spans.holds(causes.times[held])]
-                if seconds and len(times):
-                    known = self.throttling.get(cause, Throttling(cause, math.inf, 0.0))
-                    first = min(known.from_seconds, float(times[0]))
-                    self.throttling[cause] = Throttling(cause, first, known.seconds + seconds)
+            if spells := list(throttling.spells_of(causes, place, spans)):
+                known = self.throttling.get(cause)
+                self.throttling[cause] = throttling.joined(cause, known, spells)
 
     def add(self, signals: Signals, power: Signal | None, windows: Windows) -> None:
         """Add what `signals`, and their `power`, say of `windows`."""
@@ -113,6 +111,8 @@ class JobPower:
         self._times = np.concatenate(moments)
         self._watts = np.zeros(len(self._times))
         self._known = np.zeros(len(self._times), bool)
+        self._since = np.full(len(self._times), np.inf)
+        self._until = np.full(len(self._times), -np.inf)
 
     def add(self, power: Signal, spans: Spans) -> None:
         """Add one device's power during `spans`."""
@@ -120,8 +120,14 @@ class JobPower:
         known = spans.holds(self._times) & ~np.isnan(watts)
         self._watts += np.where(known, watts, 0.0)
         self._known |= known
+        (since, until), at = power.periods(), power.nearest_indices(self._times)
+        np.minimum(self._since, since[at], out=self._since, where=known)
+        np.maximum(self._until, until[at], out=self._until, where=known)
 
     def signal(self) -> Signal:
-        """The sum."""
-        times = self._times[self._known]
-        return Signal(times, self._watts[self._known], np.zeros(len(times), np.intp), self._step)
+        """The sum. Each value tells of all the time that the readings in it do."""
+        times, watts = self._times[self._known], self._watts[self._known]
+        # Widened where a device has a gap, so that they ascend.
+        since = np.minimum.accumulate(self._since[self._known][::-1])[::-1]
+        until = np.maximum.accumulate(self._until[self._known])
+        return Signal(times, watts, np.zeros(len(times), np.intp), self._step, since, until)

@@ -16,6 +16,7 @@ from polarmesh.monitor.analysis.figures import (
     Figures,
     JobFigures,
     SlowRank,
+    Throttling,
 )
 from polarmesh.monitor.notices import listing, printable
 
@@ -172,13 +173,26 @@ def findings(summary: JobFigures) -> list[tuple[str, str]]:
 
 
 def _throttled(device: DeviceSummary) -> str:
-    causes = []
-    for each in device.throttling:
-        share = each.seconds / device.seconds
-        percent = "under 1%" if share < 0.01 else f"{share:.0%}"
-        began = duration(max(each.from_seconds, 0.0))
-        causes.append(f"{each.cause} from {began} on, for {duration(each.seconds)}, {percent}")
+    causes = (_cause(each, each.seconds / device.seconds) for each in device.throttling)
     return f"{shortened(device.label)} ({'; '.join(causes)})"
+
+
+def _cause(each: Throttling, share: float) -> str:
+    def moment(seconds: float) -> str:
+        return duration(max(seconds, 0.0))
+
+    percent = "under 1%" if share < 0.01 else f"{share:.0%}"
+    total = f"{duration(each.seconds)}, {percent}"
+    if each.spells == 1:
+        return f"{each.cause} from {moment(each.from_seconds)} on, for {total}"
+    spells, listed = f"{each.cause} in {each.spells:,} spells", each.longest_spells
+    if each.spells > len(listed):
+        spells += f" between {moment(each.from_seconds)} and {moment(each.to_seconds)}, the longest"
+        listed = [max(listed, key=lambda spell: spell.seconds)]
+    else:
+        spells += ":"
+    times = [f"from {moment(spell.from_seconds)} for {duration(spell.seconds)}" for spell in listed]
+    return f"{spells} {', '.join(times)}, in all {total}"
 
 
 def _slow(rank: SlowRank) -> str:
