@@ -12,6 +12,7 @@ from monitor.recordings import (
     BUSY,
     POWER,
     add_gpu,
+    add_region,
     begin,
     feed,
     job,
@@ -210,7 +211,7 @@ def test_every_cell_of_a_heat_map_agrees_with_the_samples_under_it(show):
     for start, end in ((0, 3600), (401, 2222), (550, 620), (1168.3, 1175), (3590, 3600)):
         page.evaluate("range => zoom(range)", [start, end])
         page.wait_for_selector(DRAWN)
-        for title, worst in (("Utilisation", np.min), ("tensor activity", np.max)):
+        for title, worst in (("Utilisation", np.min), ("tensor activity", np.min)):
             middle, width, rows = chart(page, title).evaluate(
                 "({data: [t]}) => [t.x0 * 60, t.dx * 60, t.z]"
             )
@@ -321,3 +322,88 @@ def test_on_a_phone_a_swipe_scrolls_and_labels_tell_rows_apart(show):
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
     page.wait_for_function("top => scrollY < top - 50", arg=top)
     assert set(map(tuple, ranges(page))) == {(0, 10)}
+
+
+def test_a_heat_maps_cell_shows_the_extreme_that_is_the_fault():
+    low = "tensor_activity sm_occupancy memory_clock_frequency memory_free num_pcie_lanes"
+    high = "hotspot_temperature dram_power swap_memory_used"
+    recorder = begin()
+    feed(recorder, add_gpu(recorder), lambda time: dict.fromkeys(f"{low} {high}".split(), 1))
+    worst = {each["name"]: each["worst"] for each in timelines(job(recorder))["charts"]}
+    assert worst == dict.fromkeys(low.split(), "lowest") | dict.fromkeys(high.split(), "highest")
+
+
+def tooltip(page, plot, x, y):
+    plot.scroll_into_view_if_needed()
+    box = plot.bounding_box()
+    page.mouse.move(box["x"] + x, box["y"] + y)
+    return plot.locator(".hovertext").first
+
+
+def test_merged_passes_say_how_many_they_are(show):
+    recorders = [begin(rank=rank, size=2, interval=10) for rank in range(2)]
+    for rank, recorder in enumerate(recorders):
+        feed(recorder, add_gpu(recorder, rank), steady(100), end=500)
+        for step in range(5000):
+            add_region(recorder, "step", step / 10, step / 10 + 0.09)
+        add_region(recorder, "touching", 0.5, 250)
+        add_region(recorder, "touching", 250, 499.5)
+        add_region(recorder, "once", 1, 499)
+    page = show(job(*recorders, end=500))
+    marks = chart(page, "Regions")
+    assert [words for (words,) in marks.evaluate("p => p.data.map(t => t.customdata)")] == [
+        "5,000 passes<br>90 ms on average, within 500 s",
+        "2 passes<br>250 s on average, within 499 s",
+        "498 s",
+    ]
+    assert tooltip(page, marks, 600, 16).text_content().startswith("step: 5,000 passes90 ms")
+
+
+def many_gpus(host):
+    recorders = [begin(rank=rank, size=2, host=host(rank), interval=1) for rank in range(2)]
+    for recorder in recorders:
+        for index in range(10):
+            more = {"throttle_reason": 0x20, "sm_activity": 7, "tensor_activity": 5}
+            feed(recorder, add_gpu(recorder, index), lambda t, more=more: steady(100)(t) | more)
+        add_region(recorder, "r" * 60, 1, 9)
+    return job(*recorders)
+
+
+def test_on_a_phone_rows_keep_their_names_and_tooltips_fit(show):
+    host = "<b>trainer-{}.a-long-name-of-a-cluster.region-2.compute.internal.example.org".format
+    page = show(many_gpus(host), width=390, height=700)
+    for table in "devices", "regions":
+        page.locator(f"#{table}").evaluate("table => table.parentElement.scrollLeft = 1e4")
+        cells = page.locator(f"#{table} tbody tr:first-child td")
+        name, last = cells.first.bounding_box(), cells.last.bounding_box()
+        assert 0 <= name["x"] < name["x"] + name["width"] < last["x"] < 390
+    for title, text in ("Power", host(0)), ("Throttled", host(0)), ("Regions", "r" * 60):
+        label = tooltip(page, chart(page, title), 230, 14)
+        box = label.bounding_box()
+        assert label.text_content().startswith(text)
+        charts = page.locator("#charts").bounding_box()
+        assert charts["x"] <= box["x"] < box["x"] + box["width"] <= charts["x"] + charts["width"]
+
+
+def test_the_keyboard_sees_its_row_and_chooses_before_it_adds(show):
+    page = show(many_gpus("node{}".format), height=700)
+    is_on_top = """() => {
+        const row = document.activeElement, {x, top, bottom} = row.getBoundingClientRect();
+        return [top + 2, bottom - 2].every(y => row.contains(document.elementFromPoint(x + 40, y)));
+    }"""
+    page.locator("#devices tbody tr").first.focus()
+    for key in ["Tab"] * 19 + ["Shift+Tab"] * 19:
+        page.keyboard.press(key)
+        assert page.evaluate(is_on_top)
+
+    charts = page.locator("h3").count()
+    page.focus("#more")
+    for key in "ArrowDown", "ArrowDown", "ArrowUp", "t":
+        page.keyboard.press(key)
+    assert page.locator("h3").count() == charts
+    page.keyboard.press("Enter")
+    page.keyboard.press("ArrowDown")
+    page.click("#add")
+    added = page.locator("h3").evaluate_all("hs => hs.map(h => h.firstChild.textContent)")[charts:]
+    assert added == ["tensor activity", "sm activity"]
+    assert page.evaluate("document.activeElement.ariaLabel") == "Remove sm activity"

@@ -1,6 +1,7 @@
 """The data behind the page's charts, of a size that does not grow with the job's length."""
 
 import base64
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 from polarmesh.monitor import metrics
 from polarmesh.monitor.analysis.devices import JobDevice, job_devices
 from polarmesh.monitor.analysis.signals import Signal, Signals
-from polarmesh.monitor.analysis.spans import Spans, region_passes
+from polarmesh.monitor.analysis.spans import Spans
 from polarmesh.monitor.notices import printable
 from polarmesh.monitor.recording.model import AUTOMATIC, Floats, Recording, Series
+from polarmesh.monitor.report.lanes import pause_bars, region_lanes
 from polarmesh.monitor.report.tables import shortened
 from polarmesh.monitor.report.thinning import slice_width, thin
 
@@ -35,6 +37,10 @@ _MAIN_CHARTS = {
     "clock_frequency": _Chart("Clock", "lowest", from_zero=False),
     "temperature": _Chart("Temperature", from_zero=False),
 }
+# Work, speed and room, of which too little is the fault: a stall, a slow clock or a narrowed link.
+_WORST_WHEN_LOW = re.compile(
+    r"activity|occupancy|utilization|clock|throughput|pcie|fan|_free|limit"
+)
 _UNITS = {
     "B": ("GiB", 2.0**-30),
     "B/s": ("GB/s", 1e-9),
@@ -51,8 +57,6 @@ _MOST_SERIES = 24
 _MOST_LINES_OF_A_SERIES = 16
 _MOST_BREAKS = 20
 _MOST_EVENTS = 2_000
-_MOST_LANES = 12
-_MOST_BARS = 4_000
 # A step this many times the usual one is drawn as a gap.
 _GAP_STEPS = 1.9
 
@@ -84,7 +88,6 @@ def timelines(recording: Recording) -> dict[str, Any]:
             charts[name]["lines"].append(line | {"device": number})
     order = [name for name in _MAIN_CHARTS if name in charts]
     order += sorted(charts.keys() - _MAIN_CHARTS.keys())
-    pauses = list(zip(active.ends[:-1].tolist(), active.starts[1:].tolist(), strict=True))
     omitted: list[str] = []
     return {
         "end": end,
@@ -93,8 +96,8 @@ def timelines(recording: Recording) -> dict[str, Any]:
         "charts": [charts[name] for name in order],
         "series": _series(recording, omitted),
         "events": _events(recording, omitted),
-        "lanes": _lanes(recording, end, omitted),
-        "pauses": _bars(pauses, end),
+        "lanes": region_lanes(recording, end, omitted),
+        "pauses": pause_bars(active, end),
         "omitted": omitted,
     }
 
@@ -118,7 +121,8 @@ def _signals(signals: Signals) -> Iterator[tuple[metrics.Metric, Signal]]:
 
 
 def _chart(metric: metrics.Metric) -> dict[str, Any]:
-    chart = _MAIN_CHARTS.get(metric.name, _Chart(shortened(metric.name.replace("_", " "))))
+    worst = "lowest" if _WORST_WHEN_LOW.search(metric.name) else "highest"
+    chart = _MAIN_CHARTS.get(metric.name, _Chart(shortened(metric.name.replace("_", " ")), worst))
     unit, scale = _UNITS.get(metric.unit, (metric.unit if len(metric.unit) < 12 else "", 1.0))
     return {
         "name": printable(metric.name),
@@ -236,21 +240,3 @@ def _events(recording: Recording, omitted: list[str]) -> list[tuple[float, str]]
             kept += [numbers[place * len(numbers) // room] for place in range(room)]
         events = [events[number] for number in sorted(kept)]
     return [(round(time, 6), shortened(name)) for time, name in events]
-
-
-def _lanes(recording: Recording, end: float, omitted: list[str]) -> list[dict[str, Any]]:
-    """For each of the longest regions, the time that any rank is in it."""
-    passes = region_passes(recording.ranks)
-    longest = sorted(passes, key=lambda path: -sum(b - a for a, b in passes[path]))
-    if len(longest) > _MOST_LANES:
-        omitted.append(f"The {_MOST_LANES} longest of {len(longest):,} regions are drawn.")
-    return [
-        {"name": shortened("/".join(path)), "depth": len(path), "bars": _bars(pairs, end)}
-        for path, pairs in passes.items()
-        if path in longest[:_MOST_LANES]
-    ]
-
-
-def _bars(pairs: list[tuple[float, float]], end: float) -> list[tuple[float, float]]:
-    spans = Spans.union(pairs, bridge=end / _MOST_BARS if len(pairs) > _MOST_BARS else 0.0)
-    return [(round(start, 6), round(finish, 6)) for start, finish in spans.pairs()]

@@ -16,6 +16,7 @@ const THEMES = {
     heat: [[0, "#232f4a"], [0.35, "#2f6fa8"], [0.7, "#5fc2b0"], [1, "#fff0b8"]],
   },
 };
+const FONT = getComputedStyle(document.body).fontFamily;
 const MOST_LINES = 12; // with more devices, heat maps come first
 const MOST_MARKS = 40; // with more in view, events and regions are left to their own chart
 const [UNIT, UNIT_SECONDS] = data.end > 10800 ? ["h", 3600] : data.end > 600 ? ["min", 60] : ["s", 1];
@@ -34,6 +35,7 @@ const isNarrow = () => view.width < 560;
 const longestLabel = () => (isNarrow() ? 11 : 24);
 const atTime = () => `at %{x:,.${Math.max(0, Math.ceil(3 - Math.log10(onAxis(span()))))}f} ${UNIT}`;
 const roughly = (seconds) => `${Number(seconds.toPrecision(2))} s`;
+const lasting = (seconds) => (seconds < 0.9995 ? `${Number((seconds * 1000).toPrecision(3))} ms` : `${Number(seconds.toPrecision(3))} s`);
 const laneColour = (number) => LANE_COLOURS[number % LANE_COLOURS.length];
 // Past the list, the golden angle keeps every hue apart from those before.
 const colour = (n) => COLOURS[n] ?? `hsl(${Math.round(n * 137.508) % 360}, 60%, ${38 + 9 * (n % 3)}%)`;
@@ -41,6 +43,22 @@ const colour = (n) => COLOURS[n] ?? `hsl(${Math.round(n * 137.508) % 360}, 60%, 
 function clipped(text, most) {
   const tail = Math.floor(most / 3);
   return text.length > most ? `${text.slice(0, most - tail - 1)}…${text.slice(text.length - tail)}` : text;
+}
+
+const tooltipFont = () => ({ family: FONT, size: isNarrow() ? 11 : 13 });
+const ruler = document.createElement("canvas").getContext("2d");
+const VALUE_WIDTH = 110; // what a tooltip's value takes, after a name
+
+// Text for a tooltip, in lines that fit the chart with `spare` pixels left. plotly breaks none itself.
+function wrapped(text, spare = VALUE_WIDTH) {
+  const { family, size } = tooltipFont(), lines = [""];
+  ruler.font = `${size}px ${family}`;
+  const fits = (line) => ruler.measureText(line).width <= view.width - 24 - spare;
+  if (fits(text)) return literal(text);
+  for (const word of text.split(/(?<=[ ./_-])/)) {
+    for (const piece of fits(word) ? [word] : word) lines.push(fits(lines.at(-1) + piece) ? lines.pop() + piece : piece);
+  }
+  return lines.map(literal).join("<br>");
 }
 
 const lone = data.devices.filter((device) => device.cpu).length === 1 && data.devices.length > 1;
@@ -74,7 +92,7 @@ function lineTrace(line, name, colour, unit, slices) {
     mode: sizes.some(Boolean) ? "lines+markers" : "lines",
     x: drawn.map(([time]) => onAxis(time)),
     y,
-    meta: [literal(name), literal(unit)],
+    meta: [wrapped(name), literal(unit)],
     customdata: drawn.map(([, , step]) => (step === undefined ? "" : `, step ${step}`)),
     line: { color: colour, width: 1.4 },
     marker: { size: sizes, opacity: 1, line: { width: 0 } },
@@ -118,12 +136,12 @@ function layout(height, yaxis) {
     margin: { l: (isNarrow() ? 12 : 20) + 6.6 * longest, r: isNarrow() ? 8 : view.heat ? 80 : 24, t: 6, b: 24 },
     paper_bgcolor: paper,
     plot_bgcolor: paper,
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: faint },
+    font: { family: FONT, size: 11, color: faint },
     xaxis: { ...axis, range: view.range.map(onAxis), ticksuffix: " " + UNIT, exponentformat: "none", tickangle: 0, nticks: isNarrow() ? 5 : 0 },
     yaxis: { ...axis, fixedrange: true, automargin: "left", ticklabelstandoff: 5, separatethousands: true, exponentformat: "B", ...yaxis },
     showlegend: false,
     hovermode: "closest",
-    hoverlabel: { bgcolor: paper, bordercolor: faint, font: { color: ink } },
+    hoverlabel: { bgcolor: paper, bordercolor: faint, font: { ...tooltipFont(), color: ink }, align: "left" },
     shapes: shapes(),
   };
 }
@@ -145,22 +163,25 @@ function detail(slice) {
 
 function marksFigure() {
   const rows = [...data.lanes];
-  if (data.pauses.length) rows.push({ name: "paused", bars: data.pauses, colour: "#aab3c2" });
+  if (data.pauses.length) rows.push({ name: "paused", parts: "pauses", bars: data.pauses, colour: "#aab3c2" });
   const thinnest = span() / view.width;
   const traces = rows.map((lane, row) => {
     const bars = [];
-    for (const [start, end] of lane.bars.filter(inView)) {
-      if (bars.length && start - bars.at(-1)[1] < thinnest) bars.at(-1)[1] = end;
-      else bars.push([start, end]);
+    for (const [start, end, count, mean] of lane.bars.filter(inView)) {
+      const joins = bars.length && start - bars.at(-1)[1] < thinnest;
+      const [first, , before, seconds] = joins ? bars.pop() : [start, end, 0, 0];
+      bars.push([first, end, before + count, seconds + count * mean]);
     }
+    const words = ([start, end, count, seconds]) => count === 1 ? lasting(end - start)
+      : `${count.toLocaleString("en")} ${lane.parts ?? "passes"}<br>${lasting(seconds / count)} on average, within ${lasting(end - start)}`;
     return {
-      type: "bar", orientation: "h", width: 0.7, meta: [literal(lane.name)],
+      type: "bar", orientation: "h", width: 0.7, meta: [wrapped(lane.name)],
       base: bars.map(([start]) => onAxis(start)),
       x: bars.map(([start, end]) => onAxis(Math.max(end - start, thinnest))),
       y: bars.map(() => row),
-      customdata: bars.map(([start, end]) => end - start),
+      customdata: bars.map(words),
       marker: { color: lane.colour ?? laneColour(row), opacity: 0.75, line: { width: 0 } },
-      hovertemplate: `%{meta[0]}: %{customdata:.3~r} s<br>${atTime().replace("at %{x", "from %{base")}<extra></extra>`,
+      hovertemplate: `%{meta[0]}: %{customdata}<br>${atTime().replace("at %{x", "from %{base")}<extra></extra>`,
     };
   });
   const names = rows.map((lane) => lane.name);
@@ -174,7 +195,7 @@ function marksFigure() {
     traces.push({
       type: "scatter", mode: "markers+text", textposition: "middle right", cliponaxis: false,
       x: events.map(([time]) => onAxis(time)), y: events.map(() => rows.length),
-      text: labels, customdata: events.map(([, name]) => literal(name)),
+      text: labels, customdata: events.map(([, name]) => wrapped(name, 0)),
       hovertemplate: `%{customdata}<br>${atTime()}<extra></extra>`,
       marker: { symbol: "diamond", size: 8, color: view.theme.faint },
     });
@@ -222,14 +243,15 @@ function heatFigure(chart, lines) {
   const z = lines.map((line) => heatRow(line, cells, chart.worst)), values = z.flat().filter((value) => value !== null);
   const [lowest, highest] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b), values[0] ?? 0));
   const rowHeight = Math.max(2, Math.min(18, 450 / lines.length));
-  const names = lines.map((line) => literal(data.devices[line.device].label));
+  const names = lines.map((line) => data.devices[line.device].label);
   const trace = { type: "heatmap", x0: onAxis(cells.start + cells.width / 2), dx: onAxis(cells.width), hoverongaps: false, z };
   const rows = rowsAxis(lines.map((line) => labels[line.device]), Math.ceil(13 / rowHeight));
   const figure = { traces: [trace], layout: layout(30 + Math.max(20, rowHeight * lines.length), rows) };
   if (chart.name === "throttled") {
     const causes = ["not throttled", ...data.causes], colours = [view.theme.grid, ...CAUSE_COLOURS];
+    const words = names.map((name) => causes.map((cause) => wrapped(`${name}: ${cause}`, 0)));
     Object.assign(trace, {
-      text: z.map((row, n) => row.map((cause) => `${names[n]}: ${causes[cause]}`)),
+      text: z.map((row, n) => row.map((cause) => words[n][cause] ?? "")),
       hovertemplate: `%{text}<br>${atTime()}<extra></extra>`,
       colorscale: colours.map((each, n) => [n / data.causes.length, each]),
       showscale: false, zmin: 0, zmax: data.causes.length,
@@ -239,7 +261,7 @@ function heatFigure(chart, lines) {
   const room = highest > lowest ? 0 : Math.abs(highest) / 10 || 1;
   const [zmin, zmax] = [chart.fromZero ? Math.min(0, lowest) : lowest - room, highest + room];
   Object.assign(trace, {
-    text: names.map((name) => new Array(cells.count).fill(name)),
+    text: names.map((name) => new Array(cells.count).fill(wrapped(name))),
     meta: [literal(chart.unit)],
     hovertemplate: `%{text}: %{z:,.4~r} %{meta[0]}<br>${atTime()}<extra></extra>`,
     colorscale: view.theme.heat,

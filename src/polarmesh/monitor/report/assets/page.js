@@ -91,14 +91,32 @@ if (data.lanes.length || data.events.length || data.pauses.length) addPanel("Reg
 for (const series of data.series) addPanel(series.title, () => seriesFigure(series));
 data.charts.forEach((chart, number) => (chart.main && chart.eventful ? addChart(number) : offer(number)));
 
-byId("more").onchange = async ({ target: more }) => {
-  const { box } = addChart(Number(more.value));
+async function addChosen() {
+  const more = byId("more"), { box } = addChart(Number(more.value));
   more.remove(more.selectedIndex);
   more.value = "";
   more.hidden = more.length === 1;
+  byId("add").hidden = true;
+  (more.hidden ? box.querySelector(".remove") : more).focus({ preventScroll: true });
   await draw();
   box.scrollIntoView({ block: "nearest" });
+}
+
+// In a closed menu every arrow or letter changes the value, so those choose, and Enter adds.
+let isKeyed = false;
+byId("more").onkeydown = byId("more").onkeypress = (event) => {
+  if (event.key === "Enter" && event.target.value) {
+    event.preventDefault();
+    addChosen();
+  }
+  isKeyed = true;
+  setTimeout(() => (isKeyed = false));
 };
+byId("more").onchange = ({ target: more }) => {
+  byId("add").hidden = !more.value;
+  if (more.value && !isKeyed) addChosen();
+};
+byId("add").onclick = addChosen;
 byId("view").onclick = () => {
   view.heat = !view.heat;
   draw();
@@ -114,7 +132,11 @@ data.rows.forEach((number, place) => {
   const row = byId("devices").tBodies[0].rows[place];
   row.cells[0].prepend(swatch(data.devices[number].colour));
   row.tabIndex = 0;
-  row.addEventListener("keydown", (event) => event.key === "Enter" && row.click());
+  row.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    row.click();
+  });
   row.addEventListener("click", () => {
     view.hidden[row.classList.toggle("hidden") ? "add" : "delete"](number);
     draw();
