@@ -51,7 +51,7 @@ def check_triton(context: Context) -> Finding:
 
     has_gpu = torch.version.cuda is not None and torch.cuda.is_available()
     index = context.launch.local_rank % torch.cuda.device_count() if has_gpu else None
-    device = torch.device("cuda", index)
+    device = torch.device("cuda") if index is None else torch.device("cuda", index)
     triton = probe(device)
     data = {"device": _device_name(index), "kernels": triton.usable}
     if triton.version is None and (path := _origin("triton")):
