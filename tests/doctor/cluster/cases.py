@@ -90,10 +90,11 @@ def a_link_that_changes_a_value(comm):
 def replicas_that_drift_a_little(comm):
     assert muon.check_replicas(comm).status == "ok"
 
-    def fault(_, weights, comm):
-        weights[0].data[0, 0] += 1e-6
+    def fault(_, optimizer):
+        if optimizer.comm is not None:
+            optimizer.param_groups[0]["params"][0].data[0, 0] += 1e-6
 
-    with on_rank_two(comm, pm, "average_gradients", fault):
+    with on_rank_two(comm, pm.Muon, "step", fault):
         lines = problems(muon.check_replicas(comm), "broken")
     assert lines == ["the weights of rank 2 differ from rank 0's"]
 
