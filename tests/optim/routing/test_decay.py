@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -41,6 +43,13 @@ def spared(model, **options):
 def test_what_a_model_marks_is_not_decayed(within):
     model = nn.ModuleDict({within: Marked()}) if within else Marked()
     assert {name.removeprefix(f"{within}.") for name in spared(model)} == MARKED
+
+
+def test_mambas_marks_outlast_its_parameters():
+    mixer = type("Mamba", (nn.Module,), {"__module__": "mamba_ssm.modules.mamba_simple"})()
+    mixer.A_log, mixer.D, mixer.gain = (nn.Parameter(torch.ones(4)) for _ in range(3))
+    mixer.A_log._no_weight_decay = mixer.D._no_weight_decay = True
+    assert spared(copy.deepcopy(mixer)) == {"A_log", "D"}
 
 
 def test_the_user_has_the_last_word_on_a_mark():

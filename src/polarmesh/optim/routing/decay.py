@@ -9,6 +9,9 @@ from polarmesh.optim.routing.tree import attribute_of, without_wrappers
 
 KEEP_DECAY = "keep_decay"
 """The option of `roles` and `overrides` that sets a model's mark aside."""
+# `fully_shard`, `to_empty` and `deepcopy` make parameters anew, without the flags that these set.
+_FLAGGING_PACKAGES = ("mamba_ssm.", "fla.")
+_FLAGGED = ("A_log", "D", "dt_bias")
 
 
 def marked_parameters(model: nn.Module) -> set[Tensor]:
@@ -17,6 +20,8 @@ def marked_parameters(model: nn.Module) -> set[Tensor]:
     for module in model.modules():
         patterns = [*_declared(module, "no_weight_decay")]  # timm's
         patterns += [f"*{word}*" for word in _declared(module, "no_weight_decay_keywords")]
+        if any(base.__module__.startswith(_FLAGGING_PACKAGES) for base in type(module).__mro__):
+            patterns += _FLAGGED
         if not patterns:
             continue
         named = list(module.named_parameters(remove_duplicate=False))
