@@ -62,7 +62,7 @@ def test_optimizer(load, release, saved, expected):
     now, then = optimizer.state_dict(), saved["optimizer"]
     torch.testing.assert_close(now["state"], then["state"], rtol=0, atol=0)
     for ours, theirs in zip(now["param_groups"], then["param_groups"], strict=True):
-        assert {key: ours[key] for key in theirs} == theirs
+        assert {key: ours[key] for key in theirs} == theirs | {"state_format": 3}
     plan = optimizer.plan()
     assert plan["attention.in_proj_weight"].matrices == ((4, 8),) * 6
     assert [plan[f"narrow.{name}"].algorithm for name in ("weight", "bias")] == ["muon", "adamw"]

@@ -87,7 +87,7 @@ def damage_kind(state):
         (damage_shape, r"param1 is \(8, 16\).*\(2, 8, 8\)"),
         (damage_kind, "param2.*AdamW needs"),
         (lambda state: state["param_groups"][0]["params"].pop(), r"\[3\] parameters.*\[4\]"),
-        (lambda state: state["param_groups"][0].update(state_format=3), "upgrade polarmesh"),
+        (lambda state: state["param_groups"][0].update(state_format=4), "upgrade polarmesh"),
         (lambda state: state.pop("state"), "not an optimizer's state"),
     ],
 )

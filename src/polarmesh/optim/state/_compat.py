@@ -1,5 +1,6 @@
 """One rank's share of a tensor, through torch.distributed.checkpoint's unofficial protocol."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.optim.state.members import Share
+from polarmesh.optim.state.partial_saves import SAVE_IT_WHOLE
 
 _ATEN = torch.ops.aten
 _LIKE = _ATEN.detach, _ATEN.alias, _ATEN.clone, _ATEN._to_copy, _ATEN.zeros_like, _ATEN.empty_like
@@ -36,6 +38,13 @@ class StateShare(Tensor):
         return cls(value["part"], value["shape"], value["start"], share)
 
     def __reduce_ex__(self, protocol: object) -> Any:
+        # Nothing here can tell whether the other ranks save theirs, short of waiting for them.
+        warnings.warn(
+            f"with shard_state, this state_dict() holds rank {self.share.rank}'s share of the "
+            "state alone, and the run cannot resume unless every rank saves its own. For one "
+            f"whole checkpoint, {SAVE_IT_WHOLE}",
+            stacklevel=1,
+        )
         saved = {"part": self.part, "shape": tuple(self.shape), "start": self.start}
         return OrderedDict, (), None, None, iter((saved | self.share._asdict()).items())
 
