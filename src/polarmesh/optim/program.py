@@ -24,7 +24,7 @@ from polarmesh.optim.passes.plan import StepPlan
 from polarmesh.optim.passes.torch_owner import compute_round
 from polarmesh.optim.passes.torch_passes import TorchPasses
 from polarmesh.optim.rules.base import Settings
-from polarmesh.optim.state import tensors
+from polarmesh.optim.state import widening
 from polarmesh.optim.state.members import Request, Scaling
 from polarmesh.optim.state.tensors import Work
 
@@ -60,7 +60,7 @@ class Program:
         )
         """Whether nothing comes between measuring and the kernels' update."""
         pieces = (piece for each in plan.exchanges for own in each.pieces for piece in own)
-        self._unaligned = {piece.member for piece in pieces if not piece.region.is_aligned}
+        self._unaligned = {piece.member for piece in pieces if not piece.region.has_whole_blocks}
         self._blocks_fit: dict[tuple[int, tuple[int, ...]], bool] = {}
         self.settings = settings
         """Of the latest step that was this plan's own."""
@@ -81,9 +81,9 @@ class Program:
             fits = work.weights.is_contiguous() and index not in self._unaligned
             if fits and work.cut and work.weights.numel() and not own.exchanged:
                 regions = matrix_regions(work.cut, tuple(work.weights.shape), key[1])
-                fits = all(region.is_aligned for region, _ in regions)
+                fits = all(region.has_whole_blocks for region, _ in regions)
             self._blocks_fit[key] = fits
-        return work if self._blocks_fit[key] else tensors.widen(work)
+        return work if self._blocks_fit[key] else widening.widen(work)
 
     def load(
         self,
@@ -168,6 +168,9 @@ class Program:
 
     def update(self) -> None:
         plan = self.plan
+        for index, work in enumerate(self._works):
+            if work and not plan.layout.placements[index].fused:  # The kernels count their own.
+                widening.count_step(work, self._torch.scaling.overflowed)
         if self.launches and self.is_one_graph:
             self.launches.whole()
         else:
@@ -179,8 +182,7 @@ class Program:
         if jobs:
             torch_step(jobs, self._torch.settings, self._torch.scaling, plan.layout.options.backend)
         for work in filter(None, self._works):
-            tensors.finish(work)
-            tensors.count_rounding(work, self._torch.scaling.overflowed)
+            widening.finish(work)
 
     def release(self, keeps_buffers: bool = False) -> None:
         """Keep no gradient alive."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.optim.rules.base import AdjustLr, Context, Rule, Settings, State
+from polarmesh.optim.state import residuals
 from polarmesh.optim.state.members import Scaling
 
 _FACTORS = {
@@ -105,11 +106,7 @@ def descend(
     stats: Tensor | None,
 ) -> None:
     """weights <- decay * weights - size * change. `stats` gets its and the result's squares."""
-    whole = weights
-    if residual is not None:
-        whole = residual + weights
-        # A residual that no longer rounds away belongs to a weight that the user has overwritten.
-        whole = whole.where(whole.to(weights.dtype) == weights, weights)
+    whole = residuals.true_weights(weights, residual)
     before = whole.clone() if stats is not None else whole
     if cautious:
         whole.copy_(whole.where(change.sign() * whole.sign() < 0, whole * decay))
@@ -120,4 +117,4 @@ def descend(
         squares = torch.stack([(whole - before).square().sum(), whole.square().sum()])
         stats[:, 0] += squares.to(stats)
     if residual is not None:
-        residual.copy_(whole.sub_(weights.copy_(whole)))
+        residuals.split(whole, weights, residual)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from polarmesh._compat import has_own_memory
-from polarmesh.kernels.attention import torch_twin
 from polarmesh.kernels.runtime.probe import probe
 from polarmesh.optim import Muon
 from polarmesh.optim.dtensors import box_of, local
-from polarmesh.optim.state import encodings
+from polarmesh.optim.rules.base import State
+from polarmesh.optim.state import residuals
+from polarmesh.optim.state.widening import wide_residual
 from polarmesh.qk_clip.layouts import Layout
 
 
@@ -88,38 +89,33 @@ class Scaling:
         for target, factors in zip(self.targets, by_target, strict=True):
             stepping = next((it for it in optimizers if target.parameter in it.state), None)
             state = stepping.state[target.parameter] if stepping else {}
-            is_narrow = target.parameter.itemsize < 4 and "residual" in state
-            residual = local(state["residual"]) if is_narrow else None
-            if not local(target.parameter).numel():
+            weights = local(target.parameter).detach()
+            if not weights.numel():
                 continue
-            if residual is None:
+            if weights.itemsize >= 4 or "residual" not in state:
                 scale_rows(target.parameter, target.dim, factors, None)
-            elif stepping and (own := stepping._rows_with_state(target.parameter)) is not None:
-                _scale_replica(target, factors, residual, own)
-            elif residual.itemsize >= 4:
-                scale_rows(target.parameter, target.dim, factors, residual)
+            elif stepping and (rows := stepping._rows_with_state(target.parameter)) is not None:
+                _scale_replica(target, factors, state, rows)
             else:
-                wide = encodings.decode(residual, "residual", local(target.parameter))
-                scale_rows(target.parameter, target.dim, factors, wide)
-                encodings.encode(wide, residual, "residual", local(target.parameter))
+                with wide_residual(state, weights) as residual:
+                    scale_rows(target.parameter, target.dim, factors, residual)
 
 
-def _scale_replica(target: Target, factors: Tensor, stored: Tensor, own: slice) -> None:
-    """Only this rank has the residual of its `own` weights, so it must not tip how they round."""
+def _scale_replica(target: Target, factors: Tensor, state: State, owned: slice) -> None:
+    """Only this rank has the residual of the `owned` weights, so it must not tip how they round."""
     parameter, dim = target.parameter, target.dim
-    if stored.shape == parameter.shape:  # as it is until the first step with sharded state
-        own = slice(None)
-    weights = parameter.detach()[own]
+    if state["residual"].shape == parameter.shape:  # So it is until a step divides the state.
+        owned = slice(None)
+    weights = parameter.detach()[owned]
     if not weights.numel():
         scale_rows(parameter, dim, factors, None)
         return
-    residual = encodings.decode(stored, "residual", weights)
-    column = (factors if dim else factors[own]).to(weights.device)[:, None]
-    rows, weight_rows = _rows(residual, dim), _rows(weights, dim)
-    exact = (rows + weight_rows) * column
-    scale_rows(parameter, dim, factors, None)
-    rows.copy_(encodings.rounding_away(exact - weight_rows, weight_rows).where(column != 1, rows))
-    encodings.encode(residual, stored, "residual", weights)
+    column = (factors if dim else factors[owned]).to(weights.device)[:, None]
+    with wide_residual(state, weights, carries=False) as residual:
+        rows, weight_rows = _rows(residual, dim), _rows(weights, dim)
+        exact = residuals.true_weights(weight_rows, rows) * column
+        scale_rows(parameter, dim, factors, None)
+        rows.copy_(residuals.within_reach(weight_rows, exact - weight_rows))
 
 
 def scale_rows(parameter: Tensor, dim: int, factors: Tensor, residual: Tensor | None) -> None:
@@ -134,7 +130,7 @@ def scale_rows(parameter: Tensor, dim: int, factors: Tensor, residual: Tensor | 
         row_scaling.scale_rows(weights, factors, residual)
         torch.autograd.graph.increment_version(parameter)
     else:
-        torch_twin.scale_rows(weights, factors, residual)
+        residuals.scale_rows(weights, factors, residual)
 
 
 def _rows(tensor: Tensor, dim: int) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from polarmesh.kernels.attention import torch_twin
+from polarmesh.optim.state import residuals
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -16,7 +16,7 @@ def test_the_sum_is_scaled_and_split_again(kernel_device, dtype, transposed):
     whole = torch.randn(3, 1100, device=kernel_device)
     whole = whole.T.contiguous().T if transposed else whole
     factors = torch.tensor([0.9993, 1.0, 0.3], device=kernel_device)
-    for scale in torch_twin.scale_rows, row_scaling.scale_rows:
+    for scale in residuals.scale_rows, row_scaling.scale_rows:
         weights, expected = whole.to(dtype, copy=True), whole * factors[:, None]
         residual = None if dtype == torch.float32 else whole - weights
         if residual is not None:  # as if the user had overwritten this weight

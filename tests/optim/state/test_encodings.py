@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from matrices import error
-from optim_helpers import give_gradients, parameters, run
+from optim_helpers import parameters, run
 
 import polarmesh as pm
 from polarmesh.optim.state import encodings
@@ -27,7 +27,7 @@ def test_the_bytes_for_each_weight(path, dtype, bits, each):
     optimizer = pm.Muon(params, backend=path.backend, state_bits=bits)
     run(optimizer, params, 1)
     held = sum(tensor.untyped_storage().nbytes() for tensor in optimizer.state[param].values())
-    assert held == optimizer.plan().state_bytes[0] == each * param.numel() + 4  # and one counter
+    assert held == optimizer.plan().state_bytes[0] == each * param.numel() + 8  # and two counters
 
 
 @pytest.mark.parametrize(("bits", "distance"), [(16, 4e-3), (8, 2e-2)])
@@ -43,25 +43,69 @@ def test_a_narrow_run_follows_the_wide_one(path, bits, distance, dtype):
     assert max(map(error, *moved)) < distance + path.rounding
 
 
-@pytest.mark.parametrize("kind", ["signed", "squares", "residual"])
+KINDS = "momentum", "relative", "signed", "squares", "residual"
+
+
+def encoded(kind, bits, weights):
+    """Empty. A relative one goes with squares of the weights' own sizes."""
+    squares = None
+    if kind == "relative":
+        squares = encoded("squares", bits, weights)
+        squares.encode(weights.float().abs())
+    stored = encodings.zeros(kind, encodings.stored_dtype(bits, weights), weights)
+    return encodings.Encoded(stored, kind, weights, squares)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("bits", [16, 8])
-def test_a_narrow_value_is_exact_in_bf16_and_encodes_to_itself(kind, bits):
+def test_narrow_values_encode_to_themselves_in_a_step_and_from_a_checkpoint(kind, bits):
     generator = torch.Generator().manual_seed(0)
     sizes = torch.logspace(-36, 36, 501)[:, None]
-    weights = (sizes * torch.randn(501, 24, generator=generator)).bfloat16()
-    value = weights.float() * torch.randn(501, 24, generator=generator) * 2.0**-11
-    value = value.abs() if kind == "squares" else value
+    weights = (sizes * torch.randn(501, 32, generator=generator)).bfloat16()
+    values = weights.float() * torch.randn(501, 32, generator=generator) * 2.0**-11
+    values = values.abs() if kind == "squares" else values
+    tensor = encoded(kind, bits, weights)
+    tensor.encode(values, torch.tensor(3.0))
+    once, weights_then = tensor.decoded(), weights.clone()
 
-    def through(values):
-        room = encodings.zeros(encodings.stored_dtype(kind, bits, weights), weights)
-        return encodings.decode(
-            encodings.encode(values, room, kind, weights, torch.tensor(3)), kind, weights
-        )
+    tensor.encode(once.bfloat16())
+    assert torch.equal(tensor.decoded(), once)
+    tensor.encode(once, torch.tensor(4.0))
+    assert torch.equal(tensor.decoded()[60:], once[60:])  # The first are all but subnormal.
+    assert torch.equal(weights[60:], weights_then[60:])
+    if kind != "residual":
+        assert error((once / sizes)[60:], (values / sizes)[60:]) < (0.08 if bits == 8 else 0.005)
 
-    once = through(value)
-    assert torch.equal(through(once), once)
-    assert torch.equal(once.bfloat16().float(), once)
-    assert error((once / sizes)[60:], (value / sizes)[60:]) < (0.08 if bits == 8 else 0.005)
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_errors_of_repeated_rounding_cancel(kind, bits, dtype):
+    generator = torch.Generator().manual_seed(0)
+    whole = torch.randn(8, 48, generator=generator)
+    if kind == "residual":  # Around 1 the weights' spacing changes.
+        whole[0] = 1 + torch.linspace(-0.6, 0.6, 48) * torch.finfo(dtype).eps
+    values = whole - whole.to(dtype) if kind == "residual" else whole
+    values, errors = values.abs() if kind == "squares" else values, []
+    for count in torch.arange(144.0):
+        weights = whole.to(dtype)
+        (tensor := encoded(kind, bits, weights)).encode(values, count)
+        errors.append(weights.double() - whole.to(dtype) + tensor.decoded() - values)
+    errors = torch.stack(errors)
+    # Rounding to nearest would give 1, and random rounding a twelfth.
+    assert errors.mean(0).norm() < 0.04 * errors.norm() / 12
+
+
+@pytest.mark.parametrize("rule", ["muon", "adamw", "lion"])
+@pytest.mark.parametrize("bits", [16, 8])
+def test_working_in_slices_changes_nothing(rule, bits, monkeypatch):
+    ends = []
+    for size in 2**17, 100:
+        monkeypatch.setattr(encodings, "_SLICE_ON_CPU", size)
+        params = parameters((50, 13), (333,), (), dtype=torch.bfloat16)
+        run(optimizer := pm.Muon(params, rule=rule, state_bits=bits), params, 3)
+        ends.append((params, optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("bits", "spread"), [(16, 0.02), (8, 0.06)])
@@ -76,17 +120,18 @@ def test_adamws_second_moment_does_not_stall(bits, spread):
     assert error(ratios, torch.ones_like(ratios)) < spread  # stalled, they would be 2
 
 
-def test_the_kernels_store_what_torch_does(kernel_device):
+@pytest.mark.parametrize(("bits", "dtype"), [(16, "bfloat16"), (8, "bfloat16"), (8, "float16")])
+def test_the_kernels_store_what_torch_does(kernel_device, bits, dtype):
     states = []
     for backend in "triton", "torch":
-        params = parameters((8, 64), (300,), device=kernel_device)
-        optimizer = pm.Muon(params, backend=backend, state_bits=8)
-        give_gradients(params, 0)
-        optimizer.step()
-        states.append(
-            [own for p in params for own in optimizer.state[p].values() if own.dtype == torch.uint8]
+        params = parameters(
+            (8, 64), (300,), (70,), device=kernel_device, dtype=getattr(torch, dtype)
         )
-    assert len(states[0]) == 3
+        options = {"split": 2, "lr": 0.0}, {}, {"rule": "lion"}
+        groups = [{"params": [param], **more} for param, more in zip(params, options, strict=True)]
+        run(optimizer := pm.Muon(groups, backend=backend, state_bits=bits), params, 2)
+        states.append([t for p in params for t in (p, *optimizer.state[p].values()) if t.ndim])
+    assert len(states[0]) == 10
     for ours, theirs in zip(*states, strict=True):
         assert (ours != theirs).float().mean() < 0.02  # fp32's own rounding can tip a code
 

@@ -45,6 +45,59 @@ def test_torchs_state_dict_loads_and_the_run_goes_on(path, dtype):
     assert error(run(optimizer, ours, [3])[0], run(peer, theirs, [3])[0]) < rounding
 
 
+@pytest.mark.parametrize("bits", [32, 16, 8])
+def test_overwritten_weights_are_saved_without_a_residual_and_get_it_back(bits):
+    params = parameters((8, 16), (9,), dtype=torch.bfloat16)
+    run(optimizer := pm.Muon(params, state_bits=bits), params, 2)
+    before, trained = stored(optimizer.state_dict())["state"], copy.deepcopy(params)
+
+    for param in params:
+        param.data[1:] = 0
+    for index, state in optimizer.state_dict()["state"].items():
+        assert before[index]["residual"][1:].any()
+        assert not state["residual"][1:].any()
+        assert torch.equal(state["residual"][0], before[index]["residual"][0])
+
+    for param, weights in zip(params, trained, strict=True):
+        param.data.copy_(weights)
+    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bits", [32, 16, 8])
+def test_a_rule_reads_overwritten_weights_without_their_residual(bits):
+    class Reader(pm.rules.Rule):
+        reads_weights = True
+
+        def transform(self, direction, state, context):
+            seen.append(context.weights.clone())
+            return direction
+
+    seen, params = [], parameters((8, 16), dtype=torch.bfloat16)
+    run(optimizer := pm.Muon(params, rule=Reader(), state_bits=bits), params, 1)
+    params[0].data.zero_()
+    run(optimizer, params, 1)
+    assert not seen[-1].any()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_narrow_run_with_skipped_steps_resumes_from_a_distributed_checkpoint(bits, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    params = parameters((8, 16), (9,), dtype=torch.bfloat16)
+    run(optimizer := pm.Muon(params, state_bits=bits), params, 3)
+    run(optimizer, params, 2, scale=torch.nan)
+    dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    resumed = pm.Muon(copies := copy.deepcopy(params))  # It takes the saved width.
+    dcp.load(state := resumed.state_dict(), checkpoint_id=tmp_path)
+    resumed.load_state_dict(state)
+
+    run(optimizer, params, 3), run(resumed, copies, 3)
+    assert [*resumed.skipped_steps().values()] == [2, 2]
+    ends = (each.state_dict()["state"] for each in (optimizer, resumed))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
 def test_format_1_loads():
     """Written out in full, so that a change of names or meaning cannot pass unseen."""
     group = {

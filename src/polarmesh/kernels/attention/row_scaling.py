@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.launching import launch
-from polarmesh.kernels.update.step import restored
+from polarmesh.kernels.update.residuals import true_weights
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def scale_row(  # type: ignore[no-untyped-def]
             stored = tl.load(weights + offsets, inside)
             value = stored.to(tl.float32)
             if residual is not None:
-                value = restored(value, value + tl.load(residual + offsets, inside), stored.dtype)
+                value = true_weights(value, tl.load(residual + offsets, inside), stored.dtype)
             value *= factor
             rounded = value.to(stored.dtype)
             tl.store(weights + offsets, rounded, inside)
@@ -40,7 +40,7 @@ class Operands(NamedTuple):
 
 
 def scale_rows(weights: Tensor, factors: Tensor, residual: Tensor | None) -> None:
-    """As `torch_twin.scale_rows`. The residual is fp32, and has the weights' strides."""
+    """Scale the rows of the true weights. The residual is fp32, with the weights' strides."""
     launch(calls, Operands(weights, factors, residual))
 
 

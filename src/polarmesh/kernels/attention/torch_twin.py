@@ -47,14 +47,3 @@ def _allowed(mask: Mask, band: tuple[int, int], rows: slice, columns: slice, q: 
         block = mask.dense[:, :, rows, columns]
         allowed = allowed & (block > MASKED_BELOW if block.is_floating_point() else block)
     return allowed
-
-
-def scale_rows(weights: Tensor, factors: Tensor, residual: Tensor | None) -> None:
-    """Scale the rows of `weights + residual`, and split the result between the two again."""
-    if residual is None:
-        weights.mul_(factors[:, None])
-        return
-    whole = residual + weights
-    # A residual that no longer rounds away belongs to a weight that the user has overwritten.
-    whole = whole.where(whole.to(weights.dtype) == weights, weights).mul_(factors[:, None])
-    residual.copy_(whole.sub_(weights.copy_(whole)))

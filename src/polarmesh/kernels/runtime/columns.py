@@ -18,11 +18,9 @@ STEP_SIZE = 2  # what multiplies the update
 FACTOR = 3  # for a matrix, the root of its normaliser; otherwise the rule's own
 FLOOR = 4  # the least that the direction's norm counts as: `eps` without a gradient, else 0
 HUGE = 5  # 1 if the gradient is so large that a finite momentum might overflow
-DECISION_WIDTH = 6
+ROUNDINGS = 6  # for narrow state, the parameter's count of steps, by which it is rounded
+DECISION_WIDTH = 7
 
 # Statistics: fp32, for each parameter. The squares of its change, then those of its weights, each
 # spread over this many slots so that atomic additions do not queue up.
 STATS_SLOTS = 256
-
-BLOCK_8BIT = 8
-"""How many neighbours share an exponent in 8-bit state."""

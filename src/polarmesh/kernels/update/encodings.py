@@ -1,145 +1,156 @@
-"""Narrow state in the kernels: the twin of `optim.state.encodings`, which describes the formats."""
+"""A rule's state in the kernels: the twin of `optim.state.encodings`, which has the formats."""
 
 import triton
 import triton.language as tl
 
-from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime import narrow, table
+from polarmesh.kernels.update import rounding
+from polarmesh.kernels.update.rounding import bits_of, float_of
 
-_EXPONENT = tl.constexpr(0x7F800000)
-
-
-@triton.jit
-def _bits(value: tl.tensor) -> tl.tensor:
-    return value.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _power_of_two(biased: tl.tensor) -> tl.tensor:
-    return (biased << 23).to(tl.float32, bitcast=True)
+_BLOCK, _NEGLIGIBLE = tl.constexpr(narrow.BLOCK), tl.constexpr(narrow.NEGLIGIBLE)
+_SIGNED_OCTAVES = tl.constexpr(narrow.SIGNED_OCTAVES)
 
 
 @triton.jit
 def _blocks(tile: tl.tensor) -> tl.tensor:
-    return tile.reshape(tile.shape[0], tile.shape[1] // 8, 8)
+    return tile.reshape(tile.shape[0], tile.shape[1] // _BLOCK, _BLOCK)
 
 
 @triton.jit
 def _firsts(tile: tl.tensor) -> tl.tensor:
     """The first entry of each block."""
-    pairs = tile.reshape(tile.shape[0], tile.shape[1] // 8, 2, 2, 2)
-    return tl.split(tl.split(tl.split(pairs)[0])[0])[0]
+    pairs = tile.reshape(tile.shape[0], tile.shape[1] // _BLOCK, 2, 2, 2, 2)
+    return tl.split(tl.split(tl.split(tl.split(pairs)[0])[0])[0])[0]
 
 
 @triton.jit
-def _exponents(entry: tl.tensor, k: tl.constexpr, offsets: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    first = table.pointer(entry, table.EXPONENTS + k, tl.uint8, False)
-    return first + (_firsts(offsets) >> 3), _firsts(mask.to(tl.int8)) != 0
+def _headers(entry: tl.tensor, k: tl.constexpr, offsets: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    first = table.pointer(entry, table.EXPONENTS + k, tl.int16, False)
+    return first + (_firsts(offsets) >> 4), _firsts(mask.to(tl.int8)) != 0
+
+
+@triton.jit
+def _values(
+    entry: tl.tensor, k: tl.constexpr, offsets: tl.tensor, access: tl.constexpr
+) -> tl.tensor:
+    dtype: tl.constexpr = (
+        tl.float32 if access.bits == 32 else tl.bfloat16 if access.bits == 16 else tl.int8
+    )
+    return table.pointer(entry, table.STATE + k, dtype, access.aligned) + offsets
+
+
+@triton.jit
+def _decode_roots(codes: tl.tensor, headers: tl.tensor) -> tl.tensor:
+    roots = codes.to(tl.float32)
+    return roots * tl.abs(roots) * (1 / 16129) * float_of(headers << 16)
+
+
+@triton.jit
+def _encode_roots(values: tl.tensor, dither: tl.tensor, header_dither: tl.tensor) -> tl.tuple:
+    sizes = tl.abs(values)
+    largest = tl.max(sizes, 2)
+    top = rounding.to_bf16(largest, header_dither)
+    squares = sizes * (1.0 / tl.maximum(top, _NEGLIGIBLE))[:, :, None] * 16129.0
+    # This is the twin's shift less a half, so that rounding to nearest takes the floor's place.
+    shift = rounding.one_plus(dither) * (1 - 2.0**-11) - 1.5 * (1 - 2.0**-11)
+    roots = tl.sqrt(tl.maximum(squares - 0.25 + shift * shift, 0.0)) + shift
+    is_top = sizes == tl.maximum(largest, _NEGLIGIBLE / 2)[:, :, None]
+    roots = tl.where(is_top, 127.0, tl.minimum(roots, 127.0))
+    return rounding.nearest_int8(tl.where(values < 0, -roots, roots)), bits_of(top) >> 16
+
+
+@triton.jit
+def _decode_floats(codes: tl.tensor, headers: tl.tensor, signed: tl.constexpr) -> tl.tensor:
+    steps = tl.abs(codes) if signed else codes & 255
+    bits = ((steps - 1) << (23 - (headers & 7))) + (headers >> 7 << 23)
+    values = float_of(tl.where(steps == 0, 0, bits))
+    return tl.where(codes < 0, -values, values) if signed else values
+
+
+@triton.jit
+def _encode_floats(values: tl.tensor, dither: tl.tensor, signed: tl.constexpr) -> tl.tuple:
+    bits = tl.minimum(bits_of(values) & 0x7FFFFFFF, 255 << 23)
+    highest = (tl.max(bits, 2) + (2**23 - 1)) >> 23
+    absent = (bits >> 23) < (tl.maximum(highest - _SIGNED_OCTAVES, 1)[:, :, None] if signed else 1)
+    least = tl.minimum(tl.min(tl.where(absent, 255, bits >> 23), 2), highest)
+    octaves = tl.maximum(highest - least, 1).to(tl.float32)
+    mantissa = (6 if signed else 7) + 127 - (bits_of(octaves) >> 23)
+    above = bits - (least << 23)[:, :, None] + (dither << 7 >> mantissa[:, :, None])
+    steps = tl.where(absent, 0, (above >> (23 - mantissa)[:, :, None]) + 1)
+    return tl.where(values < 0, -steps, steps) if signed else steps, least << 7 | mantissa
+
+
+@triton.jit
+def _root_exponent(squares: tl.tensor) -> tl.tensor:
+    return (bits_of(squares) >> 24) + 64
+
+
+@triton.jit
+def _flushed(values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(values) < _NEGLIGIBLE, 0.0, values)
 
 
 @triton.jit
 def load_state(
     entry: tl.tensor,
-    k: tl.constexpr,
     offsets: tl.tensor,
     mask: tl.tensor,
     access: tl.constexpr,
-    squares: tl.constexpr,
+    kind: tl.constexpr,
+    squares: tl.tensor = None,
 ) -> tl.tensor:
-    """A tile of the rule's state number `k`, in fp32."""
+    """A tile of the rule's state in fp32. A relative one needs the `squares` that were loaded."""
+    k: tl.constexpr = 1 if kind == "squares" else 0
+    stored = tl.load(_values(entry, k, offsets, access), mask, other=0)
     if access.bits != 8:
-        dtype: tl.constexpr = tl.float32 if access.bits == 32 else tl.bfloat16
-        stored = table.pointer(entry, table.STATE + k, dtype, access.aligned) + offsets
-        value = tl.load(stored, mask, other=0.0).to(tl.float32)
+        values = stored.to(tl.float32)
     else:
-        stored = table.pointer(entry, table.STATE + k, tl.int8, access.aligned) + offsets
-        codes = _blocks(tl.load(stored, mask, other=0).to(tl.int32))
-        addresses, inside = _exponents(entry, k, offsets, mask)
-        exponents = tl.load(addresses, inside, other=0).to(tl.int32)[:, :, None]
-        if squares:
-            value = (((codes & 255) + (exponents << 4)) << 19).to(tl.float32, bitcast=True)
+        codes = _blocks(stored.to(tl.int32))
+        addresses, inside = _headers(entry, k, offsets, mask)
+        headers = tl.load(addresses, inside, other=0).to(tl.int32)[:, :, None]
+        if kind == "momentum" or kind == "relative":
+            values = _decode_roots(codes, headers)
         else:
-            value = codes.to(tl.float32) * _power_of_two(exponents)
-        value = tl.where(mask, value.reshape(mask.shape[0], mask.shape[1]), 0.0)
-    return value
+            values = _decode_floats(codes, headers, kind == "signed")
+        values = values.reshape(mask.shape[0], mask.shape[1])
+        if squares is not None:
+            values *= float_of(_root_exponent(squares) << 23)
+    return values
 
 
 @triton.jit
 def store_state(
     entry: tl.tensor,
-    k: tl.constexpr,
     offsets: tl.tensor,
     mask: tl.tensor,
-    value: tl.tensor,
+    values: tl.tensor,
     access: tl.constexpr,
-    count: tl.tensor,
-) -> None:
-    """Given the step's `count`, the state is squares, which are rounded up or down in turns."""
-    if count is not None and access.bits != 32:
-        dropped: tl.constexpr = 16 if access.bits == 16 else 19
-        turn = offsets.to(tl.int32) * 0x2545F491 + count.to(tl.int32) * 0x61C88647
-        dither = (turn >> (32 - dropped)) & ((1 << dropped) - 1)
-        value = ((_bits(value) + dither) >> dropped << dropped).to(tl.float32, bitcast=True)
-    if access.bits != 8:
-        dtype: tl.constexpr = tl.float32 if access.bits == 32 else tl.bfloat16
-        stored = table.pointer(entry, table.STATE + k, dtype, access.aligned) + offsets
-        tl.store(stored, value.to(dtype), mask)
-    else:
-        blocks = _blocks(value)
-        largest = _bits(tl.max(tl.abs(blocks), 2))
-        if count is not None:
-            exponents = tl.maximum((largest >> 23) - 15, 0)
-            codes = tl.maximum((_bits(blocks) >> 19) - (exponents[:, :, None] << 4), 0)
-        else:
-            exponents = tl.maximum(((largest + 0x10000) >> 23) - 6, 1)
-            codes = tl.floor(blocks * _power_of_two(254 - exponents)[:, :, None] + 0.5).to(tl.int32)
-        stored = table.pointer(entry, table.STATE + k, tl.int8, access.aligned) + offsets
-        addresses, inside = _exponents(entry, k, offsets, mask)
-        tl.debug_barrier()  # another thread may have yet to read a block's old exponent
-        tl.store(stored, codes.reshape(mask.shape[0], mask.shape[1]).to(tl.int8), mask)
-        tl.store(addresses, exponents.to(tl.uint8), inside)
-
-
-@triton.jit
-def _unit(weights: tl.tensor, access: tl.constexpr) -> tl.tensor:
-    """A 256th of the weights' last place."""
-    power = (_bits(weights) & _EXPONENT).to(tl.float32, bitcast=True)
-    if access.dtype == tl.float16:
-        unit = tl.maximum(power, 2.0**-14) * 2.0**-18
-    else:
-        unit = tl.maximum(power, 2.0**-100) * 2.0**-15
-    return unit
-
-
-@triton.jit
-def _residuals(entry: tl.tensor, offsets: tl.tensor, access: tl.constexpr) -> tl.tensor:
-    dtype: tl.constexpr = (
-        tl.float32 if access.bits == 32 else tl.bfloat16 if access.bits == 16 else tl.int8
-    )
-    return table.pointer(entry, table.RESIDUAL, dtype, access.aligned) + offsets
-
-
-@triton.jit
-def load_residual(
-    entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, weights: tl.tensor, access: tl.constexpr
+    kind: tl.constexpr,
+    squares: tl.tensor = None,
 ) -> tl.tensor:
-    residual = tl.load(_residuals(entry, offsets, access), mask, other=0).to(tl.float32)
-    if access.bits == 8:
-        residual *= _unit(weights, access)
-    return residual
-
-
-@triton.jit
-def store_residual(
-    entry: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
-    weights: tl.tensor,
-    residual: tl.tensor,
-    access: tl.constexpr,
-) -> None:
-    if access.bits != 32:
-        unit = _unit(weights, access)
-        residual = tl.maximum(tl.minimum(residual, 127.0 * unit), -127.0 * unit)
-        if access.bits == 8:
-            residual = tl.floor(residual / unit + 0.5)
-    tl.store(_residuals(entry, offsets, access), residual, mask)
+    """Returns squares as they are stored, which is how a relative tile needs its `squares`."""
+    k: tl.constexpr = 1 if kind == "squares" else 0
+    stored = values
+    if access.bits == 16:
+        stored = rounding.to_bf16(values, rounding.dither_for(entry, offsets, kind))
+    elif access.bits == 8:
+        values = _flushed(values)
+        if squares is not None:
+            values = _flushed(values * float_of((254 - _root_exponent(squares)) << 23))
+        dither = _blocks(rounding.dither_for(entry, offsets, kind))
+        if kind == "momentum" or kind == "relative":
+            # A reduction leaves each block's number in the threads that hold the block.
+            numbers = tl.max(_blocks((offsets >> 4).to(tl.int32)), 2)
+            header_dither = rounding.header_dither_for(entry, numbers)
+            codes, headers = _encode_roots(_blocks(values), dither, header_dither)
+        else:
+            codes, headers = _encode_floats(_blocks(values), dither, kind == "signed")
+        if kind == "squares":
+            values = _decode_floats(codes, headers[:, :, None], False)
+            values = values.reshape(mask.shape[0], mask.shape[1])
+        addresses, inside = _headers(entry, k, offsets, mask)
+        tl.debug_barrier()  # another thread may have yet to read a block's old header
+        tl.store(addresses, headers.to(tl.int16), inside)
+        stored = codes.reshape(mask.shape[0], mask.shape[1]).to(tl.int8)
+    tl.store(_values(entry, k, offsets, access), stored, mask)
+    return values

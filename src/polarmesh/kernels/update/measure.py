@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from polarmesh.kernels.runtime import columns, table
-from polarmesh.kernels.update import encodings, step
+from polarmesh.kernels.update import encodings, rounding, step
 
 _PRESENT, _BAD, _FED = (tl.constexpr(c) for c in (columns.PRESENT, columns.BAD, columns.FED))
 _GRADIENT, _DIRECTION = tl.constexpr(columns.GRADIENT), tl.constexpr(columns.DIRECTION)
@@ -39,7 +39,7 @@ def measure(
     supplies, out = tl.load(entry + table.SUPPLIES) != 0, partials + first + tl.program_id(0)
     gradient = step.source_at(entry, offsets, mask, access)
     if rule is not None:
-        momentum = encodings.load_state(entry, 0, offsets, mask & supplies, access, False)
+        momentum = encodings.load_state(entry, offsets, mask & supplies, access, "momentum")
     # A replica that does not supply the tile reports only an inf or a NaN, which survive the 0.
     tl.store(out, step.squares(gradient) * supplies)
     if rule is not None:  # noqa: SIM102 (this one is decided when compiling)
@@ -49,9 +49,11 @@ def measure(
                 nothing = tl.zeros_like(gradient)
                 old = rule(own + table.RULE, nothing, momentum, False, None)[0]
                 new = rule(own + table.RULE, gradient, nothing, False, None)[0]
-                tl.store(out + plane, step.squares(old))
-                tl.store(out + 2 * plane.to(tl.int64), tl.sum(old.to(tl.float64) * new))
-                tl.store(out + 3 * plane.to(tl.int64), step.squares(new))
+                # These three terms may all but cancel, so fp32 will not do.
+                old, new = old.to(tl.float64), new.to(tl.float64)
+                tl.store(out + plane, tl.sum(old * old))
+                tl.store(out + 2 * plane.to(tl.int64), tl.sum(old * new))
+                tl.store(out + 3 * plane.to(tl.int64), tl.sum(new * new))
             else:
                 unscaled = gradient * step.unscaling(own)
                 direction = rule(own + table.RULE, unscaled, momentum, False, None)[0]
@@ -100,6 +102,7 @@ def decide(
     indices: tl.tensor,
     settings: tl.tensor,
     sums: tl.tensor,
+    counters: tl.tensor,
     norm: tl.tensor,
     quadratic: tl.constexpr,
 ) -> None:
@@ -126,3 +129,6 @@ def decide(
     tl.store(decision + table.FACTOR, step.root_of(norm, tl.maximum(tl.sqrt(squares), floor)))
     tl.store(decision + table.FLOOR, floor)
     tl.store(decision + table.HUGE, tl.sqrt(tl.load(total + _GRADIENT)) * unscaling > _HARMLESS)
+    counter = tl.load(counters + tl.load(entry + table.MEMBER))
+    count = tl.load(counter.to(tl.pointer_type(tl.float32)), counter != 0, other=0.0)
+    tl.store(decision + rounding.ROUNDINGS, count)

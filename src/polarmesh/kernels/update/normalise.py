@@ -63,11 +63,11 @@ def _read(
         own = table.settings_of(entry, settings)
         mask &= tl.load(entry + table.SOURCE) > table.UNUSABLE
         gradient = step.source_at(entry, offsets, mask, access) * step.unscaling(own)
-        momentum = encodings.load_state(entry, 0, offsets, mask, access, False)
+        momentum = encodings.load_state(entry, offsets, mask, access, "momentum")
         direction, momentum = rule(own + table.RULE, gradient, momentum, saved, None)
         mask &= _is_live(entry, settings)
         if save:
-            encodings.store_state(entry, 0, offsets, mask, momentum, access, None)
+            encodings.store_state(entry, offsets, mask, momentum, access, "momentum")
     return tl.where(mask, direction, 0.0)
 
 

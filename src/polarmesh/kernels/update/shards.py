@@ -53,12 +53,12 @@ def pack(
     mask &= tl.load(entry + table.SOURCE) > table.UNUSABLE
     own = table.settings_of(entry, settings)
     gradient = step.source_at(entry, offsets, mask, access)
-    momentum = encodings.load_state(entry, 0, offsets, mask, access, False)
+    momentum = encodings.load_state(entry, offsets, mask, access, "momentum")
     places, travels, selected = _in_buffer(entry, place, shape, wire, axis, compact)
     gradient *= step.unscaling(own)
     direction, momentum = rule(own + table.RULE, gradient, momentum, False, selected)
     mask &= table.decided(entry, table.LIVE) != 0
-    encodings.store_state(entry, 0, offsets, mask, momentum, access, None)
+    encodings.store_state(entry, offsets, mask, momentum, access, "momentum")
     root = table.decided(entry, table.FACTOR)
     value = tl.where(mask & selected, direction * root * root, 0.0).to(tl.float16)
     sent = table.pointer(entry, table.SENT, tl.float16, True) + places

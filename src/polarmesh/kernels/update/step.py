@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from polarmesh.kernels.runtime import columns, table
-from polarmesh.kernels.update import encodings
+from polarmesh.kernels.update import residuals
 
 _SLOTS = tl.constexpr(columns.STATS_SLOTS)
 
@@ -27,9 +27,17 @@ def unscaling(own: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def squares(tile: tl.tensor) -> tl.tensor:
-    """Their sum, in float64 so that no fp32 value overflows or vanishes."""
-    wide = tile.to(tl.float64)
-    return tl.sum(wide * wide)
+    """Their sum as a float64. Some GPUs are slow at those, so the tile is worked on in fp32."""
+    total = tl.sum(tile * tile)
+    wide = total.to(tl.float64)
+    if (total < 2.0**-60) | (total > 2.0**120):  # Squares may have vanished or overflowed.
+        scale, inverse = (
+            tl.where(total < 1.0, 2.0**86, 2.0**-80),
+            tl.where(total < 1.0, 2.0**-86, 2.0**80),
+        )
+        scaled = tile * scale
+        wide = tl.sum(scaled * scaled).to(tl.float64) * inverse * inverse
+    return wide
 
 
 @triton.jit
@@ -73,14 +81,6 @@ def _add_squares(
 
 
 @triton.jit
-def restored(stored: tl.tensor, whole: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A residual that no longer rounds away belongs to a weight that the user has overwritten."""
-    if dtype != tl.float32:
-        whole = tl.where(whole.to(dtype).to(tl.float32) == stored, whole, stored)
-    return whole
-
-
-@triton.jit
 def descend(
     entry: tl.tensor,
     offsets: tl.tensor,
@@ -97,26 +97,27 @@ def descend(
     inside &= tl.load(entry + table.SOURCE) > table.UNUSABLE
     weights = table.pointer(entry, table.TARGET, access.dtype, access.aligned) + offsets
     stored = tl.load(weights, inside, other=0.0).to(tl.float32)
-    whole = stored
+    residual = None
     if access.dtype != tl.float32:
-        whole += encodings.load_residual(entry, offsets, inside, stored, access)
+        residual = residuals.load(entry, offsets, inside, stored, access)
     live = table.decided(entry, table.LIVE) != 0
     decay, size = table.decided(entry, table.DECAY), table.decided(entry, table.STEP_SIZE)
     if not access.loads_first or live:
-        before = restored(stored, whole, access.dtype)
+        before = residuals.true_weights(stored, residual, access.dtype)
         kept = tl.where(update * before < 0, 1.0, decay) if access.cautious else decay
         after = kept * before - size * update
-        rounded = after.to(access.dtype)
-        tl.store(weights, rounded, inside & live)
+        rounded = after
         if access.dtype != tl.float32:
-            wide = rounded.to(tl.float32)
-            encodings.store_residual(entry, offsets, inside & live, wide, after - wide, access)
+            rounded = residuals.split(entry, offsets, inside & live, after, access)
+        tl.store(weights, rounded, inside & live)
         if access.stats:
             after = tl.where(inside & live, after, before)
             _add_squares(entry, 0, slots, offsets, tl.where(live, after - before, 0.0))
             _add_squares(entry, 1, slots, offsets, after)
     elif access.stats:
-        _add_squares(entry, 1, slots, offsets, restored(stored, whole, access.dtype))
+        _add_squares(
+            entry, 1, slots, offsets, residuals.true_weights(stored, residual, access.dtype)
+        )
 
 
 @triton.jit

@@ -19,8 +19,10 @@ from polarmesh.optim import stages
 from polarmesh.optim.rules.base import Context, Rule, Settings, State
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.members import Scaling
+from polarmesh.optim.state.residuals import true_weights
 from polarmesh.optim.state.slots import small_views
-from polarmesh.optim.state.tensors import Work, widened
+from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.state.widening import wide_slices, widened
 from polarmesh.ortho.api import orthogonalize_with_floor
 from polarmesh.ortho.backends.arena import Arena
 from polarmesh.ortho.backends.torch_path import batch_size, norms_of, run
@@ -55,7 +57,10 @@ def torch_step(
 ) -> None:
     """`backend` is for the Newton-Schulz of rules that have no kernels of their own."""
     arena = Arena()
-    for chunk in _chunks(jobs):
+    for job in jobs:
+        if job.work.cut is None:
+            _elementwise(job, settings[job.work.member.group], scaling)
+    for chunk in _chunks([job for job in jobs if job.work.cut]):
         with widened([job.work for job in chunk]) as works:
             wide = [job._replace(work=work) for job, work in zip(chunk, works, strict=True)]
             _step(wide, settings, scaling, backend, arena)
@@ -79,9 +84,7 @@ def _step(
     batches: dict[tuple[int, torch.Size, torch.dtype], list[_Part]] = defaultdict(list)
     for job in jobs:
         group = job.work.member.group
-        if job.work.cut is None:
-            _elementwise(job, settings[group], scaling)
-        elif job.work.weights.numel():
+        if job.work.weights.numel():
             for part in _parts(job):
                 batches[group, part.weights.shape, part.weights.dtype].append(part)
     for (group, shape, _), parts in batches.items():
@@ -128,18 +131,24 @@ def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
     work, rule = job.work, job.work.rule
     assert work.gradient is not None
     context = stages.context_of(settings, work.weights.device)
-    gradient = stages.unscaled(work.gradient, wide_dtype(work.weights), scaling)
-    largest = gradient.abs().amax() if gradient.numel() else gradient.new_ones(())
-    wanted = _wanted(job, 1)[0]
+    wide = wide_dtype(work.weights)
+    largest = work.gradient.new_ones(())
+    if work.gradient.numel():
+        least, most = work.gradient.aminmax()
+        largest = torch.maximum(-least, most)
+    largest, wanted = stages.unscaled(largest, wide, scaling), _wanted(job, 1)[0]
     live = wanted & (largest < math.inf)
     work.state["skipped"].add_(wanted ^ live)
-    with stages.updating(rule, {key: work.state[key] for key in rule.state}, live) as state:
-        direction = stages.run_stage(rule, "direction", gradient, state, context)
-        change = stages.run_stage(rule, "apply", direction, state, context)
-        stages.flush_idle(state, largest == 0)
-    decay = 1.0 - live.to(gradient.dtype) * (context.lr * stages.weight_decay_of(settings, rule))
+    decay = 1.0 - live.to(wide) * (context.lr * stages.weight_decay_of(settings, rule))
     options = {"cautious": settings.cautious_decay, "stats": job.stats}
-    stages.descend(work.weights, work.residual, decay, change.where(live, 0.0), **options)  # type: ignore[arg-type]
+    for part in wide_slices(work):
+        assert part.gradient is not None
+        gradient = stages.unscaled(part.gradient, wide, scaling)
+        with stages.updating(rule, {key: part.state[key] for key in rule.state}, live) as state:
+            direction = stages.run_stage(rule, "direction", gradient, state, context)
+            change = stages.run_stage(rule, "apply", direction, state, context)
+            stages.flush_idle(state, largest == 0)
+        stages.descend(part.weights, part.residual, decay, change.where(live, 0.0), **options)  # type: ignore[arg-type]
 
 
 def _matrices(
@@ -161,10 +170,11 @@ def _matrices(
     live = wanted & (_largest(direction) < math.inf)
     # With no gradient to feed the momentum, the update fades instead of staying full size.
     floor = idle.to(wide) * settings.eps
+    weights = [true_weights(p.weights, p.residual) for p in parts if rule.reads_weights]
     whole = replace(
         context,
         orthogonalize=partial(orthogonalize_with_floor, settings.schedule, backend, floor),
-        weights=torch.cat([_true_weights(p) for p in parts]) if rule.reads_weights else None,
+        weights=torch.cat(weights) if weights else None,
     )
     update = stages.run_stage(rule, "transform", direction.where(live, 0.0), small, whole)
     change = stages.run_stage(rule, "apply", update, large, context).where(live, 0.0)
@@ -191,10 +201,6 @@ def _largest(batch: Tensor) -> Tensor:
     """Each matrix's largest magnitude, or NaN, in one launch."""
     largest: Tensor = torch.linalg.vector_norm(batch, math.inf, (1, 2), keepdim=True)
     return largest
-
-
-def _true_weights(part: _Part) -> Tensor:
-    return part.weights if part.residual is None else part.residual + part.weights
 
 
 def _ordinary_matrices(

@@ -17,7 +17,7 @@ from torch import Tensor
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Action, Replay
-from polarmesh.kernels.update import measure, shards
+from polarmesh.kernels.update import measure, rounding, shards
 from polarmesh.optim.dtensors import local
 from polarmesh.optim.passes.fused_owner import FusedOwner
 from polarmesh.optim.passes.pieces import Piece, resident_pieces
@@ -27,6 +27,7 @@ from polarmesh.optim.transfers import upload
 from polarmesh.ortho.schedules.program import STORED_NORM
 
 _ONE_WARP, _ADDING_UP = {"num_warps": 1}, {"num_warps": 8}
+_COUNTED_AT_ONCE = 128
 
 
 class _Kind(NamedTuple):
@@ -104,6 +105,7 @@ class FusedPasses:
         adding = by_row | {"partials": partials, "plane": total, "planes": planes}
         deciding = by_row | {
             "settings": tables.settings,
+            "counters": tables.counters,
             "norm": STORED_NORM,
             "quadratic": quadratic,
         }
@@ -111,13 +113,23 @@ class FusedPasses:
         decide = KernelCall(measure.decide, len(rows), deciding, _ONE_WARP)
         side_by_side = [[call] for call in measuring]
         self.measure = Replay([[[link], owner.links], side_by_side, [[add_up]]], plan.device)
-        self.decide = Replay([[[decide]]], plan.device)
+        self.decide = Replay([[[*self._counting(), decide]]], plan.device)
         self.by_step = {
             id(plan.exchanges[k].exchange.steps[number][end]): Replay([calls], plan.device)
             for end, by_round in ((0, packs), (-1, unpacks))
             for (k, number), calls in by_round.items()
         }
         """For each round's first and last step, by its id."""
+
+    def _counting(self) -> list[KernelCall]:
+        """The launch that counts this step for narrow state, if there is any."""
+        tables, placements = self._tables, self._tables.plan.layout.placements
+        if all(placement.member.bits == 32 for placement in placements):
+            return []
+        arguments = {"counters": tables.counters, "settings": tables.settings}
+        sizes = {"members": len(placements), "block": _COUNTED_AT_ONCE}
+        programs = -(-len(placements) // _COUNTED_AT_ONCE)
+        return [KernelCall(rounding.count_step, programs, arguments | sizes)]
 
     def _form(self, index: int) -> Form:
         """Until a placement has had a gradient, any will do: nothing of it is read."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polarmesh.kernels.runtime.narrow import BLOCK
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.distributed.placement import Placement, Selection
 from polarmesh.optim.dtensors import local
@@ -27,6 +28,11 @@ class Region(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         return (self.offset | self.cols | self.stride) % 8 == 0
+
+    @property
+    def has_whole_blocks(self) -> bool:
+        """Whether no block of 8-bit state reaches beyond one of its rows."""
+        return (self.offset | self.cols | self.stride) % BLOCK == 0
 
     @property
     def is_one_run(self) -> bool:

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polarmesh.kernels.runtime import columns, table
+from polarmesh.kernels.runtime import columns, narrow, table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.optim.passes.pieces import Region, shift_of
 from polarmesh.optim.passes.plan import StepPlan
 from polarmesh.optim.rules.base import Rule, Settings
 from polarmesh.optim.stages import weight_decay_of
-from polarmesh.optim.state.encodings import codes_length
+from polarmesh.optim.state.blocks import codes_length
 from polarmesh.optim.state.members import Scaling
 from polarmesh.optim.state.tensors import Work
 from polarmesh.optim.transfers import upload
@@ -51,11 +51,13 @@ class Tables:
         self._cautious = [own.cautious_decay for own in settings]
         # The settings and then the addresses, so that one copy brings what most steps change.
         size = 2 * len(settings) * _SETTINGS_WIDTH
-        self._host = np.zeros(size + 1 + _ADDRESSES * self._members, dtype=np.int64)
+        self._host = np.zeros(size + 1 + (_ADDRESSES + 1) * self._members, dtype=np.int64)
         self._numbers, self._values = self._host[:size].view(np.float64), self._host[size:]
         self._device = torch.empty(len(self._host), dtype=torch.int64, device=plan.device)
         self.settings = self._device[:size].view(torch.float64).view(2 * len(settings), -1)
         self._addresses = self._device[size:]
+        self.counters = self._addresses[1 + _ADDRESSES * self._members :]
+        """For each parameter, the address of the count by which it is rounded, or 0."""
         self._changing = self._device[: size + 1 + self._members]
         self.forms: dict[int, Form] = {}
         """The latest of each placement that has had a gradient."""
@@ -65,7 +67,7 @@ class Tables:
     def load(self, works: Sequence[Work | None], unusable: Collection[int]) -> None:
         rows, placements = [], self.plan.layout.placements
         for index, work in enumerate(works):
-            row = [0] * _ADDRESSES
+            row = [0] * (_ADDRESSES + 1)
             if work is not None and placements[index].fused:
                 shift = shift_of(placements[index], work.weights.stride())
                 row = _addresses_of(work, shift)
@@ -123,11 +125,11 @@ class Tables:
             index, row, SOURCE=(offset + shift) * form.gradient_dtype.itemsize,
             TARGET=offset * form.dtype.itemsize, RESIDUAL=offset * form.bits // 8,
             SOURCE_STRIDE=stride, TARGET_STRIDE=stride, ROWS=region.rows, COLS=region.cols,
-            **others,
+            FIRST_ELEMENT=offset, **others,
         )  # fmt: skip
         for k in range(2):
             entry[_COLUMNS["STATE"] + k] = offset * form.bits // 8
-            entry[_COLUMNS["EXPONENTS"] + k] = offset // columns.BLOCK_8BIT
+            entry[_COLUMNS["EXPONENTS"] + k] = 2 * (offset // narrow.BLOCK)
         return entry
 
     def accesses(self, index: int, form: Form, aligned: bool) -> tuple[table.Access, table.Access]:
@@ -167,7 +169,7 @@ def bare_entry(**columns: int) -> Entry:
 
 
 def _addresses_of(work: Work, shift: int) -> list[int]:
-    """In the order of the table's first columns."""
+    """In the order of the table's first columns, and then that of its count of steps."""
     state, gradient, residual = work.state, work.gradient, work.residual
     large, exponents, small, source = [], [], 0, 0
     for key, spec in work.rule.state.items():
@@ -189,6 +191,7 @@ def _addresses_of(work: Work, shift: int) -> list[int]:
         0 if residual is None else residual.data_ptr(),
         small,
         state["skipped"].data_ptr(),
+        state["roundings"].data_ptr() if "roundings" in state else 0,
     ]
 
 

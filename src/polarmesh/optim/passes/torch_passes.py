@@ -20,7 +20,9 @@ from polarmesh.optim.passes.plan import StepPlan
 from polarmesh.optim.rules.base import Context, Settings, State
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.members import Scaling
-from polarmesh.optim.state.tensors import Work, widen, widened
+from polarmesh.optim.state.residuals import true_weights
+from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.state.widening import widen, widened
 from polarmesh.optim.transfers import upload
 from polarmesh.ortho.backends.torch_path import FADED
 from polarmesh.ortho.schedules.program import STORED_NORM
@@ -164,11 +166,8 @@ class TorchPasses:
                 root = decision[columns.FACTOR].to(direction.dtype)
                 direction = (direction * root).mul_(root)
             elif work.rule.reads_weights:
-                weights = piece.region.of(work.weights).to(direction.dtype)
-                weights = (
-                    weights if work.residual is None else weights + piece.region.of(work.residual)
-                )
-                direction = torch.complex(direction, weights)
+                weights = true_weights(*_weights(piece, work))
+                direction = torch.complex(direction, weights.to(direction.dtype))
             direction = direction.where(live if selected is None else live & selected, 0.0)
             if piece.slices and piece.slices.selection.compact:
                 direction = direction.index_select(
@@ -179,7 +178,7 @@ class TorchPasses:
     def unpack(self, exchange: int, number: int, buffer: Tensor) -> None:
         for piece, work, decision in self._taking_part(exchange, number):
             live, context = decision[columns.LIVE] != 0, self._context(piece, work)
-            weights, residual = piece.region.of(work.weights), work.residual
+            weights, residual = _weights(piece, work)
             update = _inside(buffer, piece, piece.received or 0).to(
                 weights.device, wide_dtype(weights), copy=True
             )
@@ -191,7 +190,7 @@ class TorchPasses:
                 change = change.where(live, 0.0)
             stages.descend(
                 weights,
-                None if residual is None else piece.region.of(residual),
+                residual,
                 decision[columns.DECAY].to(update.dtype).where(live, 1.0),
                 change,
                 cautious=context.options.cautious_decay,
@@ -232,6 +231,12 @@ class TorchPasses:
 def _state(piece: Piece, work: Work) -> State:
     keys = (key for key, spec in work.rule.state.items() if spec.extent == "weight")
     return {key: piece.region.of(work.state[key]) for key in keys}
+
+
+def _weights(piece: Piece, work: Work) -> tuple[Tensor, Tensor | None]:
+    """The piece's weights and their residual."""
+    residual = work.residual
+    return piece.region.of(work.weights), None if residual is None else piece.region.of(residual)
 
 
 def _inside(buffer: Tensor, piece: Piece, start: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.optim.state.members import Share
-from polarmesh.optim.state.partial_saves import SAVE_IT_WHOLE
+from polarmesh.optim.state.partial_saves import SAVE_IT_WHOLE, refuse_saving_alone
 
 _ATEN = torch.ops.aten
 _LIKE = _ATEN.detach, _ATEN.alias, _ATEN.clone, _ATEN._to_copy, _ATEN.zeros_like, _ATEN.empty_like
@@ -88,6 +88,7 @@ class StateShare(Tensor):
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+        refuse_saving_alone()
         properties = TensorProperties.create_from_tensor(self.part)
         return [
             WriteItem(

@@ -1,119 +1,179 @@
-"""How state is stored in 32, 16 or 8 bits. A stored tensor's dtype says which.
+"""How a tensor of state is stored in 32, 16 or 8 bits. Its dtype says which.
 
-16 bits are bf16. In 8 bits, the tensor is flat: a code for each value, and then an exponent for
-each block of 8 codes.
+16 bits are bf16. In 8 bits, the encoding depends on the kind of state:
 
-    signed     the code is a whole number up to 127, and the exponent a power of two to multiply it
-    squares    the code is 4 bits of exponent and 4 of mantissa, above the block's exponent
-    residual   it has no blocks: the int8 counts 256ths of its weight's last place
+    momentum   root codes, as `blocks` describes
+    relative   root codes of a first moment over the root of its second, which every weight has at
+               about the same scale
+    signed     float codes with a sign
+    squares    float codes
+    residual   an int8 for each weight, which counts 256ths of its last place
 
-Every narrow value is exact in bf16, and encodes to itself, which is how checkpoints hold it. A mean
-of squares moves too little in a step to survive rounding to nearest, so it is rounded up or down in
-turns that follow the right value to within a few percent.
+Checkpoints hold narrow state in bf16, from which it encodes to the same bits again.
 """
 
-from typing import Literal
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from polarmesh.kernels.runtime.columns import BLOCK_8BIT
+from polarmesh._compat import has_own_memory
+from polarmesh.kernels.runtime.narrow import BLOCK, HEADER_TURN, NEGLIGIBLE, TURNS, Kind
+from polarmesh.optim.state import blocks, residuals, rounding
 
-Kind = Literal["signed", "squares", "residual"]
+# About this many elements are worked on at a time, which bounds the temporary tensors.
+_SLICE_ON_CPU, _SLICE_ON_GPU = 2**17, 2**22
 
 
 def wide_dtype(weights: Tensor) -> torch.dtype:
     return torch.float64 if weights.dtype == torch.float64 else torch.float32
 
 
-def stored_dtype(kind: Kind, bits: int, weights: Tensor) -> torch.dtype:
-    narrowest = torch.int8 if kind == "residual" else torch.uint8
-    return wide_dtype(weights) if bits == 32 else torch.bfloat16 if bits == 16 else narrowest
+def stored_dtype(bits: int, weights: Tensor) -> torch.dtype:
+    return wide_dtype(weights) if bits == 32 else torch.bfloat16 if bits == 16 else torch.int8
 
 
-def codes_length(elements: int) -> int:
-    """Where the exponents start."""
-    return -(-elements // BLOCK_8BIT) * BLOCK_8BIT
+def has_blocks(kind: Kind | None, dtype: torch.dtype) -> bool:
+    """Whether such a tensor is flat, instead of having the weights' shape."""
+    return kind != "residual" and not dtype.is_floating_point
 
 
-def blocks_length(elements: int) -> int:
-    return codes_length(elements) // BLOCK_8BIT * (BLOCK_8BIT + 1)
+def stored_bytes(kind: Kind | None, dtype: torch.dtype, elements: int) -> int:
+    return blocks.stored_length(elements) if has_blocks(kind, dtype) else dtype.itemsize * elements
 
 
-def zeros(dtype: torch.dtype, weights: Tensor) -> Tensor:
-    if dtype == torch.uint8:
-        return weights.new_zeros(blocks_length(weights.numel()), dtype=dtype)
+def zeros(kind: Kind, dtype: torch.dtype, weights: Tensor) -> Tensor:
+    if has_blocks(kind, dtype):
+        return weights.new_zeros(blocks.stored_length(weights.numel()), dtype=dtype)
     return weights.new_empty_strided(weights.shape, weights.stride(), dtype=dtype).zero_()
 
 
-def decode(stored: Tensor, kind: Kind, weights: Tensor) -> Tensor:
-    """A wide copy, with the weights' shape and strides."""
-    value = weights.new_empty_strided(weights.shape, weights.stride(), dtype=wide_dtype(weights))
-    stored = stored.to(weights.device)
-    if stored.dtype == torch.uint8:
-        codes, exponents = _parts(stored, weights.numel())
-        if kind == "squares":
-            blocks = ((codes.int() + (exponents.int() << 4)) << 19).view(torch.float32)
+def slices_of(weights: Tensor) -> Iterator[slice]:
+    """Ranges of the first dimension, each of which starts a block."""
+    if not weights.numel():
+        return
+    rows = len(torch.atleast_1d(weights))
+    length, size = weights.numel() // rows, _SLICE_ON_CPU if weights.is_cpu else _SLICE_ON_GPU
+    if not has_own_memory(weights):  # A slice of such weights may be a copy.
+        size = weights.numel() * BLOCK
+    fewest = BLOCK // math.gcd(BLOCK, length)
+    step = max(1, size // (length * fewest)) * fewest
+    for start in range(0, rows, step):
+        yield slice(start, min(start + step, rows))
+
+
+def rows_of(tensor: Tensor, rows: slice) -> Tensor:
+    if not tensor.ndim:
+        return tensor.unsqueeze(0)
+    return tensor if rows.stop - rows.start == len(tensor) else tensor[rows]
+
+
+class Encoded(NamedTuple):
+    """A stored tensor, with all that it takes to read and write its values."""
+
+    stored: Tensor
+    kind: Kind
+    weights: Tensor
+    squares: "Encoded | None" = None
+    """What a relative tensor is relative to. That must be written first."""
+
+    @property
+    def fits(self) -> bool:
+        """Whether it has a value for each of the weights, and no more."""
+        stored, elements = self.stored, self.weights.numel()
+        if not has_blocks(self.kind, stored.dtype):
+            return stored.shape == self.weights.shape or not (stored.numel() or elements)
+        if stored.dtype == torch.uint8:
+            return len(stored) == blocks.first_release_length(elements)
+        return len(stored) == blocks.stored_length(elements)
+
+    def decoded(
+        self, dtype: torch.dtype | None = None, device: torch.device | None = None
+    ) -> Tensor:
+        """A copy with the weights' shape and strides. By default it is wide, and beside them."""
+        weights, dtype = self.weights, dtype or wide_dtype(self.weights)
+        whole = weights.new_empty_strided(
+            weights.shape, weights.stride(), dtype=dtype, device=device
+        )
+        for rows in slices_of(weights):
+            rows_of(whole, rows).copy_(self.read(rows).to(dtype))
+        return whole
+
+    def encode(self, whole: Tensor, count: Tensor | None = None, *, carries: bool = True) -> None:
+        for rows in slices_of(self.weights):
+            self.write(rows, rows_of(whole, rows), count, carries=carries)
+
+    def copy_from(self, source: "Encoded") -> None:
+        for rows in slices_of(self.weights):
+            self.write(rows, source.read(rows))
+
+    def read(self, rows: slice) -> Tensor:
+        """A wide copy of one of the `slices_of` the weights."""
+        stored, weights = self.stored, rows_of(self.weights, rows)
+        if not has_blocks(self.kind, stored.dtype):
+            values = rows_of(stored, rows).to(weights.device, wide_dtype(weights), copy=True)
+            return values if stored.is_floating_point() else values.mul_(residuals.unit_of(weights))
+        if stored.dtype == torch.uint8:
+            values = blocks.decode_first_release(stored, self.kind == "squares", *self._span(rows))
+        elif self.kind in ("momentum", "relative"):
+            values = blocks.decode_roots(*blocks.parts(stored, *self._span(rows)))
         else:
-            blocks = codes.view(torch.int8) * _power_of_two(exponents.int())
-        stored = blocks.flatten()[: weights.numel()].view(weights.shape)
-    elif stored.dtype == torch.int8:
-        stored = stored * _unit(weights)
-    return value.copy_(stored) if value.numel() else value
+            parts = blocks.parts(stored, *self._span(rows))
+            values = blocks.decode_floats(*parts, self.kind == "signed")
+        values = values.view(-1)[: weights.numel()].view(weights.shape).to(weights.device)
+        if self.squares is not None and stored.dtype == torch.int8:
+            values.mul_(rounding.power_of_two(self._root_exponent(rows)))
+        return values.to(wide_dtype(weights))
+
+    def write(
+        self, rows: slice, values: Tensor, count: Tensor | None = None, *, carries: bool = True
+    ) -> None:
+        """Round by a step's `count`, or without one, to nearest.
+
+        In a step, a residual that rounds to half a last place `carries` into its weight.
+        """
+        stored, weights = self.stored, rows_of(self.weights, rows)
+        if stored.itemsize >= 4:
+            rows_of(stored, rows).copy_(values)
+            return
+        values, span = values.float(), self._span(rows)
+        dither = rounding.dither_for(TURNS[self.kind], values, span[1], count)
+        if self.kind == "residual":
+            carries = carries and count is not None
+            narrow = residuals.narrowed(weights, values, stored.dtype, dither, carries)
+            rows_of(stored, rows).copy_(narrow)
+            return
+        if stored.dtype == torch.bfloat16:
+            rows_of(stored, rows).copy_(rounding.to_bf16(values, dither))
+            return
+        # What is loaded stays whole, so that a resumed run has the same bits.
+        values = values if count is None else _flushed(values)
+        if self.squares is not None:
+            values = values * rounding.power_of_two(254 - self._root_exponent(rows))
+            values = values if count is None else _flushed(values)
+        given = blocks.in_blocks(values), blocks.in_blocks(dither)
+        if self.kind in ("momentum", "relative"):
+            header_dither = rounding.dither_for(
+                HEADER_TURN, given[0][:, :1], span[1] // BLOCK, count
+            )
+            encoded = blocks.encode_roots(*given, header_dither)
+        else:
+            encoded = blocks.encode_floats(*given, self.kind == "signed")
+        for part, new in zip(blocks.parts(stored, *span), encoded, strict=True):
+            part.copy_(new)
+
+    def _span(self, rows: slice) -> tuple[int, int, int]:
+        """The number of elements, and where those of the rows start and stop."""
+        elements = self.weights.numel()
+        length = elements // len(torch.atleast_1d(self.weights))
+        return elements, rows.start * length, rows.stop * length
+
+    def _root_exponent(self, rows: slice) -> Tensor:
+        assert self.squares is not None
+        return blocks.root_exponent(self.squares.read(rows).float())
 
 
-def encode(
-    value: Tensor, stored: Tensor, kind: Kind, weights: Tensor, count: Tensor | None = None
-) -> Tensor:
-    """Write `value` to `stored`. `count` is the step's, for rounding squares."""
-    if stored.itemsize < 4 and kind == "residual":
-        value = rounding_away(value, weights)
-        value = (value / _unit(weights) + 0.5).floor() if stored.dtype == torch.int8 else value
-    elif stored.itemsize < 4 and kind == "squares":
-        value = _dithered(value.float(), 16 if stored.itemsize == 2 else 19, count)
-    if stored.dtype != torch.uint8:
-        return stored.copy_(value)
-    padding = codes_length(value.numel()) - value.numel()
-    blocks = torch.nn.functional.pad(value.float().flatten(), (0, padding)).view(-1, BLOCK_8BIT)
-    largest = blocks.abs().amax(1, keepdim=True).view(torch.int32)
-    codes, exponents = _parts(stored, value.numel())
-    if kind == "squares":
-        own = ((largest >> 23) - 15).clamp(min=0)
-        codes.copy_(((blocks.view(torch.int32) >> 19) - (own << 4)).clamp(min=0))
-    else:  # the carry leaves room for the largest to be rounded up
-        own = (((largest + 0x10000) >> 23) - 6).clamp(min=1)
-        codes.view(torch.int8).copy_((blocks * _power_of_two(254 - own) + 0.5).floor())
-    exponents.copy_(own)
-    return stored
-
-
-def rounding_away(residual: Tensor, weights: Tensor) -> Tensor:
-    """Kept under half the weights' last place: a larger one means that a user overwrote them."""
-    limit = 127 * _unit(weights)
-    return residual.clamp(-limit, limit)
-
-
-def _parts(stored: Tensor, elements: int) -> tuple[Tensor, Tensor]:
-    codes, exponents = stored.tensor_split([codes_length(elements)])
-    return codes.view(-1, BLOCK_8BIT), exponents.view(-1, 1)
-
-
-def _power_of_two(biased: Tensor) -> Tensor:
-    return (biased << 23).view(torch.float32)
-
-
-def _unit(weights: Tensor) -> Tensor:
-    """A 256th of the weights' last place."""
-    power = (weights.float().view(torch.int32) & 0x7F800000).view(torch.float32)
-    least, unit = (2.0**-14, 2.0**-18) if weights.dtype == torch.float16 else (2.0**-100, 2.0**-15)
-    return power.clamp(min=least) * unit
-
-
-def _dithered(value: Tensor, dropped: int, count: Tensor | None) -> Tensor:
-    """Without its last bits. Multiples of the golden ratio spread the roundings evenly in time."""
-    dither: Tensor | int = 1 << (dropped - 1)
-    if count is not None:
-        places = torch.arange(value.numel(), device=value.device).view(value.shape)
-        turn = places * 0x2545F491 + count.long() * 0x61C88647
-        dither = ((turn >> (32 - dropped)) & ((1 << dropped) - 1)).int()
-    return ((value.view(torch.int32) + dither) >> dropped << dropped).view(torch.float32)
+def _flushed(values: Tensor) -> Tensor:
+    return values.masked_fill(values.abs() < NEGLIGIBLE, 0.0)

@@ -15,11 +15,25 @@ from polarmesh.comm.control import control_device
 from polarmesh.optim.distributed.geometry import geometry_of
 from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local, sharding_of
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state import encodings
+from polarmesh.optim.state import counters, encodings, residuals
 from polarmesh.optim.state._compat import StateShare
+from polarmesh.optim.state.encodings import Encoded
 from polarmesh.optim.state.members import Member, Share
-from polarmesh.optim.state.slots import Slot, local_shape, slots_of, small_views
-from polarmesh.optim.state.tensors import own_share, own_weights, placed
+from polarmesh.optim.state.slots import (
+    ROUNDINGS,
+    Slot,
+    local_shape,
+    saves_roundings,
+    slots_of,
+    small_views,
+)
+from polarmesh.optim.state.tensors import (
+    AWAITS_WEIGHTS,
+    encoded_state,
+    own_share,
+    own_weights,
+    placed,
+)
 
 _OPTIONAL = ("residual", "skipped", "roundings")
 
@@ -28,16 +42,18 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
     """With zeros for what is not there yet, which step as no state does."""
     # Weights that have 32 bits by now have no use for a residual.
     saved, weights = {key: state[key] for key in state if key != "residual"}, own_weights(member)
+    large, device = own_share(member, state, weights), _saved_device(member, weights)
     for slot in slots_of(member):
         value, dtype = state.get(slot.key), _saved_dtype(slot)
-        if value is not None and slot.kind:
-            value = own_share(value, slot.kind, member)
         if value is None:
             shape = local_shape(slot, member, weights.shape)
-            value = placed(slot, member, torch.zeros(shape, dtype=dtype, device=weights.device))
-        elif slot.kind and not value.is_floating_point():
-            decoded = encodings.decode(local(value), slot.kind, weights)
-            value = placed(slot, member, decoded.bfloat16().contiguous())
+            zeros = torch.zeros(shape, dtype=dtype, device=device if shape else weights.device)
+            value = placed(slot, member, zeros)
+        elif slot.kind:
+            values = _values_of(large[slot.key], device, hasattr(value, AWAITS_WEIGHTS))
+            value = value if values is local(value) else placed(slot, member, values)
+        elif slot.shape:
+            value = value.to(device)
         if (order := _stored_order(slot, member)) is not None:
             value = value[order.argsort().to(value.device)]
         if member.share is not None and slot.placement != "everywhere":
@@ -45,7 +61,33 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
             value = value[span.start : span.stop] if value.shape == slot.shape else value
             value = StateShare(value, slot.shape, span.start, member.share)
         saved[slot.key] = value
+    if not saves_roundings(member.rule):
+        counters.pack(saved)
     return saved
+
+
+def _saved_device(member: Member, weights: Tensor) -> torch.device:
+    """8-bit state doubles when it is decoded, and its device may have no room for that."""
+    return torch.device("cpu") if member.bits == 8 and not weights.is_meta else weights.device
+
+
+def _values_of(encoded: Encoded, device: torch.device, awaits_weights: bool) -> Tensor:
+    """The stored tensor itself, unless it is in 8 bits or has an overwritten weight's residual."""
+    stored, weights = encoded.stored, encoded.weights
+    if stored.is_floating_point():
+        values = stored.to(device)
+    else:
+        values = encoded.decoded(torch.bfloat16, device).contiguous()
+    if encoded.kind != "residual" or awaits_weights or weights.is_meta or not encoded.fits:
+        return values
+    for rows in encodings.slices_of(weights):
+        residual = encoded.read(rows)
+        current = residuals.current(encodings.rows_of(weights, rows), residual)
+        if not torch.equal(current, residual):
+            # The state keeps its own, since the weights may be swapped back.
+            values = values.clone() if values is stored else values
+            encodings.rows_of(values, rows).copy_(current)
+    return values
 
 
 def gathered(value: Any, comm: Communicator | None) -> Any:
@@ -90,23 +132,45 @@ def restore(saved: Mapping[str, Any], member: Member) -> State:
         slots.append(
             Slot("residual", tuple(member.parameter.shape), torch.float32, "residual", "weights")
         )
-    state, weights = dict(saved), own_weights(member)
-    parts = {s.key: _own_part(s, saved[s.key], member) for s in slots if s.key in saved}
+    state = dict(saved)
+    if "skipped" in state:
+        state["skipped"] = local(state["skipped"])
+        counters.unpack(state)
+    if "roundings" in state and all(slot.key != "roundings" for slot in slots):
+        slots.append(ROUNDINGS)  # It is kept for when the state is narrow again.
+    parts = {s.key: _own_part(s, state[s.key], member) for s in slots if s.key in state}
     plain = not is_dtensor(member.parameter) and member.share is None
     if plain and all(map(_is_zero, (state | parts).values())):
         return {}
+    if member.bits == 8:
+        parts |= _encoded_without_loss(member, parts)
     for slot in slots:
         if (value := parts.get(slot.key)) is None:
             continue
-        # A residual waits for the first step, since its weights may not have been loaded yet.
-        if slot.dtype.itemsize < 4 and slot.kind in ("signed", "squares"):
-            value = encodings.encode(
-                value, encodings.zeros(slot.dtype, weights), slot.kind, weights
-            )
         if (order := _stored_order(slot, member)) is not None:
             value = value[order.to(value.device)]
         state[slot.key] = placed(slot, member, value)
+    if "residual" in state:
+        setattr(state["residual"], AWAITS_WEIGHTS, True)
     return state
+
+
+def _encoded_without_loss(member: Member, parts: State) -> State:
+    """The rule's state in 8 bits, if it was saved from that. Any other waits for the first step.
+
+    So does a residual, since its weights may not have been loaded yet.
+    """
+    weights = own_weights(member)
+    sources = encoded_state(member, parts, weights)
+    sources.pop("residual", None)
+    dtype = encodings.stored_dtype(member.bits, weights)
+    tensors = {key: encodings.zeros(source.kind, dtype, weights) for key, source in sources.items()}
+    for key, target in encoded_state(member, tensors, weights).items():
+        for rows in encodings.slices_of(weights):
+            target.write(rows, values := sources[key].read(rows))
+            if weights.is_meta or not torch.equal(target.read(rows).bfloat16(), values.bfloat16()):
+                return {}
+    return tensors
 
 
 def _stored_order(slot: Slot, member: Member) -> Tensor | None:
@@ -173,7 +237,8 @@ def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:
             "torch.distributed.checkpoint"
         )
     index = tuple(slice(n.start - held.start, n.stop - held.start) for held, n in pairs)
-    part = local(value)[index].to(weights.device, dtype, copy=True)
+    device = _saved_device(member, weights) if slot.kind else weights.device
+    part = local(value)[index].to(device, dtype, copy=True)
     return part.contiguous() if is_dtensor(member.parameter) or not slot.kind else part
 
 

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from polarmesh.kernels.runtime.narrow import Kind
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.dtensors import is_dtensor, sharding_of
-from polarmesh.optim.rules.base import StateSpec
+from polarmesh.optim.rules.base import Rule, StateSpec
 from polarmesh.optim.state import encodings
 from polarmesh.optim.state.members import Member
 
@@ -20,24 +21,26 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     """Of the whole, over all ranks."""
     dtype: torch.dtype
-    kind: encodings.Kind | None
+    kind: Kind | None
     """None for small state, which is never narrow."""
     placement: Literal["weights", "matrices", "everywhere"]
     """With each weight, with each whole matrix, or whole on every rank."""
+
+
+ROUNDINGS = Slot("roundings", (), torch.float32, None, "everywhere")
+"""The count of steps by which narrow state is rounded."""
 
 
 def slots_of(member: Member) -> list[Slot]:
     parameter, cut, shape = member.parameter, member.cut, tuple(member.parameter.shape)
     slots = []
 
-    def large(key: str, kind: encodings.Kind) -> Slot:
-        return Slot(
-            key, shape, encodings.stored_dtype(kind, member.bits, parameter), kind, "weights"
-        )
+    def large(key: str, kind: Kind) -> Slot:
+        return Slot(key, shape, encodings.stored_dtype(member.bits, parameter), kind, "weights")
 
     for key, spec in member.rule.state.items():
         if spec.extent == "weight":
-            slots.append(large(key, "squares" if spec.squares else "signed"))
+            slots.append(large(key, "squares" if spec.squares else _signed_kind(member.rule)))
         elif cut is None:
             slots.append(Slot(key, (), torch.float32, None, "everywhere"))
         else:
@@ -48,10 +51,26 @@ def slots_of(member: Member) -> list[Slot]:
             slots.append(Slot(key, small, encodings.wide_dtype(parameter), None, placement))
     if parameter.itemsize < 4:
         slots.append(large("residual", "residual"))
-    if not member.rule.kernels and any(slot.kind == "squares" for slot in slots):
-        # Narrow squares are rounded by the step's number, which a user's rule need not keep.
-        slots.append(Slot("roundings", (), torch.float32, None, "everywhere"))
+    if member.bits < 32 or saves_roundings(member.rule):
+        slots.append(ROUNDINGS)
     return [*slots, Slot("skipped", (), torch.float32, None, "everywhere")]
+
+
+def _has_squares(rule: Rule) -> bool:
+    return any(spec.squares and spec.extent == "weight" for spec in rule.state.values())
+
+
+def _signed_kind(rule: Rule) -> Kind:
+    """Only a transform of whole matrices is known to weigh a value against its neighbours."""
+    if not _has_squares(rule):
+        return "momentum" if rule.on_matrices else "signed"
+    # The kernels' two tensors are a gradient's first and second moments. A user's may be anything.
+    return "relative" if rule.kernels else "signed"
+
+
+def saves_roundings(rule: Rule) -> bool:
+    """Whether its saved state has a key for the count of steps by which narrow state is rounded."""
+    return not rule.kernels and _has_squares(rule)
 
 
 def keeps_matrices_apart(member: Member) -> bool:
@@ -79,9 +98,7 @@ def state_bytes(member: Member, held: Sequence[int]) -> int:
     total = 0
     for slot in slots_of(member):
         elements = math.prod(local_shape(slot, member, held))
-        total += slot.dtype.itemsize * (
-            encodings.blocks_length(elements) if slot.dtype == torch.uint8 else elements
-        )
+        total += encodings.stored_bytes(slot.kind, slot.dtype, elements)
     return total
 
 

@@ -1,7 +1,6 @@
 """Makes a parameter's state, and gathers the tensors that one step works on."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,9 +10,13 @@ from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.dtensors import is_dtensor, local, wrapped
 from polarmesh.optim.rules.base import Rule, State
-from polarmesh.optim.state import encodings
+from polarmesh.optim.state import counters, encodings
+from polarmesh.optim.state.encodings import Encoded
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.slots import Slot, local_shape, slots_of
+
+AWAITS_WEIGHTS = "awaits_weights"
+"""An attribute of a loaded residual until its first step. Its weights may be loaded after it."""
 
 
 class Work(NamedTuple):
@@ -29,7 +32,7 @@ class Work(NamedTuple):
     """Of these weights, which may be some of the parameter's parts."""
     original: Tensor | None = None
     """If the weights are a copy, where to write them back."""
-    encoded: State | None = None
+    encoded: Mapping[str, Encoded] | None = None
     """If the state is a wide copy, where to write it back."""
 
     @property
@@ -73,29 +76,55 @@ def own_weights(member: Member) -> Tensor:
 
 def ready(member: Member, weights: Tensor, state: State, small_only: bool = False) -> State:
     """Complete the state, and lay it out like the weights. Returns this rank's part."""
-    sharded = is_dtensor(member.parameter)
-    own = {key: local(value) for key, value in state.items()} if sharded else state
-    for slot in slots_of(member):
-        found = own.get(slot.key)
-        if slot.kind is None:
-            value = _small(slot, member, weights, found)
-        elif small_only:
-            continue
-        else:
-            value = _large(slot, member, weights, found)
-        if value is not found:
-            if found is None and slot.kind is not None:
-                _refuse_capture(member, weights.device)
-            state[slot.key] = placed(slot, member, value)
-            own[slot.key] = local(state[slot.key])
-    return own
+    if "skipped" in state and state["skipped"].dtype == torch.float64:
+        counters.unpack(state)  # ZeroRedundancyOptimizer puts saved state here without loading it.
+    sharded, slots = is_dtensor(member.parameter), slots_of(member)
+    held = {key: local(value) for key, value in state.items()} if sharded else state
+    wanted = {s.key: _small(s, member, weights, held.get(s.key)) for s in slots if not s.kind}
+    if not small_only:
+        wanted |= _large(member, [slot for slot in slots if slot.kind], weights, held)
+        if "residual" in state:
+            vars(state["residual"]).pop(AWAITS_WEIGHTS, None)
+    for slot in slots:
+        if slot.key in wanted and wanted[slot.key] is not held.get(slot.key):
+            state[slot.key] = placed(slot, member, wanted[slot.key])
+            held[slot.key] = local(state[slot.key])
+    return held
 
 
 def placed(slot: Slot, member: Member, value: Tensor) -> Tensor:
     """This rank's part of a slot, as a DTensor where it is a part of one."""
-    if slot.placement == "everywhere" or value.dtype == torch.uint8:
+    if slot.placement == "everywhere" or encodings.has_blocks(slot.kind, value.dtype):
         return value
     return wrapped(value, member.parameter, None if slot.kind else slot.shape)
+
+
+def encoded_state(
+    member: Member, state: Mapping[str, Tensor], weights: Tensor
+) -> dict[str, Encoded]:
+    """The tensors that `state` has of the weights' extent, in the order in which to write them."""
+    found: dict[str, Encoded] = {}
+    squares = None
+    for slot in sorted(slots_of(member), key=lambda slot: slot.kind != "squares"):
+        if slot.kind and slot.key in state:
+            relative_to = squares if slot.kind == "relative" else None
+            found[slot.key] = Encoded(local(state[slot.key]), slot.kind, weights, relative_to)
+            squares = found[slot.key] if slot.kind == "squares" else squares
+    return found
+
+
+def own_share(member: Member, state: Mapping[str, Tensor], weights: Tensor) -> dict[str, Encoded]:
+    """State may have been made or loaded whole, before there were other ranks to share it with."""
+    found = encoded_state(member, state, weights)
+    if member.share is None or member.share.length == len(member.parameter):
+        return found
+    shares = {}
+    for key, whole in encoded_state(member, state, member.parameter.detach()).items():
+        if whole.fits and not found[key].fits:
+            is_plain = whole.stored.is_floating_point()
+            values = whole.stored if is_plain else whole.decoded(torch.bfloat16)
+            shares[key] = values[member.share.own].clone()
+    return encoded_state(member, {**state, **shares}, weights)
 
 
 def _small(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) -> Tensor:
@@ -109,72 +138,34 @@ def _small(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) ->
     return found.to(weights.device, slot.dtype)
 
 
-def _large(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) -> Tensor:
-    assert slot.kind is not None
-    if found is None:
-        return encodings.zeros(slot.dtype, weights)
-    found = own_share(found, slot.kind, member)
-    if found.dtype == torch.uint8:
-        fits, laid = len(found) == encodings.blocks_length(weights.numel()), True
-    else:
-        fits = found.shape == weights.shape or not (found.numel() or weights.numel())
-        laid = (found.stride(), found.shape) == (weights.stride(), weights.shape)
-    if not fits:
-        raise _reshaped(found, weights)
-    if laid and (found.dtype, found.device) == (slot.dtype, weights.device):
-        return found
-    value = encodings.decode(found, slot.kind, weights)
-    return encodings.encode(value, encodings.zeros(slot.dtype, weights), slot.kind, weights)
+def _large(member: Member, slots: Sequence[Slot], weights: Tensor, held: State) -> State:
+    """Each slot's tensor. Those that have another width or layout are encoded anew."""
+    if all(_is_ready(slot, weights, held.get(slot.key)) for slot in slots):
+        return {}
+    if any(slot.key not in held for slot in slots):
+        _refuse_capture(member, weights.device)
+    found, tensors = own_share(member, held, weights), {}
+    for slot in slots:
+        assert slot.kind is not None
+        old = found.get(slot.key)
+        if old and not old.fits:
+            raise _reshaped(old.stored, weights)
+        stays = old and _is_ready(slot, weights, old.stored)
+        tensors[slot.key] = (
+            old.stored if old and stays else encodings.zeros(slot.kind, slot.dtype, weights)
+        )
+    for key, new in encoded_state(member, tensors, weights).items():
+        if key in found and found[key].stored is not new.stored:
+            new.copy_from(found[key])
+    return tensors
 
 
-def own_share(stored: Tensor, kind: encodings.Kind, member: Member) -> Tensor:
-    """State may have been made or loaded whole, before there were other ranks to share it with."""
-    if member.share is None or member.share.length == len(member.parameter):
-        return stored
-    whole = member.parameter.detach()
-    if stored.dtype == torch.uint8:
-        own = encodings.blocks_length(whole[member.share.own].numel())
-        if own != len(stored) == encodings.blocks_length(whole.numel()):
-            stored = encodings.decode(stored, kind, whole).bfloat16()
-    return stored[member.share.own].clone() if stored.shape == whole.shape else stored
-
-
-def widen(work: Work) -> Work:
-    """With narrow state decoded, until `finish`."""
-    if work.member.bits == 32 or work.encoded is not None or work.gradient is None:
-        return work
-    slots = (slot for slot in slots_of(work.member) if slot.kind)
-    wide = {
-        s.key: encodings.decode(work.state[s.key], s.kind or "signed", work.weights) for s in slots
-    }
-    return work._replace(state=work.state | wide, encoded=work.state)
-
-
-def finish(work: Work) -> None:
-    """Write back what was a copy."""
-    if work.encoded is not None:
-        count = work.state.get("step" if work.rule.kernels else "roundings")
-        for slot in slots_of(work.member):
-            if slot.kind:
-                pair = work.state[slot.key], work.encoded[slot.key]
-                encodings.encode(*pair, slot.kind, work.weights, count)
-    if work.original is not None:
-        work.original.copy_(work.weights)
-
-
-def count_rounding(work: Work, stop: Tensor | None) -> None:
-    """With or without a gradient, so that replicas count alike."""
-    if (count := work.state.get("roundings")) is not None:
-        count.add_(1 if stop is None else stop.reshape(()).to(count.device) == 0)
-
-
-@contextlib.contextmanager
-def widened(works: Sequence[Work]) -> Iterator[list[Work]]:
-    wide = [widen(work) for work in works]
-    yield wide
-    for before, after in zip(works, wide, strict=True):
-        if after is not before:
-            finish(after._replace(original=None))
+def _is_ready(slot: Slot, weights: Tensor, found: Tensor | None) -> bool:
+    if found is None or (found.dtype, found.device) != (slot.dtype, weights.device):
+        return False
+    if slot.kind and encodings.has_blocks(slot.kind, slot.dtype):
+        return Encoded(found, slot.kind, weights).fits
+    return (found.stride(), found.shape) == (weights.stride(), weights.shape)
 
 
 def _refuse_capture(member: Member, device: torch.device) -> None:

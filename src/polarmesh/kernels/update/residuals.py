@@ -1,0 +1,88 @@
+"""The residual of 16-bit weights in the kernels: the twin of `optim.state.residuals`."""
+
+import triton
+import triton.language as tl
+
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.update import rounding
+from polarmesh.kernels.update.rounding import bits_of, float_of
+
+
+@triton.jit
+def _nearest(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounded to `dtype` and still in fp32, where neither a tie's direction nor a NaN matters."""
+    if dtype == tl.bfloat16:  # This is faster than a conversion.
+        rounded = float_of((bits_of(values) + 0x8000) & -0x10000)
+    else:
+        rounded = values.to(dtype).to(tl.float32)
+    return rounded
+
+
+@triton.jit
+def true_weights(stored: tl.tensor, residual: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A residual that no longer rounds away belongs to a weight that the user has overwritten."""
+    whole = stored
+    if residual is not None:
+        rounded = _nearest(residual * (1 - 2.0**-11) + stored, dtype)
+        whole = tl.where(rounded == stored, stored + residual, stored)
+    return whole
+
+
+@triton.jit
+def _unit(weights: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The bits of a 256th of the weights' last place."""
+    exponent = bits_of(weights) & 0x7F800000
+    if dtype == tl.float16:
+        unit = tl.maximum(exponent, (127 - 14) << 23) - (18 << 23)
+    else:
+        unit = tl.maximum(exponent, (127 - 100) << 23) - (15 << 23)
+    return unit
+
+
+@triton.jit
+def _in_units(values: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    return values * float_of((254 << 23) - unit)
+
+
+@triton.jit
+def _addresses(entry: tl.tensor, offsets: tl.tensor, access: tl.constexpr) -> tl.tensor:
+    dtype: tl.constexpr = (
+        tl.float32 if access.bits == 32 else tl.bfloat16 if access.bits == 16 else tl.int8
+    )
+    return table.pointer(entry, table.RESIDUAL, dtype, access.aligned) + offsets
+
+
+@triton.jit
+def load(
+    entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, weights: tl.tensor, access: tl.constexpr
+) -> tl.tensor:
+    residual = tl.load(_addresses(entry, offsets, access), mask, other=0).to(tl.float32)
+    if access.bits == 8:
+        residual *= float_of(_unit(weights, access.dtype))
+    return residual
+
+
+@triton.jit
+def split(
+    entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, whole: tl.tensor, access: tl.constexpr
+) -> tl.tensor:
+    """Store the residual of the true weights `whole`. Returns the weights that go with it."""
+    if access.bits != 32:
+        nearest = _nearest(whole, access.dtype)
+        dither = rounding.dither_for(entry, offsets, "residual")
+    if access.bits == 16:
+        whole = nearest + rounding.to_bf16(whole - nearest, dither)
+    if access.bits != 8:
+        weights = whole.to(access.dtype)
+        residual = whole - weights.to(tl.float32)
+    else:
+        # With this shift, rounding to nearest is rounding down after the dither.
+        shift, unit = rounding.one_plus(dither) - (1.5 - 2.0**-17), _unit(nearest, access.dtype)
+        rest = rounding.nearest_whole(_in_units(whole - nearest, unit) + shift) * float_of(unit)
+        whole = nearest + rest
+        # An int8 holds -128 but not 128, so a weight that lies half way takes the upper one.
+        raised = whole + tl.abs(rest) * 2.0**-9
+        weights, nearest = raised.to(access.dtype), _nearest(raised, access.dtype)
+        residual = rounding.nearest_int8(_in_units(whole - nearest, _unit(nearest, access.dtype)))
+    tl.store(_addresses(entry, offsets, access), residual, mask)
+    return weights
