@@ -156,9 +156,10 @@ def test_an_option_that_the_run_lacked_is_not_added(way, name, tmp_path):
 
 
 @pytest.mark.parametrize("way", WAYS_WITH_EQUAL_KEYS)
-def test_a_width_and_a_clipping_that_were_asked_for_stay(way, tmp_path):
+@pytest.mark.parametrize("bits", [32, 8])
+def test_a_width_and_a_clipping_that_were_asked_for_stay(way, bits, tmp_path):
     target = build(state_bits=16, max_grad_norm=2.0)
-    way(trained(state_bits=8, max_grad_norm=1.0), target, tmp_path)
+    way(trained(state_bits=bits, max_grad_norm=1.0), target, tmp_path)
     assert [group["state_bits"] for group in target[1].param_groups] == [16, 16]
     assert target[1].max_grad_norm == 2.0
 

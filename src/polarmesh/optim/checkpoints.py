@@ -52,7 +52,7 @@ def load(
         of_group = members_in(index, theirs | named)
         members += of_group
         for member, key in zip(of_group, theirs["params"], strict=True):
-            if state := saved["state"].get(key):
+            if state := _without_gaps(saved["state"].get(key) or {}):
                 found[member.parameter] = state
     if options.shard_state and (comm := options.comm) is not None:
         for parameter, state in found.items():
@@ -65,6 +65,11 @@ def load(
     }
     states = {parameter: state for parameter, state in states.items() if state}
     return Loaded(list(ours), restored, states, formats.optimizer_options(unpacked, options))
+
+
+def _without_gaps(state: Mapping[str, Any]) -> dict[str, Any]:
+    """From a flattened state dict, torch makes an empty dict of each key that was not saved."""
+    return {key: value for key, value in state.items() if not isinstance(value, dict) or value}
 
 
 def _by_name(saved: Group, live: Group) -> Group:
