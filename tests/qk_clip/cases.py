@@ -221,8 +221,7 @@ def residuals_of_sharded_state_are_scaled_on_their_owners(comm):
             for tensors in (twin.parameters(), before.parameters(), true_weights(optimizer))
         )
         assert torch.equal(found[expected == start], start[expected == start])
-        # A residual stops at half the last place, where a few weights should have moved instead.
-        assert (found - expected).abs().sum() < 0.15 * (start - expected).abs().sum(), rule
+        torch.testing.assert_close(found, expected, rtol=1e-6 if bits == 32 else 2**-14, atol=0)
         stored = torch.cat([parameter.detach().flatten() for parameter in layer.parameters()])
         assert (comm.all_gather(stored[None]) == stored).all()
 

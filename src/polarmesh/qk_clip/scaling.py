@@ -1,5 +1,7 @@
 """Turns the heads' largest logits into a factor for each row, and scales this rank's rows."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import residuals
 from polarmesh.optim.state.widening import wide_residual
 from polarmesh.qk_clip.layouts import Layout
+from polarmesh.qk_clip.owned_weights import OwnedWeights
 
 
 class Target(NamedTuple):
@@ -42,6 +45,7 @@ class Scaling:
         self, layouts: Sequence[Layout], targets: list[Target], device: torch.device
     ) -> None:
         self.targets, self.device = targets, device
+        self._owned: weakref.WeakKeyDictionary[Muon, OwnedWeights] = weakref.WeakKeyDictionary()
         with torch.device("cpu"):
             counts = torch.tensor([layout.kv_heads for layout in layouts])
             sizes = torch.tensor([layout.heads // layout.kv_heads for layout in layouts])
@@ -86,41 +90,38 @@ class Scaling:
         by_target = table[self._entry_of_row].split_with_sizes(self._rows)
         for optimizer in optimizers:
             optimizer.wait_for_weights()
+        owned: dict[Muon, list[Tensor]] = defaultdict(list)
         for target, factors in zip(self.targets, by_target, strict=True):
-            stepping = next((it for it in optimizers if target.parameter in it.state), None)
-            state = stepping.state[target.parameter] if stepping else {}
-            weights = local(target.parameter).detach()
-            if not weights.numel():
+            parameter = target.parameter
+            stepping = next((it for it in optimizers if parameter in it.state), None)
+            if stepping is None or parameter.itemsize >= 4:
+                _scale(local(parameter), target.dim, factors, {})
                 continue
-            if weights.itemsize >= 4 or "residual" not in state:
-                scale_rows(target.parameter, target.dim, factors, None)
-            elif stepping and (rows := stepping._rows_with_state(target.parameter)) is not None:
-                _scale_replica(target, factors, state, rows)
-            else:
-                with wide_residual(state, weights) as residual:
-                    scale_rows(target.parameter, target.dim, factors, residual)
+            state, weights = stepping.state[parameter], local(parameter)
+            if (rows := stepping._rows_with_state(parameter)) is not None:
+                owned[stepping].append(parameter)
+                # A residual that was whole stays so until a step divides it.
+                if "residual" not in state or state["residual"].shape != parameter.shape:
+                    weights, factors = weights[rows], factors if target.dim else factors[rows]
+            _scale(weights, target.dim, factors, state)
+        for optimizer, parameters in owned.items():
+            self._owned.setdefault(optimizer, OwnedWeights()).share(optimizer, parameters)
+        torch.autograd.graph.increment_version([target.parameter for target in self.targets])
 
 
-def _scale_replica(target: Target, factors: Tensor, state: State, owned: slice) -> None:
-    """Only this rank has the residual of the `owned` weights, so it must not tip how they round."""
-    parameter, dim = target.parameter, target.dim
-    if state["residual"].shape == parameter.shape:  # So it is until a step divides the state.
-        owned = slice(None)
-    weights = parameter.detach()[owned]
+def _scale(weights: Tensor, dim: int, factors: Tensor, state: State) -> None:
     if not weights.numel():
-        scale_rows(parameter, dim, factors, None)
         return
-    column = (factors if dim else factors[owned]).to(weights.device)[:, None]
-    with wide_residual(state, weights, carries=False) as residual:
-        rows, weight_rows = _rows(residual, dim), _rows(weights, dim)
-        exact = residuals.true_weights(weight_rows, rows) * column
-        scale_rows(parameter, dim, factors, None)
-        rows.copy_(residuals.within_reach(weight_rows, exact - weight_rows))
+    if "residual" not in state:
+        scale_rows(weights, dim, factors, None)
+        return
+    with wide_residual(state, weights) as residual:
+        scale_rows(weights, dim, factors, residual)
 
 
-def scale_rows(parameter: Tensor, dim: int, factors: Tensor, residual: Tensor | None) -> None:
+def scale_rows(stored: Tensor, dim: int, factors: Tensor, residual: Tensor | None) -> None:
     """Scale the true weight in place: the stored one plus its fp32 residual."""
-    weights = _rows(parameter, dim)
+    weights = _rows(stored, dim)
     residual = None if residual is None else _rows(residual, dim)
     factors = factors.to(weights.device)
     alike = residual is None or residual.stride() == weights.stride()
@@ -128,11 +129,9 @@ def scale_rows(parameter: Tensor, dim: int, factors: Tensor, residual: Tensor | 
         from polarmesh.kernels.attention import row_scaling
 
         row_scaling.scale_rows(weights, factors, residual)
-        torch.autograd.graph.increment_version(parameter)
     else:
         residuals.scale_rows(weights, factors, residual)
 
 
 def _rows(tensor: Tensor, dim: int) -> Tensor:
-    part = local(tensor)
-    return part[:, None] if part.ndim == 1 else part.T if dim else part
+    return tensor[:, None] if tensor.ndim == 1 else tensor.T if dim else tensor

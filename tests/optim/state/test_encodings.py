@@ -6,6 +6,7 @@ import pytest
 import torch
 from matrices import error
 from optim_helpers import parameters, run
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import polarmesh as pm
 from polarmesh.optim.state import encodings
@@ -41,6 +42,62 @@ def test_a_narrow_run_follows_the_wide_one(path, bits, distance, dtype):
         state = optimizer.state_dict()["state"]
         moved.append([own + state[k].get("residual", 0) for k, own in enumerate(visible)])
     assert max(map(error, *moved)) < distance + path.rounding
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_skipped_step_changes_no_narrow_value(bits, dtype):
+    params = parameters((64, 100), (5000,), dtype=dtype)
+    run(optimizer := pm.Muon(params, state_bits=bits), params, 2)
+
+    def values():
+        state = optimizer.state_dict()["state"].values()
+        return [
+            t.clone() for t in (*params, *(t for each in state for t in each.values())) if t.ndim
+        ]
+
+    before = values()
+    run(optimizer, params, 3, scale=torch.nan)
+    torch.testing.assert_close(values(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rule", ["adamw", "lion"])
+def test_a_narrow_step_of_a_large_tensor_makes_no_wide_copy_of_it(rule):
+    class Largest(TorchDispatchMode):
+        nbytes = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.dtype == torch.float32:
+                self.nbytes = max(self.nbytes, result.nbytes)
+            return result
+
+    params = parameters((1024, 1024), dtype=torch.bfloat16)
+    params[0].grad = params[0].detach().clone()
+    optimizer = pm.Muon(params, rule=rule, state_bits=8)
+    with Largest() as largest:
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step()
+    assert 0 < largest.nbytes <= params[0].nbytes / 4
+
+
+@pytest.mark.gpu
+def test_saving_and_loading_8_bit_state_take_little_of_the_gpus_memory():
+    params = parameters(*[(4096, 4096)] * 16, device="cuda", dtype=torch.bfloat16)
+    run(optimizer := pm.Muon(params, state_bits=8), params, 1)
+    copies = [torch.nn.Parameter(param.detach().clone()) for param in params]
+    resumed, state_bytes = pm.Muon(copies), optimizer.plan().state_bytes[0]
+    torch.cuda.reset_peak_memory_stats()
+    start = torch.cuda.memory_allocated()
+    saved = optimizer.state_dict()
+    assert torch.cuda.max_memory_allocated() - start < state_bytes / 4
+    resumed.load_state_dict(saved)
+    assert torch.cuda.max_memory_allocated() - start < state_bytes
+    for param, twin in zip(params, copies, strict=True):
+        twin.grad = param.grad
+    optimizer.step(), resumed.step()
+    assert all(map(torch.equal, params, copies))
 
 
 KINDS = "momentum", "relative", "signed", "squares", "residual"

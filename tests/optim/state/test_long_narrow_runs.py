@@ -41,7 +41,8 @@ def train(start, gradients, **options):
     """How far the true weights move. `start` is a stack of matrices, which step apart."""
     param = torch.nn.Parameter(start.to(DEVICE, copy=True))
     optimizer = pm.Muon([param], **options)
-    for param.grad in gradients.to(param):
+    for gradient in gradients.to(param):
+        param.grad = gradient
         optimizer.step()
     residual = optimizer.state_dict()["state"][0].get("residual", torch.zeros(())).cpu()
     return param.detach().cpu().double() + residual - start

@@ -50,11 +50,15 @@ def zeros(kind: Kind, dtype: torch.dtype, weights: Tensor) -> Tensor:
     return weights.new_empty_strided(weights.shape, weights.stride(), dtype=dtype).zero_()
 
 
+def _rows_in(weights: Tensor) -> int:
+    return len(weights) if weights.ndim else 1
+
+
 def slices_of(weights: Tensor) -> Iterator[slice]:
     """Ranges of the first dimension, each of which starts a block."""
     if not weights.numel():
         return
-    rows = len(torch.atleast_1d(weights))
+    rows = _rows_in(weights)
     length, size = weights.numel() // rows, _SLICE_ON_CPU if weights.is_cpu else _SLICE_ON_GPU
     if not has_own_memory(weights):  # A slice of such weights may be a copy.
         size = weights.numel() * BLOCK
@@ -101,9 +105,9 @@ class Encoded(NamedTuple):
             rows_of(whole, rows).copy_(self.read(rows).to(dtype))
         return whole
 
-    def encode(self, whole: Tensor, count: Tensor | None = None, *, carries: bool = True) -> None:
+    def encode(self, whole: Tensor, count: Tensor | None = None) -> None:
         for rows in slices_of(self.weights):
-            self.write(rows, rows_of(whole, rows), count, carries=carries)
+            self.write(rows, rows_of(whole, rows), count)
 
     def copy_from(self, source: "Encoded") -> None:
         for rows in slices_of(self.weights):
@@ -127,12 +131,10 @@ class Encoded(NamedTuple):
             values.mul_(rounding.power_of_two(self._root_exponent(rows)))
         return values.to(wide_dtype(weights))
 
-    def write(
-        self, rows: slice, values: Tensor, count: Tensor | None = None, *, carries: bool = True
-    ) -> None:
+    def write(self, rows: slice, values: Tensor, count: Tensor | None = None) -> None:
         """Round by a step's `count`, or without one, to nearest.
 
-        In a step, a residual that rounds to half a last place `carries` into its weight.
+        With a count, a residual that rounds to half a last place may carry into its weight.
         """
         stored, weights = self.stored, rows_of(self.weights, rows)
         if stored.itemsize >= 4:
@@ -141,8 +143,7 @@ class Encoded(NamedTuple):
         values, span = values.float(), self._span(rows)
         dither = rounding.dither_for(TURNS[self.kind], values, span[1], count)
         if self.kind == "residual":
-            carries = carries and count is not None
-            narrow = residuals.narrowed(weights, values, stored.dtype, dither, carries)
+            narrow = residuals.narrowed(weights, values, stored.dtype, dither, count is not None)
             rows_of(stored, rows).copy_(narrow)
             return
         if stored.dtype == torch.bfloat16:
@@ -167,7 +168,7 @@ class Encoded(NamedTuple):
     def _span(self, rows: slice) -> tuple[int, int, int]:
         """The number of elements, and where those of the rows start and stop."""
         elements = self.weights.numel()
-        length = elements // len(torch.atleast_1d(self.weights))
+        length = elements // _rows_in(self.weights)
         return elements, rows.start * length, rows.stop * length
 
     def _root_exponent(self, rows: slice) -> Tensor:

@@ -37,15 +37,6 @@ def unit_of(weights: Tensor) -> Tensor:
     return power.clamp_(min=least).mul_(unit)
 
 
-def within_reach(weights: Tensor, residual: Tensor) -> Tensor:
-    """Cut off at half the way to the next weight, for weights that must stay as they are."""
-    bits = weights.view(torch.int16)
-    ends = [(bits + step).view(weights.dtype).float().sub_(weights).mul_(0.5) for step in (-1, 1)]
-    # The bits before those of 0 are a NaN's.
-    inwards, outwards = ends[0].where(weights != 0, -ends[1]), ends[1]
-    return residual.clamp(torch.minimum(inwards, outwards), torch.maximum(inwards, outwards))
-
-
 def narrowed(
     weights: Tensor, residual: Tensor, dtype: torch.dtype, dither: Tensor, carries: bool
 ) -> Tensor:

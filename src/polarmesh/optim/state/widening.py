@@ -59,15 +59,15 @@ def wide_slices(work: Work) -> Iterator[Work]:
 
 
 @contextlib.contextmanager
-def wide_residual(state: State, weights: Tensor, *, carries: bool = True) -> Iterator[Tensor]:
-    """The residual of these weights, to change between steps. See `Encoded.write` for `carries`."""
+def wide_residual(state: State, weights: Tensor) -> Iterator[Tensor]:
+    """The residual of these weights, to change between steps."""
     stored = local(state["residual"])
     if stored.itemsize >= 4 and stored.device == weights.device:
         yield stored
         return
     encoded = Encoded(stored, "residual", weights)
     yield (wide := encoded.decoded())
-    encoded.encode(wide, state.get("roundings"), carries=carries)
+    encoded.encode(wide, state.get("roundings"))
 
 
 def count_step(work: Work, stop: Tensor | None) -> None:
