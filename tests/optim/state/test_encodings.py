@@ -9,6 +9,8 @@ from optim_helpers import parameters, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import polarmesh as pm
+from polarmesh.bench.muon.links import HostLink
+from polarmesh.bench.muon.network import Network
 from polarmesh.optim.state import encodings
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
@@ -98,6 +100,24 @@ def test_saving_and_loading_8_bit_state_take_little_of_the_gpus_memory():
         twin.grad = param.grad
     optimizer.step(), resumed.step()
     assert all(map(torch.equal, params, copies))
+
+
+@pytest.mark.parametrize("length", [9, 18, 27, 40])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_8_bit_state_is_never_taken_for_that_of_another_share(length, rank):
+    """A share and the whole may fill as many blocks, or the share's bytes be the whole's length."""
+    params = parameters((length,), dtype=torch.bfloat16)
+    with Network(cpu := torch.device("cpu"), HostLink(None)).as_rank(rank, 2):
+        comm = pm.Communicator.from_process_group(check=False, device=cpu)
+        run(optimizer := pm.Muon(params, comm=comm, state_bits=8), params, 1)
+        whole = optimizer.state_dict()["state"][0]
+        optimizer.shard_state = True
+        for key in "exp_avg", "exp_avg_sq", "residual":
+            share = optimizer.state_dict()["state"][0][key]
+            assert 0 < len(share.part) < length
+            assert torch.equal(share.part, whole[key][share.start :][: len(share.part)])
+        run(optimizer, params, 2)
+        assert optimizer.state_dict()["state"][0]["step"] == 3
 
 
 KINDS = "momentum", "relative", "signed", "squares", "residual"

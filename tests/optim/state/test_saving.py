@@ -98,6 +98,18 @@ def test_a_narrow_run_with_skipped_steps_resumes_from_a_distributed_checkpoint(b
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("bits", [16, 8])
+def test_narrow_state_resumes_when_it_is_put_in_place_as_zero_does(bits):
+    params = parameters((8, 16), (9,), dtype=torch.bfloat16)
+    run(optimizer := pm.Muon(params, state_bits=bits), params, 3)
+    resumed = pm.Muon(copies := copy.deepcopy(params), state_bits=bits)
+    resumed.state.update(zip(copies, stored(optimizer.state_dict())["state"].values(), strict=True))
+
+    run(optimizer, params, 3), run(resumed, copies, 3)
+    ends = (each.state_dict()["state"] for each in (optimizer, resumed))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
 def test_format_1_loads():
     """Written out in full, so that a change of names or meaning cannot pass unseen."""
     group = {
