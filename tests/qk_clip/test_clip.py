@@ -191,7 +191,9 @@ def test_narrow_residuals_are_scaled_with_their_weights(path, bits, dtype):
 
     def true_weights():
         state = optimizer.state_dict()["state"]
-        return [p.detach().float() + state[k]["residual"] for k, p in enumerate(parameters)]
+        return [
+            p.detach().float() + state[k]["residual"].to(p.device) for k, p in enumerate(parameters)
+        ]
 
     for logit in 100.05, 300.0:  # the first would not move a weight by itself
         before = true_weights()

@@ -42,7 +42,12 @@ def test_a_narrow_run_follows_the_wide_one(path, bits, distance, dtype):
         optimizer = pm.Muon(params, 2e-3, backend=path.backend, state_bits=width)
         visible = run(optimizer, params, 4)
         state = optimizer.state_dict()["state"]
-        moved.append([own + state[k].get("residual", 0) for k, own in enumerate(visible)])
+        moved.append(
+            [
+                moves.cpu() + state[k].get("residual", torch.zeros(())).cpu()
+                for k, moves in enumerate(visible)
+            ]
+        )
     assert max(map(error, *moved)) < distance + path.rounding
 
 
