@@ -5,10 +5,15 @@ import torch
 import polarmesh as pm
 from polarmesh.ortho.planning.planner import plan
 from polarmesh.ortho.planning.precision import ROUNDOFF
+from polarmesh.ortho.schedule import PUBLISHED
 from polarmesh.ortho.schedules.cost import TORCH, TRITON
+from polarmesh.ortho.schedules.polynomial import shrink
 
 FINE = pm.Schedule([(1.875, -1.25, 0.375)] * 8, tolerance=1e-4)
 """It promises more than fp16 can keep."""
+
+PEER = pm.Schedule([shrink(step, 1.05) for step in PUBLISHED["polar_express"]])
+"""gram-newton-schulz's polynomials."""
 
 EVERY_DEFAULT_FORM = [
     ((768, 768), torch.float16),

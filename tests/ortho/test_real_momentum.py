@@ -1,17 +1,12 @@
 """Accuracy where it matters: Gaussian matrices hide both error and instability."""
 
 import pytest
-from matrices import EVERY_DEFAULT_FORM, default_plan, error, through_svd
+from matrices import EVERY_DEFAULT_FORM, PEER, default_plan, error, through_svd
 
 import polarmesh as pm
 from polarmesh.ortho.backends import torch_path
-from polarmesh.ortho.schedule import PUBLISHED
-from polarmesh.ortho.schedules.polynomial import shrink
 from polarmesh.train.model import GPT, summed_loss
 from polarmesh.train.text import Windows, read_text
-
-# gram-newton-schulz's polynomials, here without any rounding.
-PEER = pm.Schedule([shrink(step, 1.05) for step in PUBLISHED["polar_express"]])
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,8 @@ from polarmesh.ortho.schedule import PUBLISHED
 from polarmesh.ortho.schedules import rounding
 from polarmesh.ortho.schedules.cost import TORCH, flops
 from polarmesh.ortho.schedules.polynomial import evaluate, minimax
-from polarmesh.ortho.schedules.program import STORED_NORM, trace, write_program
+from polarmesh.ortho.schedules.program import STORED_NORM, trace
+from polarmesh.ortho.schedules.writer import write_program
 
 
 def sampled_range(schedule, lower):
@@ -32,7 +35,10 @@ def test_shipped_schedules_keep_their_promise(name, lower, low, high):
 def test_the_stored_coefficients_are_what_the_command_designs(name):
     fresh, stored = DESIGNERS[name](), pm.Schedule.named(name)
     assert fresh.tolerance == stored.tolerance
-    for ours, theirs in zip(fresh.forms, stored.forms, strict=True):
+    forms = [
+        [*it.forms, *(astuple(it.deflation) if it.deflation else ())] for it in (fresh, stored)
+    ]
+    for ours, theirs in zip(*forms, strict=True):
         np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), rtol=1e-5)
 
 
@@ -87,4 +93,4 @@ def test_json_round_trip_and_a_newer_format():
     schedule = pm.Schedule.named("default")
     assert pm.Schedule.from_json(schedule.to_json()) == schedule
     with pytest.raises(ValueError, match="newer polarmesh"):
-        pm.Schedule.from_json(schedule.to_json().replace('"format": 1', '"format": 2'))
+        pm.Schedule.from_json(schedule.to_json().replace('"format": 2', '"format": 3'))

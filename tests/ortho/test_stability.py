@@ -1,17 +1,20 @@
 """No input takes a singular value over 1.2, in any precision, by any method."""
 
 import itertools
+import math
 
+import deflating
 import pytest
 import torch
 from matrices import EVERY_DEFAULT_FORM, awkward, default_plan, singular_values, with_spectrum
 
 import polarmesh as pm
-from polarmesh.ortho.backends import torch_path
-from polarmesh.ortho.planning.planner import plan
+from polarmesh.ortho.backends import torch_deflation, torch_path
+from polarmesh.ortho.planning.planner import kernel_plan, plan
 from polarmesh.ortho.planning.precision import ROUNDOFF
 from polarmesh.ortho.schedule import PUBLISHED
 from polarmesh.ortho.schedules.cost import TORCH, TRITON
+from polarmesh.ortho.schedules.deflation import write_deflated
 
 SIDES = [1, 16, 100, 256, 512, 768, 1024, 2048, 4096, 16384, 2**17]
 SMALL_SHAPES = [(1, 1), (1, 5), (2, 2), (2, 9), (3, 3), (4, 7), (6, 6), (10, 10), (16, 40)]
@@ -84,18 +87,86 @@ def test_bf16_with_mirrored_triangles(batches):
         check(x, torch_path.run(chosen.program, torch_path.normalise(x).bfloat16()), 1.2)
 
 
+def search(program, dtype, side, count, floor=0.6):
+    """Mutates the inputs with the largest results, and checks every generation."""
+    generator = torch.Generator().manual_seed(1)
+    x = awkward(side, side, count, generator)
+    for _ in range(6):
+        y = torch_path.run(program, torch_path.normalise(x).to(dtype))
+        check(x, y, 1.2, floor)
+        largest = torch.linalg.matrix_norm(y.float(), 2).topk(count // 10).indices
+        worst = x[largest].repeat(100, 1, 1)
+        sizes = 10 ** (-1 - 3 * torch.rand(len(worst), 1, 1, generator=generator))
+        x = worst + sizes * torch.randn(worst.shape, generator=generator) @ worst
+
+
 @pytest.mark.usefixtures("mirrored")
 @pytest.mark.parametrize(("shape", "dtype"), EVERY_DEFAULT_FORM)
 def test_a_search_for_bad_inputs_finds_none(shape, dtype):
-    program = default_plan(shape, dtype).program
-    generator = torch.Generator().manual_seed(1)
-    x = awkward(3, 3, 400, generator)
-    for _ in range(6):
-        y = torch_path.run(program, torch_path.normalise(x).to(dtype))
-        check(x, y, 1.2)
-        worst = x[torch.linalg.matrix_norm(y.float(), 2).topk(40).indices].repeat(100, 1, 1)
-        sizes = 10 ** (-1 - 3 * torch.rand(len(worst), 1, 1, generator=generator))
-        x = worst + sizes * torch.randn(worst.shape, generator=generator) @ worst
+    search(default_plan(shape, dtype).program, dtype, 3, 400)
+
+
+def deflated_program(rank):
+    return write_deflated(pm.Schedule.named("fast").deflation, rank)
+
+
+@pytest.mark.usefixtures("mirrored")
+def test_a_deflation_whose_rank_takes_in_all_the_large_values(batches):
+    for x in batches:
+        check(x, torch_path.run(deflated_program(32), torch_path.normalise(x).half()), 1.2)
+    search(deflated_program(32), torch.float16, 3, 100)
+
+
+@pytest.mark.parametrize("mirrors", [False, True])
+@pytest.mark.parametrize("side", [2, 3, 6])
+def test_a_deflation_that_misses_large_values_loses_only_accuracy(request, side, mirrors):
+    """With a rank of 1, the pass that follows has to stand on its own bound."""
+    if mirrors:
+        request.getfixturevalue("mirrored")
+    search(deflated_program(1), torch.float16, side, 600 // side, floor=-math.inf)
+
+
+def more_large_values_than_the_rank(side):
+    """Small awkward blocks down a diagonal, where rounding errors do not average out."""
+    generator = torch.Generator().manual_seed(0)
+    blocks, place = awkward(4, 4, 2, generator), torch.arange(side // 4)[:, None, None]
+    for block, (share, lower) in zip(blocks, itertools.cycle([(0.53, 0.7), (0.6, 0), (0.05, 0.7)])):
+        yield torch.block_diag(*(block * torch.where(place < share * len(place), 1.0, lower)))
+
+
+@pytest.mark.usefixtures("mirrored")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_more_large_values_than_the_rank_stay_in_range(device):
+    x = torch.stack([*more_large_values_than_the_rank(128 if device == "cpu" else 2048)])
+    if device == "cpu":
+        y = torch_path.run(deflated_program(16), torch_path.normalise(x).half())
+    else:
+        y = pm.orthogonalize(x.cuda(), "fast", "triton")
+    assert torch.linalg.eigvalsh(y.float() @ y.float().mT).max() <= 1.2**2
+
+
+@pytest.mark.parametrize("long", [96, 200])
+def test_inputs_that_lie_along_the_signs_or_across_them(long):
+    generator = torch.Generator().manual_seed(0)
+    with deflating.on_small_matrices() as schedule:
+        program = kernel_plan(schedule, (96, long)).program
+    (signs,) = torch_deflation.signs(program[0], 96, torch.ones(1))[1]
+    directions = torch.linalg.svd(signs)[2]
+    x = torch.stack([directions[k : k + 3].T for k in (0, 14, 16)])
+    x = x @ torch.randn(len(x), 3, long, generator=generator)
+    y = torch_path.run(program, torch_path.normalise(x).half())
+    check(x[::2], y[::2], 1.2)
+    # A direction that the signs miss sets the bound, and leaves the deflated ones short.
+    check(x, y, 1.2, floor=0.1)
+
+
+@pytest.mark.gpu
+def test_fast_on_the_kernels(batches):
+    from polarmesh.ortho.backends import triton_path
+
+    chosen = kernel_plan(pm.Schedule.named("fast"), (2048, 8192))
+    for x in batches:
+        check(x, triton_path.orthogonalize_batch(x.cuda(), chosen), 1.2)
 
 
 @pytest.mark.gpu
@@ -114,13 +185,14 @@ def test_default_on_the_kernels(batches):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1000, 1000), (4096, 4096), (3000, 12000), (2, 2**24 + 5)])
-def test_large_structured_matrices_on_the_kernels(shape):
+@pytest.mark.parametrize("name", ["default", "fast"])
+def test_large_structured_matrices_on_the_kernels(shape, name):
     """In a constant matrix every rounding error points the same way."""
     torch.manual_seed(0)
     ones = torch.ones(shape, device="cuda")
     outlier = torch.randn_like(ones).index_fill_(0, torch.tensor([0, shape[0] - 1]).cuda(), 300.0)
     for x in (ones, ones + 0.03 * torch.randn_like(ones), ones.tril(), outlier):
-        y = pm.orthogonalize(x, backend="triton").double()
+        y = pm.orthogonalize(x, name, "triton").double()
         assert 0.73 < torch.linalg.eigvalsh(y @ y.mT)[-1].sqrt() <= 1.2
 
 

@@ -21,7 +21,7 @@ from polarmesh.ortho.schedule import PUBLISHED, Schedule, as_schedule
 
 Group = dict[str, Any]
 
-DEFAULT_SCHEDULE = "default"
+DEFAULT_SCHEDULE = "fast"
 """That of `Muon`. `ns_coefficients` and `ns_steps` may take its place."""
 
 OPTIONS = options.options_of(Settings) | {

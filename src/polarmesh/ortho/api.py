@@ -29,7 +29,7 @@ def orthogonalize(
 
     Args:
         x: a (..., rows, cols) tensor of any float dtype and strides. It is left as it was.
-        schedule: "default", "accurate", "jordan", "quintic", "polar_express", "cans",
+        schedule: "default", "fast", "accurate", "jordan", "quintic", "polar_express", "cans",
             "deepseek_v4", a list of (a, b, c) triples for a x + b x^3 + c x^5, or a `Schedule`.
         backend: "triton", "torch", or "auto" for Triton wherever it can run.
         out: where to write the result. It may be x.

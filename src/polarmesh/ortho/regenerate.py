@@ -1,9 +1,11 @@
 """`python -m polarmesh.ortho.regenerate` designs the shipped schedules again and stores them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from polarmesh.ortho.schedule import Schedule
 from polarmesh.ortho.schedules import rounding
+from polarmesh.ortho.schedules.deflation import SKETCH_REACH, THRESHOLD, Deflation
 from polarmesh.ortho.schedules.design import fit_form
 from polarmesh.ortho.schedules.polynomial import degree_of
 
@@ -23,12 +25,20 @@ def design_default() -> Schedule:
     return Schedule(first, tuple(others), tolerance=0.17)
 
 
+def design_fast() -> Schedule:
+    deflation = Deflation(
+        steps=fit_form([[5], [17]], 0.028, rounding.FP16),
+        basis=fit_form([[3, 17], [9]], THRESHOLD / SKETCH_REACH, rounding.FP16),
+    )
+    return replace(Schedule.named("default"), deflation=deflation)
+
+
 def design_accurate() -> Schedule:
     # Aiming below 1e-4 and 1% leaves room for the rounding of the input and the output.
     return Schedule.design(lower=0.9e-4, tolerance=0.008)
 
 
-DESIGNERS = {"default": design_default, "accurate": design_accurate}
+DESIGNERS = {"default": design_default, "fast": design_fast, "accurate": design_accurate}
 
 
 def main() -> None:

@@ -4,13 +4,14 @@ import functools
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import resources
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from polarmesh.ortho.schedules.deflation import Deflation
 from polarmesh.ortho.schedules.design import search_forms
 from polarmesh.ortho.schedules.polynomial import (
     DEGREES,
@@ -22,7 +23,7 @@ from polarmesh.ortho.schedules.polynomial import (
     evaluate,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PUBLISHED: dict[str, tuple[Step, ...]] = {
     # Keller Jordan's, as in torch.optim.Muon.
@@ -53,7 +54,7 @@ PUBLISHED: dict[str, tuple[Step, ...]] = {
     # DeepSeek-V4's.
     "deepseek_v4": ((3.4445, -4.7750, 2.0315),) * 8 + ((2.0, -1.5, 0.5),) * 2,
 }
-DESIGNED = ("default", "accurate")
+DESIGNED = ("default", "fast", "accurate")
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,14 @@ class Schedule:
         alternatives: other sequences that keep the same promise, and are cheaper on some shapes
             or stable in a lower precision.
         tolerance: the promise, if there is one: no result exceeds 1 + tolerance, with rounding.
+        deflation: the shorter iterations that a large matrix gets once its largest singular values
+            have been shrunk, as in "fast".
     """
 
     steps: tuple[Step, ...]
     alternatives: tuple[tuple[Step, ...], ...] = ()
     tolerance: float | None = None
+    deflation: Deflation | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "steps", _checked(self.steps))
@@ -120,7 +124,7 @@ class Schedule:
     def to_json(self) -> str:
         """The schedule as text, with a format version."""
         fields = {"format": FORMAT_VERSION, "tolerance": self.tolerance, "forms": self.forms}
-        return json.dumps(fields)
+        return json.dumps(fields | {"deflation": self.deflation and asdict(self.deflation)})
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -129,8 +133,11 @@ class Schedule:
             fields = json.loads(text)
             if fields["format"] > FORMAT_VERSION:
                 raise ValueError(f"format {fields['format']} needs a newer polarmesh")
-            return cls(fields["forms"][0], fields["forms"][1:], fields["tolerance"])
-        except (ValueError, LookupError, TypeError) as error:
+            deflation = None
+            if parts := fields.get("deflation"):
+                deflation = Deflation(**{name: _checked(steps) for name, steps in parts.items()})
+            return cls(fields["forms"][0], fields["forms"][1:], fields["tolerance"], deflation)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"cannot read the schedule {text[:40]!r} ({error}); pass what to_json() returned"
             ) from None

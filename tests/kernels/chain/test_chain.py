@@ -1,5 +1,6 @@
 """The chain, on a Hopper GPU or else in the stand-in for Gluon."""
 
+import deflating
 import pytest
 import torch
 from matrices import error
@@ -121,6 +122,20 @@ def test_guessed_norms_and_bad_neighbours(chains, kernel_device, monkeypatch, sh
     assert max(error(result[0], exact[0]), error(result[3], exact[3])) < 1e-2
     assert result[1].isnan().all()
     assert not result[2].any()
+
+
+@pytest.mark.parametrize("shape", [(2, 136, 136), (1, 420, 260)])
+def test_a_deflated_batch_takes_two_chains(chains, kernel_device, monkeypatch, shape):
+    monkeypatch.setattr(calls, "_GUESS_FROM_BYTES", 0)
+    x = torch.randn(shape, device=kernel_device)
+    x[:, :16] *= 3.0
+    with deflating.on_small_matrices() as schedule:
+        result, exact = (
+            pm.orthogonalize(x, schedule, "triton"),
+            pm.orthogonalize(x.double(), schedule),
+        )
+    assert len(chains) == 2
+    assert error(result, exact) < 1e-2
 
 
 @every_binary

@@ -118,7 +118,7 @@ def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, branch
     found = workspace.spread([(layout, count)], tiling.Gpu(90, 132))
     dealt = [b.start + k for branch in found for b in branch.batches for k in range(b.size)]
     assert sorted(dealt) == list(range(count))
-    assert len(found) == (1 if chained else branches)
+    assert len(found) == (min(2, branches) if chained else branches)
     assert sum(branch.elements for branch in found) <= max(2**29, layout.elements)
 
 
@@ -128,14 +128,16 @@ def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, branch
         ({(1024, 1024): 96, (64, 2048): 2048}, 512),
         ({(2048, 2048): 64, (768, 3072): 1, (3072, 768): 1, (300, 500): 9, (16, 99): 5}, 512),
         ({(128, 16384): 128}, 512),
+        ({(2048, 2048): 32, (512, 2048): 32, (8192, 2048): 32, (2048, 8192): 16}, 512),
         ({(4096, 14336): 32, (64, 4096): 1024, (1024, 151936): 2, (768, 768): 4}, 1024),
     ],
 )
-def test_the_chain_and_the_other_lanes_share_one_limit(monkeypatch, kinds, mib):
-    hopper, default = tiling.Gpu(90, 132), pm.Schedule.named("default")
+@pytest.mark.parametrize("name", ["default", "fast"])
+def test_the_chain_and_the_other_lanes_share_one_limit(monkeypatch, kinds, mib, name):
+    hopper, schedule = tiling.Gpu(90, 132), pm.Schedule.named(name)
     monkeypatch.setattr(triton_path, "gpu_of", lambda device: hopper)
     layouts = [
-        (triton_path.layout_for(kernel_plan(default, shape), shape, count, hopper), count)
+        (triton_path.layout_for(kernel_plan(schedule, shape), shape, count, hopper), count)
         for shape, count in kinds.items()
     ]
     branches = workspace.spread(layouts, hopper)

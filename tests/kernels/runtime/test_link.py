@@ -29,7 +29,7 @@ def test_targets_get_repeats_of_their_sources_and_nothing_else_changes(kernel_de
         clock = itertools.count(step=100)
         if kernel_device == "cpu":  # the interpreter has no clock
             patch.setattr(link, "globaltimer", lambda: next(clock))
-        patch.setattr(link, "_BLOCK", 32)
+        patch.setattr(link, "_WORDS", 32)
         sizes = [(5, 5), (100, 7), (40, 150), (333, 100)]
         sources = [torch.arange(1, 1 + n, device=kernel_device) for _, n in sizes]
         targets = [torch.full((n + 1,), -1, device=kernel_device) for n, _ in sizes]

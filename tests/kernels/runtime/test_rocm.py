@@ -21,7 +21,7 @@ def hip(monkeypatch):
     monkeypatch.setattr("torch.version.hip", "7.1")
     for name in "device", "mem_get_info", "ExternalStream", "stream":
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    for name in "own_stream", "_driver", "_cuda_or_hip":
+    for name in "own_stream", "driver", "_cuda_or_hip":
         monkeypatch.setattr(graphs, name, getattr(graphs, name).__wrapped__)
     return functions
 

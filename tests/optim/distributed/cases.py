@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import drift_cases  # noqa: F401
+import deflating
 import interpreter
 import models
 import option_cases  # noqa: F401
@@ -120,6 +121,15 @@ def in_16_bits_on_the_wire(world):
             pair.step()
         pair.check(FP16_ROUNDING)
         assert {call.dtype for call in calls if call.name != "all_reduce"} == {torch.float16}
+
+
+@case
+def a_deflated_square_steps_alike_however_it_is_stored_and_split(world):
+    specs = [((96, 96), placements) for placements in ([Shard(0)], [Shard(1)], None)]
+    with deflating.on_small_matrices() as schedule:
+        for transposed, count in itertools.product((False, True), (1, 3)):
+            given = [(*spec, {"transposed": transposed}) for spec in specs[-count:]]
+            Pair(world, given, schedule=schedule).run([0]).check()
 
 
 @case

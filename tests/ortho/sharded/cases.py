@@ -4,6 +4,7 @@ import itertools
 import sys
 from typing import NamedTuple
 
+import deflating
 import multirank
 import pytest
 import rank_cases
@@ -104,6 +105,25 @@ def so_are_those_of_a_cpu_that_works_in_bf16(world):
         allowed = 1.5 * error(pm.orthogonalize(x), exact)
         for path in PATHS:
             assert error(world.whole_result(x, 0, backend=path), exact) < allowed
+
+
+@case
+def a_deflated_matrix_has_one_result_however_it_is_split(world):
+    shapes = [(2, 96, 96), (210, 100)] + [(2048, 2048), (1536, 6200)] * (
+        world.device.type == "cuda"
+    )
+    with deflating.on_small_matrices() as small_fast:
+        for shape, dim, path in itertools.product(shapes, (-2, -1), PATHS):
+            x, schedule = world.random(*shape), small_fast if shape[1] < 1000 else "fast"
+            x[..., :20, :] *= 5
+            first, *_, last = world.splits(shape[dim])
+            for edges in first, last:
+                result = world.whole_result(x, dim, edges, schedule=schedule, backend=path)
+                assert error(result, pm.orthogonalize(x, schedule)) < world.rounding, (
+                    shape,
+                    dim,
+                    path,
+                )
 
 
 @case

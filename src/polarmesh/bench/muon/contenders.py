@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from polarmesh.bench._compat import torch_newton_schulz
 from polarmesh.bench.muon.job import LR, WEIGHT_DECAY, Job
 from polarmesh.optim import Muon
+from polarmesh.optim.groups import DEFAULT_SCHEDULE
 from polarmesh.ortho import orthogonalize
 from polarmesh.ortho.api import triton_plan
 from polarmesh.ortho.planning.planner import Plan
@@ -55,7 +56,7 @@ def contenders(device: torch.device, backend: str) -> list[Contender]:
 
 
 def _polarmesh(device: torch.device, backend: str) -> Contender:
-    schedule = as_schedule("default")
+    schedule = as_schedule(DEFAULT_SCHEDULE)
 
     def planned(short: int, long: int) -> tuple[Plan, bool]:
         fused = triton_plan(backend, schedule, (short, long), torch.float32, device)
@@ -65,12 +66,16 @@ def _polarmesh(device: torch.device, backend: str) -> Contender:
         plan, mirrors = planned(short, long)
         return flops(plan.program, short, long, mirrors=mirrors)
 
+    def polynomials(short: int, long: int) -> ScheduleLike:
+        plan = planned(short, long)[0]
+        return schedule if plan.deflation else [step for steps in plan.passes for step in steps]
+
     return Contender(
         "polarmesh",
         partial(polarmesh_muon, backend=backend),
-        lambda n, m: [step for steps in planned(n, m)[0].passes for step in steps],
+        polynomials,
         count_flops,
-        lambda: lambda x: orthogonalize(x, backend=backend),
+        lambda: lambda x: orthogonalize(x, schedule, backend),
     )
 
 

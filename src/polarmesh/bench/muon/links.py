@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polarmesh._compat import foreach_copy_
+from polarmesh.kernels.runtime.graphs import own_stream
 from polarmesh.kernels.runtime.probe import probe
 
 LARGE_BYTES = 2**18
@@ -53,7 +54,7 @@ class IdealGpuLink:
 
 
 class GpuLink:
-    """One kernel for each collective, in order on a stream of their own, as NCCL's are."""
+    """One kernel for each collective, with the clusters, stream and priority that NCCL's has."""
 
     def __init__(self, device: torch.device, gb_s: float, multiprocessors: int) -> None:
         if not (triton := probe(device)).usable:
@@ -66,8 +67,8 @@ class GpuLink:
 
         self._kernel, self._device = link, device
         self._bytes_per_second, self._multiprocessors = 1e9 * gb_s, multiprocessors
-        # Streams come from a pool for each priority, so this is none of a step's ordinary ones.
-        self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._cluster = link.CLUSTER if torch.cuda.get_device_capability(device) >= (9, 0) else 1
+        self._stream = own_stream(device, "link")
 
     def start(self, pairs: Pairs, nbytes: float) -> Work:
         if any(_word_size(*pair) != 8 for pair in pairs):
@@ -85,7 +86,7 @@ class GpuLink:
         with torch.cuda.stream(self._stream):
             table = table.pin_memory().to(self._device, non_blocking=True)
             self._stream.wait_stream(issuing)
-            self._kernel.transfer_call(table, self._multiprocessors)()
+            self._kernel.transfer_call(table, self._multiprocessors, self._cluster)()
         return _GpuWork(self._stream.record_event(), pairs)
 
     def measure_gb_s(self, ranks: int) -> float:

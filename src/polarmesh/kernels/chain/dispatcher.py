@@ -122,7 +122,9 @@ def dispatch(problem: Problem, queue: Ring, wanted: gl.shared_memory_descriptor)
     )
     tiles_before = applies * x_tiles + (lane - applies) * triangle_tiles
     squares_before = applies * down * across + (lane - applies) * (side * (side + 1) // 2)
-    matrix_tiles = _field(tiles_before, problem.products - 1) + x_tiles
+    last = gl.load(problem.commands + (problem.products - 1) * commands.WIDTH + commands.KIND)
+    last_tiles = gl.where(last == commands.APPLY, x_tiles, triangle_tiles)
+    matrix_tiles = _field(tiles_before, problem.products - 1) + last_tiles
 
     turn = 0
     ticket = gl.atomic_add(problem.counters, 1, sem="relaxed")

@@ -32,12 +32,13 @@ def product_call(
     epilogue: Mapping[str, Any] | None = None,
     guesses: Tensor | None = None,
     guessed_operands: int = 0,
+    guessed_addend: bool = False,
     packed: tuple[Tensor, int] | None = None,
 ) -> KernelCall:
     """left @ right, where each is a contiguous fp16 batch or the `.mT` of one.
 
-    `guessed_operands` of the two await their correction. `packed` is room for the result as
-    triangles, and their side.
+    `guessed_operands` of the two await their correction, or else the first addend may. `packed`
+    is room for the result as triangles, and their side.
     """
     count, rows, depth = left.shape
     cols = right.shape[2]
@@ -80,8 +81,9 @@ def product_call(
         arguments[f"{name}_mirror"] = tiled(combination.out, thin, height) if triangular else None
         arguments[f"{prefix}scale"] = combination.scale
         arguments |= {f"{prefix}weight{k}": w for k, w in enumerate(combination.weights)}
-    if guessed_operands:
+    if guessed_operands or guessed_addend:
         arguments |= {"guesses": guesses, "guessed_operands": guessed_operands}
+        arguments["guessed_addend"] = guessed_addend
     if packed:
         arguments["packed"], arguments["target_rows"] = packed
     arguments |= epilogue or {}

@@ -187,6 +187,7 @@ def product(
     persistent: tl.constexpr,
     run: tl.constexpr,
     guessed_operands: tl.constexpr,
+    guessed_addend: tl.constexpr,
     epilogue: tl.constexpr,
     access: tl.constexpr,
 ) -> None:
@@ -194,7 +195,8 @@ def product(
 
     `twin` is a second combination of the same product. In place of `out`, the result can go to an
     `epilogue` on the `entries`, or to `packed` fp32 triangles. `guesses` has the
-    corrections of operands whose norm was guessed. Arguments that are not needed are None.
+    corrections of operands, or of the first addend, whose norm was guessed. Arguments that are not
+    needed are None.
     """
     thin: tl.constexpr = width // slices
     shape, sizes = (rows, cols), (rows, cols, depth)
@@ -217,10 +219,13 @@ def product(
                     height, width, step, left_transposed, right_transposed, tma,
                 )  # fmt: skip
 
-        own_scale = scale
+        own_scale, first_weight = scale, weight0
         if guesses is not None:
             correction = tl.load(guesses + index * table.GUESS_WIDTH + table.CORRECTION)
-            own_scale *= correction * correction if guessed_operands == 2 else correction
+            if guessed_addend:
+                first_weight *= correction
+            else:
+                own_scale *= correction * correction if guessed_operands == 2 else correction
         parts = _slices(total, slices)
         for part in tl.static_range(slices):
             first = col + part * thin
@@ -230,7 +235,7 @@ def product(
             value = own_scale * parts[part]
             if addend0 is not None:
                 term0 = _load(addend0, at, shape, height, thin, tma).to(tl.float32)
-                value += weight0 * term0
+                value += first_weight * term0
             if addend1 is not None:
                 term1 = _load(addend1, at, shape, height, thin, tma).to(tl.float32)
                 value += weight1 * term1

@@ -9,6 +9,7 @@ import torch
 LONG_SUM, _RUN = 2**17, 256
 # With large tiles for less than this share of the multiprocessors, small ones finish sooner.
 _IDLE = 0.3
+_SHALLOW = 512
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ _DEEP = Tiling(64, 64, 128, slices=1, stages=4, warps=4)
 _SNUG = Tiling(128, 128, 32, slices=2, stages=4, warps=4)
 # Two of these fit on a multiprocessor, so one's epilogue hides behind the other's products.
 _PAIRED = Tiling(128, 128, 64, slices=2, stages=3, warps=4)
+# With no second tile on its multiprocessor, it needs more loads under way.
+_LONE = Tiling(128, 128, 64, slices=2, stages=5, warps=8)
 # The fewest loads for each operation: the best once the sum is long and the GPU is full.
 _WIDE = Tiling(128, 256, 64, slices=2, stages=3, warps=8, persistent=True)
 
@@ -78,6 +81,11 @@ def product_tiling(
         return _DEEP if gpu.roomy and depth >= 512 else _TINY
     if not gpu.roomy:
         return _SNUG
+    if not triangular and gpu.capability == 90:
+        if depth <= _SHALLOW and min(rows, cols) > 2 * _SHALLOW:
+            return _SNUG  # three fit on a multiprocessor, and such a product is mostly epilogue
+        if depth >= 1024 and count * _PAIRED.tiles(rows, cols, False) <= gpu.multiprocessors:
+            return _LONE
     # The wide tile cannot hide its epilogue, which is long where n x n terms are added.
     large = cols >= (1536 if depth > cols else 3072) if triangular else depth >= 768
     fills = count * _WIDE.tiles(rows, cols, triangular) >= gpu.multiprocessors

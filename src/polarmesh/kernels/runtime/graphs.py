@@ -14,7 +14,7 @@ import torch
 from polarmesh._compat import current_raw_stream
 
 _RELAXED_CAPTURE_MODE = 2
-_NON_BLOCKING = 1
+NON_BLOCKING = 1
 # The streams below serve one capture at a time.
 _CAPTURING = threading.RLock()
 
@@ -31,13 +31,13 @@ def own_stream(device: torch.device, purpose: object, urgent: bool = False) -> t
     with torch.cuda.device(device):
         torch.cuda.mem_get_info()  # gives this thread the device's context
         create = _cuda_or_hip("StreamCreateWithPriority")
-        status = create(ctypes.byref(handle), _NON_BLOCKING, -urgent)
+        status = create(ctypes.byref(handle), NON_BLOCKING, -urgent)
     _check(status, f"make a stream on {device}")
     return torch.cuda.ExternalStream(handle.value, device)  # type: ignore[no-untyped-call]
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
@@ -45,7 +45,7 @@ def _driver() -> ctypes.CDLL:
 def _cuda_or_hip(name: str) -> Callable[..., int]:
     """A function that the torch path needs too. HIP's takes the same arguments as CUDA's."""
     if not torch.version.hip:
-        return _driver()[f"cu{name}"]
+        return driver()[f"cu{name}"]
     # A symbol is also sought in a library's dependencies, so this finds the HIP that torch uses.
     return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_hip.so"))[f"hip{name}"]
 
@@ -74,30 +74,30 @@ class Graph:
     """
 
     def __init__(self, launch: Action, device: torch.device) -> None:
-        driver, nodes, self._handle = _driver(), ctypes.c_void_p(), ctypes.c_void_p()
+        cuda, nodes, self._handle = driver(), ctypes.c_void_p(), ctypes.c_void_p()
         self._device = device
         with _CAPTURING, torch.cuda.stream(own_stream(device, "capture")):
             stream = _current_stream(device)
-            _check(driver.cuStreamBeginCapture_v2(stream, _RELAXED_CAPTURE_MODE), "start a capture")
+            _check(cuda.cuStreamBeginCapture_v2(stream, _RELAXED_CAPTURE_MODE), "start a capture")
             try:
                 launch()
             finally:
-                status = driver.cuStreamEndCapture(stream, ctypes.byref(nodes))
+                status = cuda.cuStreamEndCapture(stream, ctypes.byref(nodes))
             _check(status, "end a capture")
             no_flags = ctypes.c_ulonglong(0)
-            status = driver.cuGraphInstantiateWithFlags(ctypes.byref(self._handle), nodes, no_flags)
-            driver.cuGraphDestroy(nodes)
+            status = cuda.cuGraphInstantiateWithFlags(ctypes.byref(self._handle), nodes, no_flags)
+            cuda.cuGraphDestroy(nodes)
         _check(status, "build a graph")
         weakref.finalize(self, _destroy, self._handle).atexit = False
 
     def replay(self) -> None:
         stream = _current_stream(self._device)
-        _check(_driver().cuGraphLaunch(self._handle, stream), "launch a graph")
+        _check(driver().cuGraphLaunch(self._handle, stream), "launch a graph")
 
 
 def _destroy(handle: ctypes.c_void_p) -> None:
     with _relaxed():  # the collector may come in the middle of a user's capture
-        _driver().cuGraphExecDestroy(handle)
+        driver().cuGraphExecDestroy(handle)
 
 
 def _current_stream(device: torch.device) -> ctypes.c_void_p:

@@ -12,8 +12,10 @@ from triton.language.extra.cuda import globaltimer
 from polarmesh.kernels.runtime.calls import KernelCall
 
 # 1,024 threads with 16 words each take all of a multiprocessor's registers, so nothing runs beside
-# a program.
-_WARPS, _BLOCK = 32, 16384
+# a block.
+_WARPS, _WORDS = 32, 16384
+CLUSTER = 4
+"""From Hopper on, NCCL launches its blocks in clusters of this many."""
 
 
 class Copy(NamedTuple):
@@ -58,7 +60,8 @@ def transfer_table(copies: Sequence[Copy], seconds: float) -> Tensor:
     return torch.tensor([round(seconds * 1e9), len(copies), *fields], dtype=torch.int64)
 
 
-def transfer_call(table: Tensor, multiprocessors: int) -> KernelCall:
+def transfer_call(table: Tensor, multiprocessors: int, cluster: int = 1) -> KernelCall:
     """Makes the table's copies, then holds its multiprocessors until the table's time is up."""
-    arguments = {"table": table, "BLOCK": _BLOCK}
-    return KernelCall(transfer, multiprocessors, arguments, {"num_warps": _WARPS, "num_stages": 1})
+    arguments = {"table": table, "BLOCK": cluster * _WORDS}
+    options = {"num_warps": _WARPS, "num_stages": 1, "num_ctas": cluster}
+    return KernelCall(transfer, -(-multiprocessors // cluster), arguments, options)

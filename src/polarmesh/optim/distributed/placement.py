@@ -233,7 +233,9 @@ class Layout:
                 reduced = _reduced(where, axis, count)
                 shape, travelling = reduced.shape, reduced if compact else where
             narrow = self.options.wire_bits == 16
-            method = method_for(settings.schedule, shape, dtype, self.device, backend, narrow)
+            method = method_for(
+                settings.schedule, shape, dtype, self.device, backend, narrow, cut.transposed
+            )
             transform = None
             if selection or has_transform(rule):
                 transform = Transform((member.group, cut.transposed, selection))

@@ -102,9 +102,11 @@ class FusedStep:
             return
         regions = matrix_regions(own.cut, form.shape, form.strides)
         for number, (row, (region, flipped)) in enumerate(zip(own.owned, regions, strict=True)):
-            # The kernels read rows, and transposing commutes with orthogonalising.
+            # The kernels read rows, so they take a matrix as it is stored.
             shape, small = region[1:3], small_state_of(rule, own.cut, form.shape, number, flipped)
             plan = kernel_plan(settings[own.member.group].schedule, shape)
+            assert plan is not None
+            plan = plan.transposed() if flipped else plan
             accesses = tables.accesses(index, form, region.is_aligned)
             entry = tables.region_entry(
                 index, first + row, region, form, SMALL_STATE=small.offset if small else 0

@@ -16,6 +16,7 @@ from polarmesh.kernels.gemm.tiling import gpu_of
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Action, Replay
+from polarmesh.kernels.runtime.partitions import GROUP
 from polarmesh.kernels.update import shards
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.passes.plan import MeshExchange
@@ -25,16 +26,14 @@ from polarmesh.optim.rules.base import Rule
 from polarmesh.optim.state.slots import part_lengths, part_shapes, stack_of
 from polarmesh.optim.transfers import upload
 from polarmesh.ortho.backends.triton_path import Batches
+from polarmesh.ortho.backends.workspace import memory_share
 from polarmesh.ortho.planning.planner import Plan
 from polarmesh.ortho.sharded.exchange import Step
 from polarmesh.ortho.sharded.route import Shuffle
 
 # While the products run, the multiprocessors that they leave idle serve the collectives and the
-# other rounds' passes over memory. One of them moves about this many bytes in the time of one of
-# its own multiply-adds, and a weight takes about this many.
-_BYTES_A_FLOP = 70e9 / 4.9e12
-_BYTES_A_WEIGHT = 26
-_FEWEST_IDLE, _MOST_IDLE = 0.06, 0.5
+# other rounds' passes over memory.
+_MOST_IDLE = 0.5
 
 
 class SmallState(NamedTuple):
@@ -168,6 +167,5 @@ def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:
     if len(each.pieces) == 1:
         return 0
     weights = sum(piece.region.rows * piece.region.cols for own in each.pieces for piece in own)
-    passes = weights * _BYTES_A_WEIGHT / _BYTES_A_FLOP
-    share = min(max(passes / (passes + each.flops + 1), _FEWEST_IDLE), _MOST_IDLE)
-    return round(share * gpu_of(device).multiprocessors)
+    share = min(memory_share(weights, each.flops), _MOST_IDLE)
+    return max(GROUP, round(share * gpu_of(device).multiprocessors))

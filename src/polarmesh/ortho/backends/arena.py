@@ -30,7 +30,8 @@ class Arena:
         """
         program, (_, *shape) = choice.plan.program, like
         (short, long), narrow = sorted(shape), choice.dtype == torch.bfloat16
-        x_slots, square_slots = slots_of(program, narrow * len(program))
+        slots = slots_of(program, narrow * len(program))
+        x_slots, square_slots = slots["nm"], slots["nn"]
         twin, xs, squares, spare = self._carve(
             (dtype, like),
             (choice.dtype, (len(set(x_slots.values())), count, *shape)),

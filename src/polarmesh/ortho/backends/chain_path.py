@@ -1,21 +1,28 @@
-"""Hands a batch's whole program to the chain, where that kernel can run it."""
+"""Hands a batch's products to the chain, where that kernel can run them."""
 
 import struct
 from collections.abc import Mapping, Sequence
+from typing import TypeGuard
 
 from polarmesh.kernels.chain import commands, sizes
 from polarmesh.kernels.gemm.tiling import Gpu
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.table import Entries
 from polarmesh.ortho.backends.workspace import Layout, Regions
-from polarmesh.ortho.schedules.program import Product, Program
+from polarmesh.ortho.schedules.program import Operation, Product, Program
+
+
+def is_link(operation: Operation) -> TypeGuard[Product]:
+    """Whether it can be part of a chain: a product with no side of a deflation's rank."""
+    return isinstance(operation, Product) and "k" not in operation.sides + operation.depth
 
 
 def takes(program: Program, shape: Sequence[int], count: int, gpu: Gpu) -> bool:
     """The chain keeps only triangles, and divides each addend's weight by the product's scale."""
-    fits = len(program) <= sizes.MOST_PRODUCTS and all(
+    products = [*filter(is_link, program)]
+    fits = len(products) <= sizes.MOST_PRODUCTS and all(
         product.kind != "full" and abs(weight) < 2**40 * abs(output.scale)
-        for product in program
+        for product in products
         for output in product.outputs
         for weight in (0.0, *output.weights)
     )
@@ -23,9 +30,14 @@ def takes(program: Program, shape: Sequence[int], count: int, gpu: Gpu) -> bool:
 
 
 def launches(
-    layout: Layout, program: Program, entries: Entries, regions: Regions, gpu: Gpu, guessed: bool
+    layout: Layout,
+    program: Sequence[Product],
+    entries: Entries,
+    regions: Regions,
+    gpu: Gpu,
+    guessed: bool,
 ) -> list[KernelCall]:
-    """`program` is the layout's, or a part of it that ends with a product for X."""
+    """`program` is the layout's, or a part of it."""
     # Imported late: on a Triton that the chain does not know, the import itself may fail.
     from polarmesh.kernels.chain.calls import chain_calls
 
@@ -40,7 +52,7 @@ def launches(
         for index, product in enumerate(program)
     )
     grid = sizes.grid_for(gpu, len(entries.rows), layout.side)
-    memory = regions.x, regions.squares, regions.chain_tables
+    memory = regions.x, regions.matrices["nn"], regions.tables
     return chain_calls(
         words, entries, memory, regions.norms, grid, tall=layout.tall, guessed=guessed
     )

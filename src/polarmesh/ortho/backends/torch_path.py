@@ -7,12 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from polarmesh.ortho.backends import bf16_products
+from polarmesh.ortho.backends import bf16_products, torch_deflation
 from polarmesh.ortho.planning.precision import choose, cpu_has_fast_bf16
 from polarmesh.ortho.schedule import Schedule
-from polarmesh.ortho.schedules.program import STORED_NORM, Product, Program, last_uses
+from polarmesh.ortho.schedules.program import (
+    STORED_NORM,
+    Product,
+    Program,
+    Rescale,
+    Sketch,
+    last_uses,
+)
 
 AddUp = Callable[[Tensor], None]
+AddStrips = Callable[[Product, Tensor], None]
 
 FADED = 1e-6
 """Below this share of its floor a matrix counts as zero: its products would be subnormal."""
@@ -71,21 +79,25 @@ def run(
     program: Program,
     x: Tensor,
     tall: bool | None = None,
-    add_grams: AddUp | None = None,
+    add_strips: AddStrips | None = None,
     places: Mapping[int, Tensor] | None = None,
 ) -> Tensor:
     """Run `program` on a normalised batch, in the batch's dtype.
 
     For strips of larger matrices, say whether those are `tall`, and how to add the other strips'
-    Gram matrices in place. `places` may offer memory for the results.
+    parts of a product in place. `places` may offer memory for the results.
     """
     tall = x.shape[1] > x.shape[2] if tall is None else tall
-    matrices = {0: x}
+    matrices, short = {0: x}, x.shape[1 + tall]
     del x
     with _without_autocast(matrices[0].device.type):
-        for product, finished in zip(program, last_uses(program), strict=True):
-            add_up = add_grams if product.kind == "gram" else None
-            matrices.update(_multiply(product, matrices, tall, add_up, places or {}))
+        for operation, finished in zip(program, last_uses(program), strict=True):
+            if isinstance(operation, Sketch):
+                matrices |= torch_deflation.signs(operation, short, matrices[0])
+            elif isinstance(operation, Rescale):
+                matrices |= torch_deflation.rescale(operation, matrices)
+            else:
+                matrices |= _multiply(operation, matrices, tall, add_strips, places or {})
             for number in finished:
                 del matrices[number]
     return matrices[program[-1].outputs[0].target]
@@ -101,7 +113,7 @@ def _multiply(
     product: Product,
     matrices: dict[int, Tensor],
     tall: bool,
-    add_up: AddUp | None,
+    add_strips: AddStrips | None,
     places: Mapping[int, Tensor],
 ) -> dict[int, Tensor]:
     if matrices[product.left].dtype == torch.bfloat16:
@@ -109,8 +121,8 @@ def _multiply(
     left, right = product.operands(matrices, tall)
     addends = [matrices[number] for number in product.addends]
     exact = _wide_product(left, right)
-    if add_up is not None:
-        add_up(exact)
+    if add_strips is not None and product.depth == "m":
+        add_strips(product, exact)
     results = {}
     for output in product.outputs:
         last = output is product.outputs[-1]
@@ -135,6 +147,7 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
         return total.float()
     if left.dtype != torch.float16:
         return torch.bmm(left, right)
-    if left.is_cuda:
+    # With fp16 sums allowed, torch refuses an fp32 result. TF32 holds fp16 operands exactly.
+    if left.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from polarmesh.kernels.gemm.calls import Combination, product_call
 from polarmesh.kernels.gemm.tiling import Gpu, gpu_of
 from polarmesh.kernels.runtime import table
-from polarmesh.kernels.runtime.calls import compile_together
+from polarmesh.kernels.runtime.calls import KernelCall, compile_together
 from polarmesh.kernels.runtime.graphs import (
     Action,
     Branches,
@@ -20,14 +19,15 @@ from polarmesh.kernels.runtime.graphs import (
     on_device,
     run_in_turn,
 )
+from polarmesh.kernels.runtime.partitions import confined
 from polarmesh.kernels.runtime.table import Access, Entries
 from polarmesh.kernels.update.calls import (
     describe_batch,
-    epilogue_arguments,
     guesses_norms,
     normalise_calls,
 )
 from polarmesh.ortho.backends import chain_path
+from polarmesh.ortho.backends.program_calls import program_calls
 from polarmesh.ortho.backends.workspace import (
     Branch,
     Layout,
@@ -38,7 +38,7 @@ from polarmesh.ortho.backends.workspace import (
     spread,
 )
 from polarmesh.ortho.planning.planner import Plan
-from polarmesh.ortho.schedules.program import STORED_NORM, Product
+from polarmesh.ortho.schedules.program import STORED_NORM, products_of
 
 
 class Batches:
@@ -65,7 +65,7 @@ def layout_for(
     plan: Plan, shape: tuple[int, ...], count: int, gpu: Gpu, keeps: bool = False
 ) -> Layout:
     """How `count` matrices of this shape lie in scratch memory, which depends on their kernel."""
-    tall = shape[0] > shape[1]
+    tall = plan.is_tall(shape)
     batch = min(count, largest_batch(layout_of(plan, shape, tall, True, keeps), gpu))
     return layout_of(plan, shape, tall, chain_path.takes(plan.program, shape, batch, gpu), keeps)
 
@@ -84,54 +84,31 @@ def _branch_calls(
         branches, workspace[: sum(sizes)].split_with_sizes(sizes), strict=True
     ):
         launches.append([])
+        share = replace(gpu, multiprocessors=gpu.multiprocessors - branch.idle)
         for kind, start, size in branch.batches:
             layout, entries = kinds[kind]
             batch = replace(entries, rows=entries.rows[start : start + size])
-            launches[-1] += _batch_calls(layout, batch, layout.divide(space, size), gpu, normalised)
+            for call in _batch_calls(layout, batch, layout.divide(space, size), share, normalised):
+                # Only the chain holds its multiprocessors for long enough to delay a transfer.
+                lasts = space.is_cuda and call.kernel.is_gluon()
+                launches[-1].append(
+                    confined(call, gpu.multiprocessors, space.device) if lasts else call
+                )
     return launches
 
 
 def _batch_calls(
     layout: Layout, entries: Entries, regions: Regions, gpu: Gpu, normalised: bool
-) -> Iterator[Action]:
+) -> Iterator[KernelCall]:
     count, program = len(entries.rows), layout.plan.program
     norm = None if normalised else STORED_NORM
     yield from normalise_calls(entries, regions.norms, regions.x[:count], norm)
     guessed = guesses_norms(entries) and not normalised
-    yield from product_calls(layout, program, entries, regions, gpu, guessed)
+    yield from program_calls(layout, program, entries, regions, gpu, guessed)
     if entries.transform is not None:
-        matrices, last = layout.matrices(regions, count), program[-1]
+        matrices, last = layout.matrices(regions, count), products_of(program)[-1]
         spare = matrices[last.right].view(torch.float32)
         yield from entries.transform(entries, matrices[last.outputs[0].target], spare)
-
-
-def product_calls(
-    layout: Layout,
-    products: tuple[Product, ...],
-    entries: Entries,
-    regions: Regions,
-    gpu: Gpu,
-    guessed: bool,
-) -> Iterator[Action]:
-    if layout.chained:
-        yield from chain_path.launches(layout, products, entries, regions, gpu, guessed)
-        return
-    matrices = layout.matrices(regions, len(entries.rows))
-    for product in products:
-        outs = [
-            Combination(matrices.get(out.target), out.scale, out.weights, out.identity)
-            for out in product.outputs
-        ]
-        yield product_call(
-            gpu,
-            *product.operands(matrices, layout.tall),
-            [matrices[number] for number in product.addends],
-            outs,
-            triangular=product.symmetric,
-            epilogue=epilogue_arguments(entries) if outs[0].out is None else None,
-            guesses=regions.norms.guesses,
-            guessed_operands=guessed * (product.left, product.right).count(0),
-        )
 
 
 def orthogonalize_batch(
@@ -140,7 +117,7 @@ def orthogonalize_batch(
     """Orthogonalise a (batch, rows, cols) tensor of fp32, fp16 or bf16. `out` lies as `x` does."""
     if x.stride(2) != 1:
         if x.stride(1) == 1:
-            return orthogonalize_batch(x.mT, plan).mT
+            return orthogonalize_batch(x.mT, plan.transposed()).mT
         x = x.contiguous()
     shape, device = x.shape, x.device
     layout, branches, elements = _recipe(plan, shape, device)

@@ -2,37 +2,64 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from polarmesh.ortho.schedule import Schedule
 from polarmesh.ortho.schedules import rounding
 from polarmesh.ortho.schedules.cost import TRITON, Processor, cost
+from polarmesh.ortho.schedules.deflation import Deflation, rank_for, write_deflated
 from polarmesh.ortho.schedules.polynomial import Step, degree_of, shrink
-from polarmesh.ortho.schedules.program import Pass, Program, write_products, write_program
+from polarmesh.ortho.schedules.program import Program
+from polarmesh.ortho.schedules.writer import Pass, write_products, write_program
 
 _PASS_GAINS = (0.0, 8.0, 16.0, 40.0, 200.0)
 _MOST_STEPS_A_PASS = 6
+# In ranks. A deflation that takes in more of a matrix turns too many of its directions.
+_NARROWEST = 6
 _SAFETY_FACTORS = (1.0001, 1.001, 1.003, 1.01, 1.02, 1.05)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How to run a schedule on matrices of one shape."""
+
     passes: tuple[Pass, ...]
     cost: float
+    deflation: Deflation | None = None
+    rank: int = 0
+    """Of the deflation, if there is one."""
+    square_is_tall: bool | None = None
+    """For a deflated square, whose result depends a little on which side is taken as the short one.
+
+    That side is the matrix's rows, and this says whether they are stored as columns.
+    """
 
     def __hash__(self) -> int:
         return hash(self.cost)  # quicker than every coefficient, and all but unique
 
     @property
     def program(self) -> Program:
-        return write_program(self.passes)
+        if self.deflation is None:
+            return write_program(self.passes)
+        return write_deflated(self.deflation, self.rank)
+
+    def is_tall(self, shape: Sequence[int]) -> bool:
+        """Whether a matrix that is stored in this shape is the transpose of the program's X."""
+        return shape[-2] > shape[-1] or bool(self.square_is_tall)
+
+    def transposed(self) -> "Plan":
+        """The plan that gives the same result from matrices that are stored as their transposes."""
+        if self.square_is_tall is None:
+            return self
+        return replace(self, square_is_tall=not self.square_is_tall)
 
     @property
     def method(self) -> str:
         """Such as "direct 9, 17, 17" or "Gram 3+17, 3+17": the degrees of each pass."""
         degrees = ("+".join(str(degree_of(step)) for step in steps) for steps in self.passes)
         chained = any(len(steps) > 1 for steps in self.passes)
-        return f"{'Gram' if chained else 'direct'} {', '.join(degrees)}"
+        method = f"{'Gram' if chained else 'direct'} {', '.join(degrees)}"
+        return f"deflation of rank {self.rank}, {method}" if self.deflation else method
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,6 +77,10 @@ def plan(
         return found.cost if found else float("inf")
 
     usual = min(schedule.forms, key=gpu_cost) if schedule.alternatives else schedule.steps
+    deflated = _deflated(schedule, short, long, rounding.FP16, TRITON)
+    pays = deflated is not None and deflated.cost < gpu_cost(usual)
+    if pays and (found := _deflated(schedule, short, long, roundoff, processor)):
+        return found
     if found := _cheapest(schedule, usual, short, long, roundoff, processor):
         return found
     others = (
@@ -65,9 +96,22 @@ def kernel_plan(schedule: Schedule, shape: Sequence[int]) -> Plan | None:
 
 def regroupings(schedule: Schedule, found: Plan, roundoff: float) -> list[tuple[Pass, ...]]:
     """The stable ways to cut a plan's own steps into passes."""
+    if found.deflation:
+        return [found.passes]
     steps = tuple(step for of_pass in found.passes for step in of_pass)
     stable = _stable_groupings(schedule, steps, roundoff)
     return [found.passes, *(way for way in stable if sum(way, ()) == steps)]
+
+
+def _deflated(
+    schedule: Schedule, short: int, long: int, roundoff: float, processor: Processor
+) -> Plan | None:
+    """Its pass gains more than the model of rounding allows, so the tests search for bad inputs."""
+    deflation, rank = schedule.deflation, rank_for(short)
+    if deflation is None or short < _NARROWEST * rank or roundoff > rounding.FP16:
+        return None
+    price = cost(write_deflated(deflation, rank), short, long, processor)
+    return Plan((deflation.steps,), price, deflation, rank, False if short == long else None)
 
 
 def _cheapest(

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from polarmesh.ortho.schedules import rounding
 from polarmesh.ortho.schedules.cost import TRITON, cost
 from polarmesh.ortho.schedules.polynomial import Step, composed_image, image, minimax
-from polarmesh.ortho.schedules.program import Pass, write_products
 from polarmesh.ortho.schedules.rounding import Reach
+from polarmesh.ortho.schedules.writer import Pass, write_products
 
 _SIDE = 4096
 _MOST_PASSES = 24

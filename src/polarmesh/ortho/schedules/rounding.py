@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from polarmesh.ortho.schedules.polynomial import degree_of
-from polarmesh.ortho.schedules.program import Pass, trace, write_products
+from polarmesh.ortho.schedules.program import trace
+from polarmesh.ortho.schedules.writer import Pass, write_products
 
 BF16 = 2.0**-8
 FP16 = 2.0**-11

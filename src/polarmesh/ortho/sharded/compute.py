@@ -1,7 +1,8 @@
 """Normalises and orthogonalises a rank's matrices: whole ones, or its strips of shared ones.
 
 The Gram matrix of X = [X1 X2 ...] is the sum of its strips' Gram matrices. Every other product of
-a pass is on n x n matrices or on one strip, so a pass needs a single all-reduce.
+a pass is on n x n matrices or on one strip, so a pass needs a single all-reduce. A deflation
+needs one more, of its thin sketch.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.ortho.backends import torch_path
-from polarmesh.ortho.schedules.program import STORED_NORM
+from polarmesh.ortho.schedules.program import STORED_NORM, Product, partial_elements
 from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.route import OwnedBatch, Route
 
@@ -64,9 +65,10 @@ def compute(
         triton_path.orthogonalize_batch(x, method.plan, out, normalised=True)
     else:
         size = torch_path.batch_size(len(x), x.shape[1:], x.device)
+        program, tall = method.plan.program, method.plan.is_tall(x.shape)
         for start in range(0, len(x), size):
             whole = _widened(x[start : start + size], method.dtype, ())
-            out[start : start + size] = torch_path.run(method.plan.program, whole)
+            out[start : start + size] = torch_path.run(program, whole, tall)
 
 
 def _strips(
@@ -79,14 +81,14 @@ def _strips(
         if not normalised:
             add_up(x.new_zeros(len(x), dtype=torch.float64))
         dtype = torch.promote_types(method.dtype, torch.float32)
-        for _ in method.plan.passes:
-            add_up(x.new_zeros(len(x), method.short * (method.short + 1) // 2, dtype=dtype))
+        for elements in partial_elements(method.plan.program, method.short):
+            add_up(x.new_zeros(len(x), elements, dtype=dtype))
     elif method.kernels:
         from polarmesh.ortho.backends.strips import orthogonalize_strips
 
         orthogonalize_strips(x, method.plan, out, tall, add_up, normalised)
     else:
-        out.copy_(torch_path.run(method.plan.program, x, tall, partial(_add_grams, comms=comms)))
+        out.copy_(torch_path.run(method.plan.program, x, tall, partial(_add_strips, comms=comms)))
 
 
 def _widened(x: Tensor, dtype: torch.dtype, comms: Sequence[Communicator]) -> Tensor:
@@ -99,11 +101,14 @@ def _widened(x: Tensor, dtype: torch.dtype, comms: Sequence[Communicator]) -> Te
     return x.mul_((STORED_NORM * squares.rsqrt()).clamp(max=1.0).view(-1, 1, 1))
 
 
-def _add_grams(grams: Tensor, comms: Sequence[Communicator]) -> None:
-    rows, cols = torch.tril_indices(*grams.shape[1:], device=grams.device)
-    triangles = grams[:, rows, cols]
+def _add_strips(product: Product, part: Tensor, comms: Sequence[Communicator]) -> None:
+    if not product.symmetric:
+        _add_up(part.view(len(part), -1), comms)
+        return
+    rows, cols = torch.tril_indices(*part.shape[1:], device=part.device)
+    triangles = part[:, rows, cols]
     _add_up(triangles, comms)
-    grams[:, rows, cols] = grams[:, cols, rows] = triangles
+    part[:, rows, cols] = part[:, cols, rows] = triangles
 
 
 def _add_up(tensor: Tensor, comms: Sequence[Communicator]) -> None:

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 Coordinate = tuple[int, ...]
@@ -54,6 +54,8 @@ class Distribution:
     blocks: Mapping[Coordinate, Block]
     """What each rank holds, if anything. A key is 0 along the axes in `copies`."""
     copies: Axes = ()
+    square_is_tall: bool | None = None
+    """Whether a square's strips must be groups of rows, or must not. None leaves that open."""
 
     @property
     def whole(self) -> Block:
@@ -84,14 +86,15 @@ class Distribution:
         """Whether it is split along its long side alone, as the Gram method needs."""
         rows, cols = self.shape
         blocks = self.blocks.values()
-        by_columns = cols >= rows and all(block.rows == rows for block in blocks)
-        by_rows = rows >= cols and all(block.cols == cols for block in blocks)
-        return (by_columns or by_rows) and not self.copies
+        whole = all(block.cols == cols if self.is_tall else block.rows == rows for block in blocks)
+        return whole and not self.copies
 
     @cached_property
     def is_tall(self) -> bool:
         """Whether its strips are groups of rows. A square's are, if it is held so."""
         rows, cols = self.shape
+        if self.square_is_tall is not None:
+            return self.square_is_tall
         held_by_rows = all(block.cols == cols for block in self.blocks.values())
         return rows > cols or (rows == cols and held_by_rows)
 
@@ -109,6 +112,12 @@ class Distribution:
             else Block(0, start, rows, stop - start)
             for start, stop in itertools.pairwise(edges)
         ]
+
+
+@lru_cache(maxsize=4096)
+def oriented(where: Distribution, square_is_tall: bool | None) -> Distribution:
+    """`where`, for a method whose result depends on which side of a square is cut into strips."""
+    return where if square_is_tall is None else replace(where, square_is_tall=square_is_tall)
 
 
 def along(origin: Coordinate, axes: Sequence[int], mesh: Sequence[int]) -> Iterator[Coordinate]:

@@ -10,6 +10,7 @@ from polarmesh.ortho.planning.planner import Plan, kernel_plan, regroupings
 from polarmesh.ortho.planning.precision import ROUNDOFF, choose
 from polarmesh.ortho.schedule import Schedule
 from polarmesh.ortho.schedules.cost import flops
+from polarmesh.ortho.schedules.program import partial_elements
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ class Method:
         return self.flops(long) + moves * trip
 
     def strip_cost(self, long: int, moves: bool) -> float:
-        """The time of one strip in the Gram method. An all-reduce sends its fp32 triangle twice."""
-        reduction = 4 * self.short**2 * self.network.per_byte + self.network.per_collective
-        return self.owner_cost(long, moves) + len(self.plan.passes) * reduction
+        """The time of one strip in the Gram method. An all-reduce sends its fp32 values twice."""
+        sums = partial_elements(self.plan.program, self.short)
+        traffic = 8 * sum(sums) * self.network.per_byte + len(sums) * self.network.per_collective
+        return self.owner_cost(long, moves) + traffic
 
     def __str__(self) -> str:
         return f"{self.plan.method} in {self.dtype}{' on Triton' * self.kernels}"
@@ -67,16 +69,21 @@ def method_for(
     device: torch.device,
     backend: str,
     compact: bool,
+    transposed: bool = False,
 ) -> Method:
-    """With `compact`, fp32 work travels as fp16, if the schedule can stand that rounding."""
+    """With `compact`, fp32 work travels as fp16, if the schedule can stand that rounding.
+
+    `transposed` says that the matrix is stored, and travels, as its transpose.
+    """
     short, long = sorted(shape)
     if found := triton_plan(backend, schedule, shape, dtype, device):
-        return kernel_method(schedule, short, found)
+        return kernel_method(schedule, short, found.transposed() if transposed else found)
     choice = choose(schedule, short, long, dtype, device)
     narrows = compact and choice.dtype.itemsize > 2 and dtype != torch.float64
     wire = torch.float16 if narrows and kernel_plan(schedule, shape) else choice.dtype
     network = CPU_NETWORK if device.type == "cpu" else GPU_NETWORK
-    return _method(schedule, short, choice.plan, False, choice.dtype, wire, network)
+    plan = choice.plan.transposed() if transposed else choice.plan
+    return _method(schedule, short, plan, False, choice.dtype, wire, network)
 
 
 def kernel_method(schedule: Schedule, short: int, plan: Plan) -> Method:

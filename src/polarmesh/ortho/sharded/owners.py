@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution
+from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution, oriented
 from polarmesh.ortho.sharded.method import Method, for_strips
 
 # The model is rough, so the Gram method, which repeats work, must be clearly ahead.
@@ -48,7 +48,8 @@ class Task(NamedTuple):
         return max(strip.rows if tall else strip.cols for strip in self.distribution.strips)
 
     def in_strips(self) -> "Task":
-        return Task(self.distribution, for_strips(self.method, self.longest_strip))
+        task = Task(oriented(self.distribution, self.method.plan.square_is_tall), self.method)
+        return task._replace(method=for_strips(self.method, task.longest_strip))
 
 
 class Unit(NamedTuple):
@@ -78,9 +79,9 @@ def too_slow_for_owners(counts: Mapping[Task, int], ranks: int) -> set[Task]:
         if gram_time > best_time or not all(task.can_spread for task in tasks):
             break
         for task in tasks:
-            where = task.distribution
+            where = (striped := task.in_strips()).distribution
             moves = bool(where.splits) and not where.is_in_strips
-            each = task.in_strips().method.strip_cost(task.longest_strip, moves)
+            each = striped.method.strip_cost(striped.longest_strip, moves)
             gram_time += each * counts[task] * len(where.workers) / ranks
         spread.update(tasks)
         left -= cost * count
@@ -125,7 +126,7 @@ def assign(
 
 def _spread(task: Task, matrices: Sequence[int], units: list[list[Unit]]) -> list[float]:
     """Give each worker a strip of these matrices. Returns the FLOPs of each."""
-    where, striped = task.distribution, task.in_strips()
+    where = (striped := task.in_strips()).distribution
     for matrix in matrices:
         parts = zip(where.strips, where.workers, strict=True)
         units[matrix] = [Unit(matrix, striped, strip, rank) for strip, rank in parts]

@@ -27,7 +27,9 @@ MOST_IN_FLIGHT = 3
 _COLLECTIVES = 8
 _SMALLEST_ROUND_BYTES = 32 * 2**20
 # For each owner. With less, its batches are too small for the chain to keep a GPU busy.
-_SMALLEST_ROUND_FLOPS = 1e12
+_SMALLEST_ROUND_FLOPS = 7e11
+# In rounds. A matrix that would start just before a round ends goes into the next one.
+_EARLY = 0.1
 
 
 class Pattern(NamedTuple):
@@ -141,7 +143,8 @@ class Timeline:
     def even_rounds(self) -> Iterator[Round]:
         """A few rounds of equal work."""
         start, count = 0, self.even_count
-        for size in Counter(int(count * time / self._end) for time in self._starts).values():
+        places = (min(count - 1, int(count * time / self._end + _EARLY)) for time in self._starts)
+        for size in Counter(places).values():
             yield self._round(start, start + size)
             start += size
 
