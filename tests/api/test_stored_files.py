@@ -178,7 +178,7 @@ def test_schedule(release, expected):
 
     schedule = pm.Schedule.from_json(text)
 
-    assert json.loads(schedule.to_json()) == json.loads(text)
+    assert json.loads(schedule.to_json()) == json.loads(text) | {"format": 2, "deflation": None}
     result = pm.orthogonalize(expected["matrix"], schedule)
     torch.testing.assert_close(result, expected["orthogonalized"], rtol=0, atol=1e-10)
 
