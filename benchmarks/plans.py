@@ -9,8 +9,8 @@ import numpy as np
 
 from polarmesh.bench.muon.shapes import Batch
 from polarmesh.optim.cut import Cut
-from polarmesh.optim.distributed.geometry import geometry_of
-from polarmesh.optim.dtensors import Sharding
+from polarmesh.optim.tensors.dtensors import Sharding
+from polarmesh.optim.tensors.geometry import geometry_of
 from polarmesh.ortho.planning.planner import kernel_plan
 from polarmesh.ortho.schedule import Schedule
 from polarmesh.ortho.sharded.distribution import Block

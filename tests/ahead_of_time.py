@@ -52,7 +52,7 @@ def record_calls(gpu):
         for module in (
             "ortho.backends.triton_path",
             "ortho.backends.strips",
-            "optim.passes.fused_owner",
+            "optim.step.fused.owner",
         ):
             stack.enter_context(mock.patch(f"polarmesh.{module}.gpu_of", return_value=gpu))
         resolve = mock.patch("polarmesh.ortho.api.resolve_backend", return_value="triton")

@@ -22,7 +22,7 @@ from polarmesh.launch import Launch
 
 # Types that users are handed, though they never name them.
 RETURNED = {
-    "Muon": {"Plan": "optim.plan:Plan", "PlanRow": "optim.plan:PlanRow"},
+    "Muon": {"Plan": "optim.planning.report:Plan", "PlanRow": "optim.planning.report:PlanRow"},
     "Sampler": {"Summary": "monitor.summary:Summary"},
 }
 # The dataclass that each command prints with --json.

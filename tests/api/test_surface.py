@@ -60,6 +60,10 @@ def test_programs_written_for_a_release_still_fit(release):
     "path",
     [
         "polarmesh.optim.muon:Muon",
+        "polarmesh.optim.cut:Cut",
+        "polarmesh.optim.groups:_Group",
+        "polarmesh.optim.learning_rates:SharedRates",
+        "polarmesh.optim.routing.api:Decisions",
         "polarmesh.ortho.schedule:Schedule",
         "polarmesh.ortho.regenerate:main",
         "polarmesh.monitor.loading:load",

@@ -24,7 +24,7 @@ from torch import nn
 import polarmesh as pm
 from polarmesh.comm.operations import Operations
 from polarmesh.ddp import owner_bucket, schedule
-from polarmesh.optim.distributed import broadcasts, consistency
+from polarmesh.optim.ranks import broadcasts, consistency
 
 CASES = {}
 WORDS, WIDTH = 200, 8

@@ -16,7 +16,7 @@ SHAPES = (64, 64), (64, 256), (256, 64), (2, 32, 48), (64,)
 @pytest.fixture
 def graphs(kernel_device, monkeypatch):
     """The members of each graph that the fused step has built."""
-    from polarmesh.optim.local import fused_step
+    from polarmesh.optim.step.fused import local as fused_step
 
     built, build = [], fused_step.FusedStep._build
 

@@ -8,7 +8,7 @@ import torch
 from optim_helpers import give_gradients, parameters, run
 
 import polarmesh as pm
-from polarmesh.optim.replaced import STEPS_BETWEEN_CHECKS
+from polarmesh.optim.checks.replaced import STEPS_BETWEEN_CHECKS
 
 
 def small_model():

@@ -56,7 +56,7 @@ def test_a_change_between_steps_is_noticed(kernel_device, change):
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("change", ["new gradient", "no gradient", "learning rate"])
 def test_ctrl_c_during_an_upload_leaves_nothing_stale(kernel_device, change, copied):
-    from polarmesh.optim.passes import tables
+    from polarmesh.optim.step.fused import tables
 
     def interrupted(*arguments, upload=tables.upload):
         if copied:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from polarmesh.optim import Muon
-from polarmesh.optim.dtensors import is_dtensor
+from polarmesh.optim.tensors.dtensors import is_dtensor
 
 
 class MuonFactory:

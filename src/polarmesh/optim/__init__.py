@@ -1,6 +1,6 @@
 """The Muon optimizer."""
 
 from polarmesh.optim.muon import Muon
-from polarmesh.optim.plan import Plan, PlanRow
+from polarmesh.optim.planning.report import Plan, PlanRow
 
 __all__ = ["Muon", "Plan", "PlanRow"]

@@ -12,19 +12,18 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime.graphs import is_capturing
-from polarmesh.optim import checkpoints, groups, live, routing
-from polarmesh.optim.describe import describe
-from polarmesh.optim.dispatch import CUT_SHORT, Dispatcher
-from polarmesh.optim.distributed.averaging import AveragerLink, step_on_own_parts
+from polarmesh.optim import groups, live, routing
+from polarmesh.optim.checks.new_groups import check_and_cut
+from polarmesh.optim.checks.replaced import GroupWatch, ModelWatch
 from polarmesh.optim.groups import Group, GroupReader
 from polarmesh.optim.learning_rates import SharedRates
 from polarmesh.optim.options import plain
-from polarmesh.optim.parameters import check_and_cut
-from polarmesh.optim.plan import Plan
-from polarmesh.optim.replaced import GroupWatch, ModelWatch
+from polarmesh.optim.planning.describe import describe
+from polarmesh.optim.planning.report import Plan
+from polarmesh.optim.ranks.averaging import AveragerLink, step_on_own_parts
 from polarmesh.optim.rules import normalised
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
-from polarmesh.optim.state import formats, partial_saves, saving
+from polarmesh.optim.state import formats, loading, partial_saves, saving
 from polarmesh.optim.state.members import (
     OPTIMIZER_OPTIONS,
     Options,
@@ -35,6 +34,7 @@ from polarmesh.optim.state.members import (
 )
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.rule_changes import StateRules
+from polarmesh.optim.step.run import CUT_SHORT, Dispatcher
 from polarmesh.ortho.schedule import ScheduleLike
 
 _option_values = operator.attrgetter(*OPTIMIZER_OPTIONS)
@@ -457,13 +457,13 @@ class Muon(Optimizer):
 
         What cannot go on as it was saved is refused, and then nothing has changed.
         """
-        loaded: checkpoints.Loaded
+        loaded: loading.Loaded
         self._dispatcher.wait_for_weights()
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             nonlocal loaded
             owners = self._dispatcher.owners.copy()
-            loaded = checkpoints.load(
+            loaded = loading.load(
                 saved, self.param_groups, self._decisions, owners, self._options()
             )
             self.param_groups, self._dispatcher.owners = loaded.current, owners

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from polarmesh.optim.dtensors import is_dtensor
+from polarmesh.optim.tensors.dtensors import is_dtensor
 from polarmesh.qk_clip._compat import is_data_parallel_replica
 from polarmesh.qk_clip.layouts import Layout
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from polarmesh.kernels.attention.masks import Mask
-from polarmesh.optim.dtensors import is_dtensor
+from polarmesh.optim.tensors.dtensors import is_dtensor
 from polarmesh.qk_clip._compat import is_data_parallel_replica
 from polarmesh.qk_clip.layout_check import LayoutCheck
 from polarmesh.qk_clip.layouts import Layout

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.optim import Muon
-from polarmesh.optim.distributed.broadcasts import WeightBroadcasts
+from polarmesh.optim.ranks.broadcasts import WeightBroadcasts
 from polarmesh.optim.state.members import Share, members_of
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.errors import CommunicationError
-from polarmesh.optim.dtensors import is_dtensor
+from polarmesh.optim.tensors.dtensors import is_dtensor
 
 Replicas = Communicator | Literal["auto", False] | None
 

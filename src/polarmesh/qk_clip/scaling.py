@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from polarmesh._compat import has_own_memory
 from polarmesh.kernels.runtime.probe import probe
 from polarmesh.optim import Muon
-from polarmesh.optim.dtensors import box_of, local
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import residuals
 from polarmesh.optim.state.widening import wide_residual
+from polarmesh.optim.tensors.dtensors import box_of, local
 from polarmesh.qk_clip.layouts import Layout
 from polarmesh.qk_clip.owned_weights import OwnedWeights
 

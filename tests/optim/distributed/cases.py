@@ -7,8 +7,8 @@ import os
 import sys
 from pathlib import Path
 
-import drift_cases  # noqa: F401
 import deflating
+import drift_cases  # noqa: F401
 import interpreter
 import models
 import option_cases  # noqa: F401
@@ -35,8 +35,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import polarmesh as pm
-from polarmesh.optim import device_step
-from polarmesh.optim.distributed import consistency
+from polarmesh.optim.ranks import consistency
+from polarmesh.optim.step import device_step
 from polarmesh.ortho.backends import torch_path
 from polarmesh.ortho.planning import precision
 

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import Replicate, Shard
 
 import polarmesh as pm
-from polarmesh.optim.distributed import drift
-from polarmesh.optim.dtensors import local
+from polarmesh.optim.ranks import drift
+from polarmesh.optim.tensors.dtensors import local
 
 SHAPES = (16, 8), (3,), (8, 8)
 

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 import polarmesh as pm
-from polarmesh.optim import program
+from polarmesh.optim.step import program
 
 FP16_ROUNDING = 1.5e-2
 

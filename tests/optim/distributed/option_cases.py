@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.tensor import Shard
 
 import polarmesh as pm
-from polarmesh.optim.distributed import broadcasts
+from polarmesh.optim.ranks import broadcasts
 
 # Two products are enough to show where things go, and keep Triton's interpreter quick.
 SHORT = [(1.5, -0.5, 0.0)]

@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import polarmesh as pm
-from polarmesh.optim import device_step, dispatch
-from polarmesh.optim.program import Program
+from polarmesh.optim.step import device_step
+from polarmesh.optim.step import run as dispatch
+from polarmesh.optim.step.program import Program
 from polarmesh.ortho.sharded import rounds
 
 SPECS = [FEW[0], FEW[3], FEW[5], *FEW[6:]]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from polarmesh.optim.distributed import checksums
+from polarmesh.optim.ranks import checksums
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8])

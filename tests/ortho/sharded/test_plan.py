@@ -15,8 +15,8 @@ from matrices import error
 import polarmesh as pm
 from polarmesh.bench.muon import shapes
 from polarmesh.optim.cut import Cut
-from polarmesh.optim.distributed.geometry import geometry_of
-from polarmesh.optim.dtensors import Sharding
+from polarmesh.optim.tensors.dtensors import Sharding
+from polarmesh.optim.tensors.geometry import geometry_of
 from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.compute import compute_batch
 from polarmesh.ortho.sharded.exchange import Exchange

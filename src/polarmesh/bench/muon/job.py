@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from polarmesh.comm import Communicator
-from polarmesh.optim.dtensors import local
+from polarmesh.optim.tensors.dtensors import local
 
 LR, WEIGHT_DECAY = 1e-3, 0.1
 LAYOUTS = ("fsdp", "replicas")

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import control_device
-from polarmesh.optim.dtensors import is_dtensor, local
 from polarmesh.optim.state.members import Member, Share
 from polarmesh.optim.state.slots import part_shapes, stack_of, state_bytes
+from polarmesh.optim.tensors.dtensors import is_dtensor, local
 
 # Under an elementwise rule, a tensor with more than this share of a rank's state is divided.
 _LARGEST_WHOLE = 0.02

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import control_device
-from polarmesh.optim.distributed.geometry import geometry_of
-from polarmesh.optim.dtensors import Box, box_of, is_dtensor, local, sharding_of
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import counters, encodings, residuals
 from polarmesh.optim.state._compat import StateShare
@@ -34,6 +32,8 @@ from polarmesh.optim.state.tensors import (
     own_weights,
     placed,
 )
+from polarmesh.optim.tensors.dtensors import Box, box_of, is_dtensor, local, sharding_of
+from polarmesh.optim.tensors.geometry import geometry_of
 
 _OPTIONAL = ("residual", "skipped", "roundings")
 

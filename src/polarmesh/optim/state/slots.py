@@ -10,10 +10,10 @@ from torch import Tensor
 
 from polarmesh.kernels.runtime.narrow import Kind
 from polarmesh.optim.cut import Cut
-from polarmesh.optim.dtensors import is_dtensor, sharding_of
 from polarmesh.optim.rules.base import Rule, StateSpec
 from polarmesh.optim.state import encodings
 from polarmesh.optim.state.members import Member
+from polarmesh.optim.tensors.dtensors import is_dtensor, sharding_of
 
 
 class Slot(NamedTuple):

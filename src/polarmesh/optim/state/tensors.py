@@ -8,12 +8,12 @@ from torch import Tensor
 
 from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim.cut import Cut
-from polarmesh.optim.dtensors import is_dtensor, local, wrapped
 from polarmesh.optim.rules.base import Rule, State
 from polarmesh.optim.state import counters, encodings
 from polarmesh.optim.state.encodings import Encoded
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.slots import Slot, local_shape, slots_of
+from polarmesh.optim.tensors.dtensors import is_dtensor, local, wrapped
 
 AWAITS_WEIGHTS = "awaits_weights"
 """An attribute of a loaded residual until its first step. Its weights may be loaded after it."""

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from polarmesh.kernels.runtime.narrow import PERIOD
-from polarmesh.optim.dtensors import local
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state.encodings import Encoded, rows_of, slices_of
 from polarmesh.optim.state.tensors import Work, encoded_state
+from polarmesh.optim.tensors.dtensors import local
 
 
 def widen(work: Work) -> Work:

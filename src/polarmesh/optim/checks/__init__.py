@@ -1,0 +1,1 @@
+"""Checks of the parameters: when a group is added, and before each step."""

@@ -1,1 +1,0 @@
-"""The executor for parameters that ranks share."""

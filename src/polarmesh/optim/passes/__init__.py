@@ -1,1 +1,0 @@
-"""The passes over a device's tensors around the executors: measure, decide, pack and unpack."""

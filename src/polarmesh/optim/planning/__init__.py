@@ -1,0 +1,1 @@
+"""Turns parameters into placements, buckets and a step's plan. It involves no other rank."""

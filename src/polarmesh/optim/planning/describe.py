@@ -1,0 +1,116 @@
+"""Works out what `plan()` shows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from polarmesh.optim import routing
+from polarmesh.optim.cut import Cut
+from polarmesh.optim.planning.placement import ALONE, Layout, Placement
+from polarmesh.optim.planning.report import Plan, PlanRow
+from polarmesh.optim.planning.step_plan import plan_meshes
+from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.rules.factors import weight_decay_of
+from polarmesh.optim.state.members import Member
+from polarmesh.optim.state.slots import state_bytes
+from polarmesh.optim.state.tensors import own_weights
+from polarmesh.optim.tensors.dtensors import is_dtensor
+from polarmesh.optim.tensors.geometry import geometry_of
+
+
+def describe(
+    members: Sequence[Member],
+    settings: Sequence[Settings],
+    layouts: Iterable[tuple[Layout, Collection[int]]],
+    decisions: routing.Decisions,
+) -> Plan:
+    owners: dict[Tensor, list[int | None]] = {}
+    placements: list[Placement] = []
+    for layout, chosen in layouts:
+        placements += layout.placements
+        owners |= {own.member.parameter: _holders(own) for own in layout.placements}
+        for mesh, (indices, plan) in plan_meshes(layout, chosen).items():
+            ranks = (None if owner is None else mesh.rank_at(owner) for owner in plan.owners)
+            for own in (layout.placements[index] for index in indices if mesh is not ALONE):
+                owners[own.member.parameter] = [next(ranks) for _ in own.factors]
+    rows, rates = [], [float(group.lr) for group in settings]
+    for member in members:
+        parameter, cut = member.parameter, member.cut
+        shape, ranks_of = tuple(parameter.shape), tuple(owners.get(parameter, ()))
+        plain = routing.Decision(None, _plain_reason(member), cut)
+        decision = decisions.of(member.name, cut) or plain
+        reason = decision.reason + ("" if parameter.requires_grad else "; frozen")
+        matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(ranks_of), None)
+        row = member.name, shape, member.rule.name, matrices, reason, owner, ranks_of
+        nbytes = state_bytes(member, own_weights(member).shape) * parameter.requires_grad
+        numbers = rates[member.group], weight_decay_of(settings[member.group], member.rule)
+        rows.append(PlanRow(*row, decision.role, decision.guess, nbytes, *numbers))
+    return Plan(
+        tuple(rows),
+        _bytes_by_rank([own for own in placements if own.member.parameter.requires_grad]),
+    )
+
+
+def _holders(own: Placement) -> list[int | None]:
+    """The rank of each matrix that is stepped where it lies, or of each part of a tensor."""
+    member, shape = own.member, tuple(own.member.parameter.shape)
+    if member.share is not None:
+        lengths = np.diff(member.share.bounds)
+        ranks: list[int | None] = np.flatnonzero(lengths).tolist()
+        if member.cut is None or len(ranks) < 2:
+            return ranks * len(own.factors)
+        depth = int(np.prod(shape[1:-2]))
+        of_part: list[int | None] = np.repeat(np.arange(len(lengths)), lengths * depth).tolist()
+        return of_part * (len(own.factors) // len(of_part))
+    if (
+        member.cut is None
+        or not is_dtensor(member.parameter)
+        or (own.exchanged and own.exchanged.mesh is own.mesh)
+    ):
+        return []
+    distributions = geometry_of(shape, member.cut, own.sharding).distributions
+    return [own.mesh.rank_at(where.workers[0]) for where in distributions]
+
+
+def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
+    """A parameter that this rank has alone counts for every rank, as its peers have one too."""
+    totals: Counter[int] = Counter()
+    everywhere = 0
+    alike: dict[tuple[object, ...], list[Placement]] = {}
+    for own in placements:
+        member = own.member
+        key = (
+            member.parameter.shape,
+            member.parameter.dtype,
+            member.cut,
+            id(member.rule),
+            member.bits,
+        )
+        alike.setdefault((*key, member.share, own.sharding, own.mesh), []).append(own)
+    for own, *others in alike.values():
+        member, shape, count = own.member, tuple(own.member.parameter.shape), 1 + len(others)
+        if own.mesh is ALONE:
+            everywhere += count * state_bytes(member, shape)
+            continue
+        if member.share is not None:
+            held = [(length, *shape[1:]) for length in np.diff(member.share.bounds).tolist()]
+        else:
+            coordinates = itertools.product(*map(range, own.sharding.mesh))
+            held = [tuple(map(len, own.sharding.box(shape, at))) for at in coordinates]
+        sizes = {sides: count * state_bytes(member, sides) for sides in set(held)}
+        totals.update(dict(zip(own.mesh.ranks, map(sizes.__getitem__, held), strict=True)))
+    return {rank: totals[rank] + everywhere for rank in sorted(totals) or [0]}
+
+
+def _plain_reason(member: Member) -> str:
+    cut: Cut | None = member.cut
+    if cut is None:
+        if member.parameter.ndim < 2:
+            return "under 2-D"
+        return "use_muon=False" if member.rule.name == "adamw" else "an elementwise rule"
+    if member.parameter.ndim == 2:
+        return "matrix"
+    return "stack of matrices" if cut.stacked else "flattened after the first dimension"

@@ -1,0 +1,290 @@
+"""Where each of a device's parameters lies, and who steps it: all that a plan is made from."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polarmesh._compat import has_own_memory, layout_of
+from polarmesh.comm import Communicator
+from polarmesh.comm.agreement import fingerprint
+from polarmesh.optim import rules
+from polarmesh.optim.cut import Cut
+from polarmesh.optim.rules.base import Settings, has_transform
+from polarmesh.optim.rules.factors import shape_factor
+from polarmesh.optim.state.encodings import wide_dtype
+from polarmesh.optim.state.members import Member, Options
+from polarmesh.optim.state.owners import can_share
+from polarmesh.optim.state.slots import keeps_matrices_apart, part_shapes, stack_of
+from polarmesh.optim.tensors.dtensors import Sharding, box_of, is_dtensor, local, sharding_of
+from polarmesh.optim.tensors.geometry import Geometry, geometry_of
+from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named, triton_plan
+from polarmesh.ortho.sharded.distribution import Coordinate, Distribution
+from polarmesh.ortho.sharded.method import method_for
+from polarmesh.ortho.sharded.owners import Task, Transform
+
+_WHOLE = Sharding((1,))
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    comms: tuple[Communicator, ...]
+    """One for each axis."""
+    ranks: Sequence[int]
+    """The job's number for each of its ranks, row by row."""
+
+    @property
+    def coordinate(self) -> Coordinate:
+        return tuple(comm.rank for comm in self.comms) or (0,)
+
+    def rank_at(self, coordinate: Coordinate) -> int:
+        sizes = [comm.size for comm in self.comms] or [1]
+        return self.ranks[int(np.ravel_multi_index(coordinate, sizes))]
+
+
+ALONE = Mesh((), (0,))
+
+
+class Selection(NamedTuple):
+    """Of a matrix as it is stored: `selected` of its `slices` along `axis`."""
+
+    axis: int
+    slices: int
+    selected: int
+    compact: bool
+    """Whether every holder has a part of every slice, so that only the selected ones travel."""
+
+
+class Exchanged(NamedTuple):
+    """The matrices of a parameter that go through an exchange."""
+
+    mesh: Mesh
+    geometry: Geometry
+    tasks: list[Task]
+    rows: Sequence[int]
+    """Each task's among the parameter's."""
+    selections: list[Selection | None]
+
+
+class Placement(NamedTuple):
+    member: Member
+    mesh: Mesh
+    sharding: Sharding
+    fused: bool
+    """Whether the kernels step it."""
+    factors: Sequence[float]
+    """One for each of its rows: its matrices, or itself under an elementwise rule."""
+    agreed: bool
+    """Whether the ranks add up its rows' sums, and so take or skip them together."""
+    cut: Cut | None = None
+    """Of this rank's tensor, if that holds whole matrices."""
+    held: Sequence[int] = (0,)
+    """The rows that this rank's tensor has some of."""
+    owned: Sequence[int] = (0,)
+    """Those whose state it keeps."""
+    exchanged: Exchanged | None = None
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it costs traffic or products even without a gradient, unless it is left out."""
+        return bool(self.exchanged or self.member.share)
+
+    @property
+    def is_first_copy(self) -> bool:
+        return not any(self.mesh.coordinate[axis] for axis in self.sharding.copies)
+
+
+class Meshes:
+    """Borrows each of torch's process groups once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._meshes: dict[object, Mesh] = {}
+        self._borrowed: dict[object, Communicator] = {}
+
+    def of(self, member: Member, comm: Communicator | None) -> Mesh:
+        parameter: Any = member.parameter
+        if is_dtensor(parameter):
+            key = parameter.device_mesh, *parameter.device_mesh.get_all_groups()
+            if key not in self._meshes:
+                self._meshes[key] = self._borrow(member.name, parameter.device_mesh)
+            return self._meshes[key]
+        if comm is None or not can_share(parameter, comm):
+            return ALONE
+        return self._meshes.setdefault(comm, Mesh((comm,), range(comm.size)))
+
+    def _borrow(self, name: str, device_mesh: Any) -> Mesh:
+        ranks: Tensor = device_mesh.mesh
+        if any((ranks.diff(dim=axis) < 0).any() for axis in range(ranks.ndim)):
+            raise ValueError(
+                f"{name} lies on a mesh whose ranks, {ranks.tolist()}, are not in the order of its "
+                "process groups; list them in ascending order along each axis"
+            )
+        for group in device_mesh.get_all_groups():
+            if group not in self._borrowed:
+                self._borrowed[group] = Communicator.from_process_group(
+                    group, timeout=None, check=False, device=self._device
+                )
+        comms = tuple(self._borrowed[group] for group in device_mesh.get_all_groups())
+        return Mesh(comms, ranks.flatten().tolist())
+
+
+class Layout:
+    """The placements of one device's parameters. Making it involves no other rank."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        settings: Sequence[Settings],
+        options: Options,
+        device: torch.device,
+        meshes: Meshes,
+    ) -> None:
+        self.device, self.options = device, options
+        placements = [
+            self._place(member, settings[member.group], meshes.of(member, options.comm))
+            for member in members
+        ]
+        self.order = sorted(range(len(members)), key=lambda k: len(placements[k].mesh.ranks) == 1)
+        """Each placement's member. The shared ones come first, so every rank numbers them alike."""
+        self.placements = [placements[k] for k in self.order]
+        shared = [own for own in self.placements if len(own.mesh.ranks) > 1]
+        self.shared = len(shared)
+        self.optional = frozenset(k for k, own in enumerate(self.placements) if own.is_optional)
+        self.comms = list(dict.fromkeys(c for own in shared for c in own.mesh.comms if c.size > 1))
+        """Each axis once, however many meshes have it."""
+        self.groups = list(dict.fromkeys(own.member.group for own in shared))
+        self.talks = any(own.agreed for own in shared)
+        """Whether every step has collectives beyond its header."""
+        self.has_replicas = any(placement.sharding.copies for placement in shared)
+        wanted = options._replace(max_grad_norm=options.max_grad_norm is not None)._asdict()
+        self.lines = [
+            f"{key}={value}" for key, value in wanted.items() if key not in ("comm", "backend")
+        ]
+        self.lines += map(_describe, shared)
+        self.fingerprint = fingerprint(self.lines)
+
+    def _place(self, member: Member, settings: Settings, mesh: Mesh) -> Placement:
+        name, parameter, cut, rule = member.name, member.parameter, member.cut, member.rule
+        sharding, shape = Sharding((len(mesh.ranks),)), tuple(parameter.shape)
+        if is_dtensor(parameter):
+            box_of(name, parameter)
+            sharding = sharding_of(name, parameter)
+        weights, backend = local(parameter), self.options.backend
+        if weights.dtype not in KERNEL_DTYPES or not has_own_memory(weights):
+            refuse_if_named(backend, f"{name}, a {type(weights).__name__} of {weights.dtype}")
+            backend = "torch"
+        on_kernels = triton_plan(backend, settings.schedule, (1, 1), weights.dtype, self.device)
+        fused = bool(on_kernels and rule.kernels) and weights.device == self.device
+        shared = len(mesh.ranks) > 1
+        if cut is None:
+            return Placement(member, mesh, sharding, fused, (1.0,), shared)
+
+        depth, parts = math.prod(stack_of(cut, shape)), part_shapes(cut, shape)
+        factors = [f for p in parts for f in [shape_factor(settings.adjust_lr_fn, *p)] * depth]
+        geometry = geometry_of(shape, cut, _WHOLE if member.share else sharding)
+        holding = geometry.holding((0,) if member.share else mesh.coordinate)
+        has_small_state = any(spec.extent != "weight" for spec in rule.state.values())
+        apart = not has_small_state or not is_dtensor(parameter) or keeps_matrices_apart(member)
+        if not (geometry.is_whole and apart):
+            exchanged = self._exchanged(
+                member, settings, backend, mesh, geometry, range(len(factors))
+            )
+            return Placement(member, mesh, sharding, fused, factors, shared, cut, (), (), exchanged)
+
+        held = owned = geometry.matrices_in(holding)
+        own_cut, own_shape = geometry.local_cut(holding), tuple(weights.shape)
+        if member.share:
+            own_shape = member.share.length, *shape[1:]
+            box = range(shape[0])[member.share.own], *map(range, shape[1:])
+            owned = geometry.matrices_in(geometry.holding_of(box))
+        agreed = shared and bool(member.share or self.options.wants_norms)
+        placement = Placement(member, mesh, sharding, fused, factors, agreed, own_cut, held, owned)
+        if rule.selects(*parts[0]) and owned:  # only the exchange selects, if need be on one rank
+            own = geometry_of(own_shape, own_cut, _WHOLE)
+            return placement._replace(
+                exchanged=self._exchanged(member, settings, backend, ALONE, own, owned)
+            )
+        return placement
+
+    def _exchanged(
+        self,
+        member: Member,
+        settings: Settings,
+        backend: str,
+        mesh: Mesh,
+        geometry: Geometry,
+        rows: Sequence[int],
+    ) -> Exchanged:
+        rule, dtype, cut = member.rule, member.parameter.dtype, member.cut
+        assert cut is not None
+        found: dict[Distribution, tuple[Task, Selection | None]] = {}
+        for where in dict.fromkeys(geometry.distributions):
+            selection, shape, travelling = None, where.shape, where
+            if selected := rule.selects(*shape[:: -1 if cut.transposed else 1]):
+                axis, count = selected[0] ^ cut.transposed, selected[1]
+                compact = all(block[2 + axis] == shape[axis] for block in where.blocks.values())
+                selection = Selection(axis, shape[axis], count, compact)
+                reduced = _reduced(where, axis, count)
+                shape, travelling = reduced.shape, reduced if compact else where
+            narrow = self.options.wire_bits == 16
+            method = method_for(
+                settings.schedule, shape, dtype, self.device, backend, narrow, cut.transposed
+            )
+            transform = None
+            if selection or has_transform(rule):
+                transform = Transform((member.group, cut.transposed, selection))
+            if transform and has_transform(rule) and not rule.kernels:
+                # Nothing is known of its sizes. Weights travel as the direction's imaginary part.
+                wide = wide_dtype(member.parameter)
+                inbound = wide.to_complex() if rule.reads_weights else wide
+                transform = transform._replace(inbound=inbound, outbound=wide)
+            found[where] = Task(travelling, method, transform), selection
+        tasks, selections = zip(*map(found.__getitem__, geometry.distributions), strict=True)
+        return Exchanged(mesh, geometry, list(tasks), rows, list(selections))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reduced(where: Distribution, axis: int, count: int) -> Distribution:
+    """With only `count` slices along `axis`."""
+    sides = {("rows", "cols")[axis]: count}
+    blocks = {rank: block._replace(**sides) for rank, block in where.blocks.items()}
+    return replace(where, shape=where.whole._replace(**sides)[2:], blocks=blocks)
+
+
+def signature(member: Member, settings: Settings) -> tuple[object, ...]:
+    """All that a member's placement depends on, and quick to compare."""
+    parameter = member.parameter
+    lies = layout_of(parameter) if is_dtensor(parameter) else (parameter.shape, parameter.stride())
+    kind = id(parameter), type(parameter), parameter.dtype, lies
+    return kind, member[1:], settings.schedule, settings.adjust_lr_fn, settings.cautious_decay
+
+
+def is_channels_last(member: Member) -> bool:
+    """Whether the ranks work on the parameter with its channels last, as it lies."""
+    parameter, cut = member.parameter, member.cut
+    if is_dtensor(parameter) or cut is None or cut.stacked or parameter.ndim < 3:
+        return False
+    return not parameter.is_contiguous() and torch.movedim(parameter, 1, -1).is_contiguous()
+
+
+def _describe(own: Placement) -> str:
+    member, parameter = own.member, own.member.parameter
+    facts = [f"{member.given_name or 'a parameter'} {tuple(parameter.shape)}", str(parameter.dtype)]
+    if placements := getattr(parameter, "placements", None):
+        facts.append(f"placed as {tuple(placements)} on a mesh of {own.sharding.mesh}")
+    facts += ["frozen"] * (not parameter.requires_grad)
+    facts += ["channels last"] * is_channels_last(member) + ["on Triton"] * own.fused
+    facts.append(f"for {rules.as_text(member.rule)} in {member.bits} bits")
+    if member.cut:
+        facts.append(f"as {member.cut} with lr times {sorted(set(own.factors))}")
+    if member.share:
+        facts.append(f"owned as #{fingerprint(member.share.bounds) % 10**6}")
+    if own.exchanged and own.exchanged.mesh is own.mesh:
+        facts += dict.fromkeys(map(str, dict.fromkeys(task.method for task in own.exchanged.tasks)))
+    return ", ".join(facts)

@@ -1,0 +1,214 @@
+"""This rank's plan for a device's step: its rows, its pieces, its exchanges, and their tables."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polarmesh.comm import Communicator
+from polarmesh.kernels.runtime import columns
+from polarmesh.optim.planning.pieces import Piece, Region
+from polarmesh.optim.planning.placement import (
+    ALONE,
+    Exchanged,
+    Layout,
+    Mesh,
+    Selection,
+)
+from polarmesh.optim.planning.selection import Selector, scores_length
+from polarmesh.optim.rules.base import has_transform
+from polarmesh.optim.state.encodings import wide_dtype
+from polarmesh.optim.state.slots import part_lengths, stack_of
+from polarmesh.optim.tensors.transfers import upload
+from polarmesh.ortho.sharded import route
+from polarmesh.ortho.sharded.exchange import Exchange
+from polarmesh.ortho.sharded.plan import BudgetTooSmall, MeshPlan, plan_mesh
+from polarmesh.ortho.sharded.rounds import Round
+
+
+class Matrix(NamedTuple):
+    """One of an exchange's."""
+
+    member: int
+    number: int
+    """Among the member's tasks."""
+    row: int
+    exchanged: Exchanged
+
+
+class MeshExchange(NamedTuple):
+    mesh: Mesh
+    exchange: Exchange
+    matrices: list[Matrix]
+    pieces: list[list[Piece]]
+    """For each round."""
+    on_kernels: list[bool]
+    """For each round, whether this rank computes its batches with launches fixed beforehand."""
+    flops: float
+
+
+def plan_meshes(layout: Layout, chosen: Collection[int]) -> dict[Mesh, tuple[list[int], MeshPlan]]:
+    """For each mesh, the chosen placements that have matrices to exchange on it, and their plan."""
+    on_mesh: dict[Mesh, list[int]] = defaultdict(list)
+    for index, own in enumerate(layout.placements):
+        if own.exchanged and index in chosen:
+            on_mesh[own.exchanged.mesh].append(index)
+    plans, mib = {}, layout.options.buffer_mib
+    for mesh, indices in on_mesh.items():
+        owners = [layout.placements[index] for index in indices]
+        tasks = [(own, task) for own in owners if own.exchanged for task in own.exchanged.tasks]
+        budget = None if mib is None or mesh is ALONE else int(mib * 2**20)
+        try:
+            plans[mesh] = indices, plan_mesh([task for _, task in tasks], budget)
+        except BudgetTooSmall as error:
+            raise ValueError(
+                f"buffer_mib is {mib}, and {tasks[error.matrix][0].member.name} alone needs "
+                f"{1.01 * error.nbytes / 2**20:.3g} MiB of buffers; pass at least that, or None"
+            ) from None
+    return plans
+
+
+class StepPlan:
+    """Sums and scores lie in one tensor, with those that the ranks add up first."""
+
+    def __init__(self, layout: Layout, chosen: Collection[int]) -> None:
+        self.layout, self.chosen, placements = layout, chosen, layout.placements
+        self.device = torch.device("cpu") if layout.device.type == "mps" else layout.device
+        """Of the tables, which are float64."""
+        self.first_rows: dict[int, int] = {}
+        """For the placements that are measured. A lone torch path measures as it goes."""
+        rows = 0
+        for index in sorted(range(len(placements)), key=lambda k: not placements[k].agreed):
+            own = placements[index]
+            if own.fused or own.agreed or own.exchanged or layout.options.wants_norms:
+                self.first_rows[index], rows = rows, rows + len(own.factors)
+
+        shared, solo = (self._selections(alone) for alone in (False, True))
+        sizes = scores_length(shared), rows * columns.SUMS_WIDTH, scores_length(solo)
+        self.memory = torch.zeros(sum(sizes), dtype=torch.float64, device=self.device)
+        shared_scores, sums, solo_scores = self.memory.split_with_sizes(sizes)
+        self.sums = sums.view(rows, columns.SUMS_WIDTH)
+        self.decisions = sums.new_zeros(rows, columns.DECISION_WIDTH)
+        pairs = (shared, shared_scores), (solo, solo_scores)
+        self.selectors = [Selector(*pair) for pair in pairs if pair[0]]
+        self.slices = {row: own for each in self.selectors for row, own in each.slices.items()}
+        agreed = sum(len(own.factors) for own in placements if own.agreed)
+        self.reduced = self.memory[: sizes[0] + agreed * columns.SUMS_WIDTH]
+        self.stats = None
+        if layout.options.track_stats:
+            self.stats = sums.new_zeros(
+                len(placements), 2, columns.STATS_SLOTS, dtype=torch.float32
+            )
+
+        plans = plan_meshes(layout, chosen)
+        self.exchanges = [self._exchange(mesh, *plan) for mesh, plan in plans.items()]
+        self.nbytes = max((each.exchange.nbytes for each in self.exchanges), default=0)
+        self.new_small_state: dict[tuple[int, str], Tensor] = {}
+        """Where a matrix's owner writes it, for the other ranks to copy."""
+        self.small_buffers = [
+            (mesh, buffer)
+            for mesh, (indices, _) in plans.items()
+            for buffer in self._small(indices)
+        ]
+        self.reductions = [(comm, self._off_axis(comm)) for comm in layout.comms if agreed]
+
+    def rows_of(self, index: int) -> range:
+        first = self.first_rows[index]
+        return range(first, first + len(self.layout.placements[index].factors))
+
+    def expected_rows(self, index: int) -> Collection[int]:
+        """The placement's rows that are skipped if this rank lacks the gradient."""
+        own = self.layout.placements[index]
+        return set(own.held) if own.held or not own.exchanged else range(len(own.factors))
+
+    def _selections(self, alone: bool) -> dict[int, Selection]:
+        return {
+            self.first_rows[index] + row: selection
+            for index, own in enumerate(self.layout.placements)
+            if own.exchanged
+            and index in self.chosen
+            and (len(own.exchanged.mesh.ranks) == 1) == alone
+            for row, selection in zip(own.exchanged.rows, own.exchanged.selections, strict=True)
+            if selection
+        }
+
+    def _exchange(self, mesh: Mesh, indices: Sequence[int], plan: MeshPlan) -> MeshExchange:
+        placements = self.layout.placements
+        matrices = [
+            Matrix(index, number, self.first_rows[index] + row, exchanged)
+            for index in indices
+            if (exchanged := placements[index].exchanged)
+            for number, row in enumerate(exchanged.rows)
+        ]
+
+        def suits_kernels(matrix: Matrix) -> bool:
+            selection = matrix.exchanged.selections[matrix.number]
+            return placements[matrix.member].fused and (selection is None or selection.compact)
+
+        def on_kernels(each: Round) -> bool:
+            mine = (unit for unit in each.units if unit.owner == mesh.coordinate)
+            return not each.pattern.by_gram and all(suits_kernels(matrices[u.matrix]) for u in mine)
+
+        exchange = Exchange(plan, mesh.coordinate, on_kernels)
+        pieces = [
+            [self._piece(mesh, matrices[p.matrix], p) for p in r.pieces] for r in exchange.routes
+        ]
+        flops = float(plan.flops.reshape(plan.mesh)[mesh.coordinate])
+        return MeshExchange(
+            mesh, exchange, matrices, pieces, [*map(on_kernels, plan.rounds)], flops
+        )
+
+    def _piece(self, mesh: Mesh, matrix: Matrix, piece: route.Piece) -> Piece:
+        geometry = matrix.exchanged.geometry
+        block = piece.block
+        slices = self.slices.get(matrix.row)
+        if slices is not None:
+            axis, count, _, compact = slices.selection
+            block = block._replace(**{("rows", "cols")[axis]: count}) if compact else block
+            own = slice(block[axis], block[axis] + block[2 + axis])
+            slices = slices._replace(scores=slices.scores[own], positions=slices.positions[own])
+        holding = geometry.holding(mesh.coordinate)
+        offset = geometry.offset(holding, matrix.number, block)
+        region, supplies = Region(offset, *block[2:], holding.block.cols), piece.sent is not None
+        return Piece(
+            matrix.member, matrix.row, region, supplies, piece.sent or 0, piece.received, slices
+        )
+
+    def _small(self, indices: Sequence[int]) -> list[Tensor]:
+        sizes: dict[torch.dtype, dict[tuple[int, str], int]] = defaultdict(dict)
+        for index in indices:
+            member = self.layout.placements[index].member
+            exchanged = self.layout.placements[index].exchanged
+            assert exchanged is not None
+            cut, shape = exchanged.geometry.cut, exchanged.geometry.shape
+            for key, spec in member.rule.state.items():
+                if spec.extent != "weight" and has_transform(member.rule):
+                    size = math.prod(stack_of(cut, shape)) * sum(part_lengths(spec, cut, shape))
+                    sizes[wide_dtype(member.parameter)][index, key] = size
+        buffers = []
+        for dtype, own in sizes.items():
+            buffers.append(torch.empty(sum(own.values()), dtype=dtype, device=self.layout.device))
+            self.new_small_state |= zip(
+                own, buffers[-1].split_with_sizes([*own.values()]), strict=True
+            )
+        return buffers
+
+    def _off_axis(self, comm: Communicator) -> Tensor | None:
+        """Which of the reduced elements belong to meshes that lack this axis, if any do."""
+        placements = self.layout.placements
+        others = [
+            k for k, own in enumerate(placements) if own.agreed and comm not in own.mesh.comms
+        ]
+        if not others:
+            return None
+        mask, start = np.zeros(len(self.reduced), dtype=bool), int(self.sums.storage_offset())
+        for row in itertools.chain(*map(self.rows_of, others)):
+            mask[start + row * columns.SUMS_WIDTH :][: columns.SUMS_WIDTH] = True
+            if (slices := self.slices.get(row)) is not None:
+                mask[int(slices.scores.storage_offset()) :][: slices.scores.numel()] = True
+        return upload(mask, self.device)

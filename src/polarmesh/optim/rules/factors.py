@@ -1,0 +1,32 @@
+"""What multiplies the learning rate: a matrix's shape factor, and the weight decay."""
+
+import math
+from numbers import Real
+
+from torch import Tensor
+
+from polarmesh.optim.rules.base import AdjustLr, Rule, Settings
+
+_FACTORS = {
+    None: lambda rows, cols: math.sqrt(max(1.0, rows / cols)),
+    "match_rms_adamw": lambda rows, cols: 0.2 * math.sqrt(max(rows, cols)),
+    "spectral": lambda rows, cols: math.sqrt(rows / cols),
+    "none": lambda rows, cols: 1.0,
+}
+
+
+def shape_factor(adjust_lr_fn: AdjustLr, outputs: int, inputs: int) -> float:
+    """What multiplies the learning rate for a matrix of this shape."""
+    function = (
+        adjust_lr_fn if callable(adjust_lr_fn) else _FACTORS.get(adjust_lr_fn, _FACTORS[None])
+    )
+    factor = function(outputs, inputs)
+    if not isinstance(factor, Real | Tensor) or not 0.0 <= float(factor) < math.inf:
+        raise ValueError(
+            f"adjust_lr_fn({outputs}, {inputs}) is {factor!r}; return a finite number, 0 or more"
+        )
+    return float(factor)
+
+
+def weight_decay_of(settings: Settings, rule: Rule) -> float:
+    return settings.weight_decay if rule.decays else 0.0

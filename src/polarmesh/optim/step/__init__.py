@@ -1,0 +1,1 @@
+"""The optimizer's step. Start reading at `run.py`."""

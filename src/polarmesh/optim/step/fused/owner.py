@@ -1,0 +1,171 @@
+"""What a matrix's owner does with a round's batches on the kernels: launches fixed beforehand.
+
+The products read each block of rows where it arrived, and write its result where that leaves from.
+"""
+
+import math
+from collections import defaultdict
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polarmesh.kernels.gemm.tiling import gpu_of
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.runtime.graphs import Action, Replay
+from polarmesh.kernels.runtime.partitions import GROUP
+from polarmesh.kernels.update import shards
+from polarmesh.optim.cut import Cut
+from polarmesh.optim.planning.step_plan import MeshExchange
+from polarmesh.optim.rules.base import Rule
+from polarmesh.optim.state.slots import part_lengths, part_shapes, stack_of
+from polarmesh.optim.step.fused.tables import Entry, Tables, bare_entry, in_buffers, kernels_of
+from polarmesh.optim.step.fused.tiles import tiles_of
+from polarmesh.optim.tensors.transfers import upload
+from polarmesh.ortho.backends.triton_path import Batches
+from polarmesh.ortho.backends.workspace import memory_share
+from polarmesh.ortho.planning.planner import Plan
+from polarmesh.ortho.sharded.exchange import Step
+from polarmesh.ortho.sharded.route import Shuffle
+
+# While the products run, the multiprocessors that they leave idle serve the collectives and the
+# other rounds' passes over memory.
+_MOST_IDLE = 0.5
+
+
+class SmallState(NamedTuple):
+    """Of a rule whose Triton form has a transform: one value for each slice of a matrix."""
+
+    key: str
+    axis: int
+    """Of the matrix as it is stored."""
+    offset: int
+    """In bytes."""
+
+
+def small_state_of(
+    rule: Rule, cut: Cut, shape: tuple[int, ...], number: int, flipped: bool
+) -> SmallState | None:
+    for key, spec in rule.state.items():
+        if spec.extent != "weight":
+            part, layer = divmod(number, math.prod(stack_of(cut, shape)))
+            lengths = part_lengths(spec, cut, shape)
+            _, across = spec.shape_for(*part_shapes(cut, shape)[part])
+            return SmallState(
+                key, (across > 1) ^ flipped, 4 * (layer * sum(lengths) + sum(lengths[:part]))
+            )
+    return None
+
+
+def transform_of(kernels: Any, settings: Tensor, axis: int | None) -> Any:
+    return None if axis is None else partial(kernels.transform_calls, settings, int(axis))
+
+
+class _Kind(NamedTuple):
+    plan: Plan
+    shape: tuple[int, int]
+    rule: Any
+    axis: int | None
+
+
+class FusedOwner:
+    def __init__(self, tables: Tables) -> None:
+        self._tables, device = tables, tables.plan.device
+        self.links: list[Action] = []
+        self.by_step: dict[int, Replay] = {}
+        """For the rounds' shuffles and products, by their steps' ids."""
+        self._row_offsets: list[Tensor] = []
+        batches = {}
+        for each in tables.plan.exchanges:
+            for number, steps in enumerate(each.exchange.steps):
+                for step in steps:
+                    if step.kind == "compute" and each.on_kernels[number]:
+                        batches[id(step)] = self._batches(each, number, step)
+                    if isinstance(step.detail, Shuffle) and step.source.dtype == torch.float16:
+                        self.by_step[id(step)] = self._shuffle(step, step.detail)
+        elements = max((own.elements for own in batches.values()), default=0)
+        workspace = torch.empty(elements, dtype=torch.float16, device=device)
+        self.by_step |= {
+            key: Replay([own.calls(workspace, True)], device) for key, own in batches.items()
+        }
+
+    def _batches(self, each: MeshExchange, number: int, step: Step) -> Batches:
+        plan, route = self._tables.plan, each.exchange.routes[number]
+        offsets, starts, rows = [np.zeros(0, dtype=np.int64)], {}, 0
+        for matrix, arrivals in route.arrivals.items():
+            starts[matrix] = rows
+            for block, at in sorted(arrivals):
+                offsets.append(at + block.cols * np.arange(block.rows))
+                rows += block.rows
+        self._row_offsets.append(listed := upload(np.concatenate(offsets), plan.device))
+
+        kinds: dict[_Kind, list[Entry]] = defaultdict(list)
+        for batch in route.batches:
+            for own in batch.matrices:
+                index, task, row, exchanged = each.matrices[own]
+                rule, geometry = plan.layout.placements[index].member.rule, exchanged.geometry
+                small = small_state_of(
+                    rule, geometry.cut, geometry.shape, task, geometry.cut.transposed
+                )
+                address, others = listed.data_ptr() + 8 * starts[own], {}
+                if small:
+                    new = plan.new_small_state[index, small.key].data_ptr() + small.offset
+                    others = {"SMALL_STATE": small.offset, "NEW_SMALL_STATE": new}
+                kind = _Kind(
+                    batch.task.method.plan,
+                    batch.block[2:],
+                    small and kernels_of(rule),
+                    small and small.axis,
+                )
+                entry = self._tables.entry(
+                    index, row, IN_BUFFERS=in_buffers("SOURCE", "TARGET"), **others,
+                    SOURCE=step.source.start, SOURCE_STRIDE=address,
+                    TARGET=step.target.start, TARGET_STRIDE=address,
+                )  # fmt: skip
+                kinds[kind].append(entry)
+        parts, link = self._tables.linked([*kinds.values()])
+        self.links.append(link)
+        described = []
+        for kind, entries in zip(kinds, parts, strict=True):
+            access = table.Access(
+                table.DTYPES[torch.float16], kind.shape[1] % 8 == 0, scattered=True
+            )
+            transform = transform_of(kind.rule, self._tables.settings, kind.axis)
+            described.append(
+                (kind.plan, table.Entries(entries, kind.shape, access, access, transform=transform))
+            )
+        return Batches(described, plan.device, _idle_multiprocessors(each, plan.device))
+
+    def _shuffle(self, step: Step, shuffle: Shuffle) -> Replay:
+        entries = []
+        for rows, cols, before, after, stride in shuffle.moves:
+            ends = [(before, cols), (after, stride)][:: 1 if step.inbound else -1]
+            entries.append(
+                bare_entry(
+                    IN_BUFFERS=in_buffers("SOURCE", "TARGET"), ROWS=rows, COLS=cols,
+                    SOURCE=step.source.start + 2 * ends[0][0], SOURCE_STRIDE=ends[0][1],
+                    TARGET=step.target.start + 2 * ends[1][0], TARGET_STRIDE=ends[1][1],
+                )
+            )  # fmt: skip
+        device = self._tables.plan.device
+        if not entries:
+            return Replay([], device)
+        aligned = all(value % 8 == 0 for move in shuffle.moves for value in move[1:])
+        (linked,), link = self._tables.linked([entries])
+        self.links.append(link)
+        tiles = tiles_of(entries, device)
+        access = table.Access(table.DTYPES[torch.float16], aligned)
+        arguments = tiles.arguments | {"entries": linked, "access": access}
+        return Replay([[[KernelCall(shards.copy, sum(tiles.counts), arguments)]]], device)
+
+
+def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:
+    """So many that the passes over memory take as long as the products."""
+    if len(each.pieces) == 1:
+        return 0
+    weights = sum(piece.region.rows * piece.region.cols for own in each.pieces for piece in own)
+    share = min(memory_share(weights, each.flops), _MOST_IDLE)
+    return max(GROUP, round(share * gpu_of(device).multiprocessors))

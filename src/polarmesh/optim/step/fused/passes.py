@@ -1,0 +1,209 @@
+"""The passes on the Triton kernels: a few launches for all of a device's pieces, as CUDA graphs.
+
+When gradients are clipped, their scale is not known while they are measured. The two terms after a
+direction's squares in the sums then make those a polynomial in that scale, which saves a pass.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.runtime.graphs import Action, Replay
+from polarmesh.kernels.update import measure, rounding, shards
+from polarmesh.optim.planning.pieces import Piece, resident_pieces
+from polarmesh.optim.step.fused.owner import FusedOwner
+from polarmesh.optim.step.fused.tables import Entry, Form, Tables, in_buffers, kernels_of
+from polarmesh.optim.step.fused.tiles import TILINGS, Tiles, tiles_of
+from polarmesh.optim.tensors.dtensors import local
+from polarmesh.optim.tensors.transfers import upload
+from polarmesh.ortho.schedules.program import STORED_NORM
+
+_ONE_WARP, _ADDING_UP = {"num_warps": 1}, {"num_warps": 8}
+_COUNTED_AT_ONCE = 128
+
+
+class _Kind(NamedTuple):
+    """What the pieces of one launch have in common."""
+
+    round: tuple[int, int] | None
+    """The exchange and its round; None for pieces that are only measured."""
+    rule: Any
+    source: table.Access
+    target: table.Access | None
+    flat: bool
+    axis: int | None = None
+    compact: bool = False
+
+
+class FusedPasses:
+    def __init__(self, tables: Tables, owner: FusedOwner, quadratic: bool) -> None:
+        self._tables, self._quadratic, plan = tables, quadratic, tables.plan
+        self.forms = dict(tables.forms)
+        """Those that the launches are for."""
+        kinds = self._pieces_by_kind()
+        parts = [[self._entry(kind, piece) for piece in pieces] for kind, pieces in kinds.items()]
+        tiles = [
+            {s: tiles_of(part, plan.device, s) for s in {own.shape for own in TILINGS[kind.axis]}}
+            for kind, part in zip(kinds, parts, strict=True)
+        ]
+        spans: dict[int, list[int]] = {}
+        total = 0
+        for (kind, pieces), own in zip(kinds.items(), tiles, strict=True):
+            counts = own[TILINGS[kind.axis].measure.shape].counts
+            for piece, count in zip(pieces, counts, strict=True):
+                spans.setdefault(piece.row, [total, 0])[1] += count
+                total += count
+        rows = self._row_entries(spans)
+        (*entries, row_entries), link = tables.linked([*parts, [*rows.values()]])
+
+        planes = 1 if all(kind.round is None for kind in kinds) else 4 if quadratic else 2
+        partials = plan.sums.new_zeros(planes * max(1, total))
+        measuring: list[KernelCall] = []
+        packs: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
+        unpacks: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
+        first = 0
+        for kind, own_entries, own in zip(kinds, entries, tiles, strict=True):
+            measure_call, pack_call, unpack_call = (
+                partial(_call, own_entries, own[shape], warps)
+                for shape, warps in TILINGS[kind.axis]
+            )
+            rule = kind.rule and kind.rule.direction
+            reading = {
+                "settings": tables.settings,
+                "rule": rule,
+                "access": kind.source,
+                "axis": kind.axis,
+            }
+            sums = {
+                "partials": partials,
+                "first": first,
+                "plane": total,
+                "quadratic": quadratic and bool(rule),
+            }
+            measuring.append(measure_call(measure.measure, reading | sums))
+            first += measuring[-1].programs
+            if kind.round is not None:
+                aligned = kind.source.aligned and not (kind.compact and kind.axis == 1)
+                wire = {
+                    "wire": table.Access(table.DTYPES[torch.float16], aligned),
+                    "compact": kind.compact,
+                }
+                writing = {"access": kind.target, "axis": kind.axis}
+                packs[kind.round].append([pack_call(shards.pack, reading | wire)])
+                unpacks[kind.round].append([unpack_call(shards.unpack, writing | wire)])
+
+        indices = upload(np.array([*rows], dtype=np.int64), plan.device)
+        by_row = {"rows": row_entries, "indices": indices, "sums": plan.sums}
+        adding = by_row | {"partials": partials, "plane": total, "planes": planes}
+        deciding = by_row | {
+            "settings": tables.settings,
+            "counters": tables.counters,
+            "norm": STORED_NORM,
+            "quadratic": quadratic,
+        }
+        add_up = KernelCall(measure.add_up, len(rows), adding, _ADDING_UP)
+        decide = KernelCall(measure.decide, len(rows), deciding, _ONE_WARP)
+        side_by_side = [[call] for call in measuring]
+        self.measure = Replay([[[link], owner.links], side_by_side, [[add_up]]], plan.device)
+        self.decide = Replay([[[*self._counting(), decide]]], plan.device)
+        self.by_step = {
+            id(plan.exchanges[k].exchange.steps[number][end]): Replay([calls], plan.device)
+            for end, by_round in ((0, packs), (-1, unpacks))
+            for (k, number), calls in by_round.items()
+        }
+        """For each round's first and last step, by its id."""
+
+    def _counting(self) -> list[KernelCall]:
+        """The launch that counts this step for narrow state, if there is any."""
+        tables, placements = self._tables, self._tables.plan.layout.placements
+        if all(placement.member.bits == 32 for placement in placements):
+            return []
+        arguments = {"counters": tables.counters, "settings": tables.settings}
+        sizes = {"members": len(placements), "block": _COUNTED_AT_ONCE}
+        programs = -(-len(placements) // _COUNTED_AT_ONCE)
+        return [KernelCall(rounding.count_step, programs, arguments | sizes)]
+
+    def _form(self, index: int) -> Form:
+        """Until a placement has had a gradient, any will do: nothing of it is read."""
+        if index in self.forms:
+            return self.forms[index]
+        weights = local(self._tables.plan.layout.placements[index].member.parameter)
+        return Form(weights.dtype, weights.dtype, True, 32, tuple(weights.shape), weights.stride())
+
+    def _pieces_by_kind(self) -> dict[_Kind, list[Piece]]:
+        """A row's pieces are neighbours of one kind, so that its tiles are."""
+        plan, placements = self._tables.plan, self._tables.plan.layout.placements
+        groups: list[tuple[tuple[int, int] | None, Sequence[Piece]]] = []
+        for index, form in self.forms.items():
+            first, only = plan.first_rows[index], plan.layout.options.owners_only
+            groups.append(
+                (None, resident_pieces(index, placements[index], first, form.strides, only))
+            )
+        for k, each in enumerate(plan.exchanges):
+            groups += [((k, number), pieces) for number, pieces in enumerate(each.pieces)]
+        kinds: dict[_Kind, list[Piece]] = defaultdict(list)
+        for key, pieces in groups:
+            ordered = sorted((p for p in pieces if placements[p.member].fused), key=lambda p: p.row)
+            for _, of_row in itertools.groupby(ordered, lambda piece: piece.row):
+                own = list(of_row)
+                index, selection = own[0].member, own[0].slices and own[0].slices.selection
+                flat = not selection and all(piece.region.is_one_run for piece in own)
+                own = [p._replace(region=p.region.flattened()) for p in own] if flat else own
+                aligned = all(piece.region.is_aligned for piece in own)
+                source, target = self._tables.accesses(index, self._form(index), aligned)
+                kind = _Kind(None, None, table.Access(source.dtype, source.aligned), None, flat)
+                if key is not None:
+                    kind = _Kind(
+                        key, kernels_of(placements[index].member.rule), source, target, flat
+                    )
+                if selection:
+                    kind = kind._replace(axis=selection.axis, compact=selection.compact)
+                kinds[kind] += own
+        return kinds
+
+    def _entry(self, kind: _Kind, piece: Piece) -> Entry:
+        others = {"SUPPLIES": int(piece.supplies)}
+        if kind.round is not None and piece.received is not None:
+            first, *_, last = self._tables.plan.exchanges[kind.round[0]].exchange.steps[
+                kind.round[1]
+            ]
+            others |= {
+                "IN_BUFFERS": in_buffers("SENT", "RECEIVED"),
+                "SENT": first.target.start + 2 * piece.sent,
+                "RECEIVED": last.source.start + 2 * piece.received,
+                "BUFFER_STRIDE": piece.on_the_wire[1],
+            }
+        if piece.slices:
+            others["SCORES"] = piece.slices.scores.data_ptr()
+            others["POSITIONS"] = piece.slices.positions.data_ptr()
+        form = self._form(piece.member)
+        return self._tables.region_entry(piece.member, piece.row, piece.region, form, **others)
+
+    def _row_entries(self, spans: dict[int, list[int]]) -> dict[int, Entry]:
+        plan, rows = self._tables.plan, {}
+        for index, first in plan.first_rows.items():
+            own = plan.layout.placements[index]
+            if own.fused and (index in self.forms or own.agreed or own.exchanged):
+                expected = plan.expected_rows(index)
+                for row in range(len(own.factors)) if own.agreed else expected:
+                    start, count = spans.get(first + row, (0, 0))
+                    rows[first + row] = self._tables.entry(
+                        index, first + row, FIRST_TILE=start, TILES=count, EXPECTED=row in expected,
+                        SHAPE_FACTOR=int(np.float64(own.factors[row]).view(np.int64)),
+                    )  # fmt: skip
+        return rows
+
+
+def _call(
+    entries: Tensor, tiles: Tiles, warps: int, kernel: Any, arguments: dict[str, Any]
+) -> KernelCall:
+    located = {"entries": entries} | tiles.arguments
+    return KernelCall(kernel, sum(tiles.counts), located | arguments, {"num_warps": warps})

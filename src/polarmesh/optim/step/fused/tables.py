@@ -1,0 +1,204 @@
+"""Builds the kernels' tables, and keeps them up to date with copies that nobody waits for."""
+
+import importlib
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from polarmesh.kernels.runtime import columns, narrow, table
+from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.optim.planning.pieces import Region, shift_of
+from polarmesh.optim.planning.step_plan import StepPlan
+from polarmesh.optim.rules.base import Rule, Settings
+from polarmesh.optim.rules.factors import weight_decay_of
+from polarmesh.optim.state.blocks import codes_length
+from polarmesh.optim.state.members import Scaling
+from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.tensors.transfers import upload
+
+Entry = list[int]
+
+_ADDRESSES, _SETTINGS_WIDTH = int(table.ADDRESSES), int(table.SETTINGS_WIDTH)
+# Stands for the address of a gradient that has no elements.
+_EMPTY = 16
+_LINKED_AT_ONCE = 16
+
+
+class Form(NamedTuple):
+    """All that the launches assume about a parameter's tensors."""
+
+    gradient_dtype: torch.dtype
+    dtype: torch.dtype
+    aligned: bool
+    bits: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def kernels_of(rule: Rule) -> Any:
+    return importlib.import_module(f"polarmesh.kernels.rules.{rule.kernels}")
+
+
+class Tables:
+    """A device's addresses and settings, from which every entry is made on the device."""
+
+    def __init__(self, plan: StepPlan, settings: Sequence[Settings]) -> None:
+        self.plan, self._members = plan, len(plan.layout.placements)
+        self._cautious = [own.cautious_decay for own in settings]
+        # The settings and then the addresses, so that one copy brings what most steps change.
+        size = 2 * len(settings) * _SETTINGS_WIDTH
+        self._host = np.zeros(size + 1 + (_ADDRESSES + 1) * self._members, dtype=np.int64)
+        self._numbers, self._values = self._host[:size].view(np.float64), self._host[size:]
+        self._device = torch.empty(len(self._host), dtype=torch.int64, device=plan.device)
+        self.settings = self._device[:size].view(torch.float64).view(2 * len(settings), -1)
+        self._addresses = self._device[size:]
+        self.counters = self._addresses[1 + _ADDRESSES * self._members :]
+        """For each parameter, the address of the count by which it is rounded, or 0."""
+        self._changing = self._device[: size + 1 + self._members]
+        self.forms: dict[int, Form] = {}
+        """The latest of each placement that has had a gradient."""
+        self._is_sent = False
+        """Whether the device has all the addresses that `load` found."""
+
+    def load(self, works: Sequence[Work | None], unusable: Collection[int]) -> None:
+        rows, placements = [], self.plan.layout.placements
+        for index, work in enumerate(works):
+            row = [0] * (_ADDRESSES + 1)
+            if work is not None and placements[index].fused:
+                shift = shift_of(placements[index], work.weights.stride())
+                row = _addresses_of(work, shift)
+                if work.gradient is not None:
+                    aligned = (row[0] | row[1] | row[2] | row[3] | row[6] | 2 * shift) % 16 == 0
+                    dtypes = work.gradient.dtype, work.weights.dtype
+                    bits = work.member.bits if work.encoded is None else 32
+                    layout = tuple(work.weights.shape), work.weights.stride()
+                    self.forms[index] = Form(*dtypes, aligned, bits, *layout)
+            if index in unusable:
+                row[0] = int(table.UNUSABLE)
+            rows.append(row)
+        self._is_sent = False
+        self._values[1:] = np.array(rows, dtype=np.int64).T.ravel()
+
+    def move_gradients(self, addresses: NDArray[np.int64]) -> None:
+        """The same works, but with those gradients that have an address here somewhere else."""
+        np.copyto(self._values[1 : 1 + self._members], addresses, where=addresses != 0)
+
+    def send(self, buffers: int, settings: Sequence[Settings]) -> None:
+        self._values[0] = buffers
+        self._numbers[:] = [n for own in settings for r in own.rules for n in _numbers(own, r)]
+        target = self._changing if self._is_sent else self._device
+        upload(self._host[: target.shape[0]], self.plan.device, target)
+        self._is_sent = True
+
+    def copy_tensors(self, settings: Sequence[Settings], scaling: Scaling) -> None:
+        """The settings that are on the device already."""
+        for k, own in enumerate(settings):
+            if isinstance(own.lr, Tensor):
+                self.settings[2 * k : 2 * k + 2, int(table.LR)].copy_(own.lr.reshape(()))
+        if scaling.scale is not None:
+            self.settings[:, int(table.LOSS_SCALE)].copy_(scaling.scale.reshape(()))
+        if scaling.overflowed is not None:
+            self.settings[:, int(table.OVERFLOWED)].copy_(scaling.overflowed.reshape(()))
+
+    def entry(self, index: int, row: int, **others: int) -> Entry:
+        """For a row of this placement. `others` are further columns, by their names."""
+        entry, plan = [0] * int(table.ENTRY_WIDTH), self.plan
+        member = plan.layout.placements[index].member
+        others["MEMBER"], others["SETTINGS"] = index, 2 * member.group + (member.cut is None)
+        others["DECISION"] = plan.decisions.data_ptr() + 8 * row * columns.DECISION_WIDTH
+        if plan.stats is not None:
+            others["STATS"] = plan.stats.data_ptr() + 8 * index * columns.STATS_SLOTS
+        for name, value in others.items():
+            entry[_COLUMNS[name]] = value
+        return entry
+
+    def region_entry(
+        self, index: int, row: int, region: Region, form: Form, **others: int
+    ) -> Entry:
+        offset, stride = region.offset, region.stride
+        shift = shift_of(self.plan.layout.placements[index], form.strides)
+        entry = self.entry(
+            index, row, SOURCE=(offset + shift) * form.gradient_dtype.itemsize,
+            TARGET=offset * form.dtype.itemsize, RESIDUAL=offset * form.bits // 8,
+            SOURCE_STRIDE=stride, TARGET_STRIDE=stride, ROWS=region.rows, COLS=region.cols,
+            FIRST_ELEMENT=offset, **others,
+        )  # fmt: skip
+        for k in range(2):
+            entry[_COLUMNS["STATE"] + k] = offset * form.bits // 8
+            entry[_COLUMNS["EXPONENTS"] + k] = 2 * (offset // narrow.BLOCK)
+        return entry
+
+    def accesses(self, index: int, form: Form, aligned: bool) -> tuple[table.Access, table.Access]:
+        """To a placement's gradient and state, and to its weights and residual."""
+        group, aligned = self.plan.layout.placements[index].member.group, aligned and form.aligned
+        bits = form.bits if form.dtype.itemsize < 4 else 32
+        extras = {"cautious": self._cautious[group], "stats": self.plan.stats is not None}
+        return (
+            table.Access(table.DTYPES[form.gradient_dtype], aligned, form.bits),
+            table.Access(table.DTYPES[form.dtype], aligned, bits, **extras),
+        )
+
+    def linked(self, parts: Sequence[Sequence[Entry]]) -> tuple[list[Tensor], KernelCall]:
+        """Each part's entries, and the launch that makes them all for a step."""
+        rows = np.array([entry for part in parts for entry in part], dtype=np.int64)
+        offsets = upload(rows.reshape(-1, int(table.ENTRY_WIDTH)), self.plan.device)
+        entries = torch.empty_like(offsets)
+        arguments = {"entries": entries, "offsets": offsets, "addresses": self._addresses}
+        sizes = {"count": len(rows), "members": self._members, "block": _LINKED_AT_ONCE}
+        call = KernelCall(table.link, -(-len(rows) // _LINKED_AT_ONCE), arguments | sizes)
+        return [*entries.split_with_sizes([len(part) for part in parts])], call
+
+
+_COLUMNS = {name: own.value for name, own in vars(table).items() if type(own) is type(table.SOURCE)}
+
+
+def in_buffers(*names: str) -> int:
+    return sum(1 << _COLUMNS[name] for name in names)
+
+
+def bare_entry(**columns: int) -> Entry:
+    """One that belongs to no parameter."""
+    entry = [0] * int(table.ENTRY_WIDTH)
+    for name, value in (columns | {"MEMBER": -1}).items():
+        entry[_COLUMNS[name]] = value
+    return entry
+
+
+def _addresses_of(work: Work, shift: int) -> list[int]:
+    """In the order of the table's first columns, and then that of its count of steps."""
+    state, gradient, residual = work.state, work.gradient, work.residual
+    large, exponents, small, source = [], [], 0, 0
+    for key, spec in work.rule.state.items():
+        if spec.extent != "weight":
+            small = state[key].data_ptr()
+        elif gradient is not None:
+            large.append(state[key].data_ptr())
+            exponents.append(large[-1] + codes_length(work.weights.numel()))
+    if gradient is not None and work.member.share is None:
+        source = gradient.data_ptr() or _EMPTY
+    elif gradient is not None:  # the whole gradient's, which is measured all the same
+        start = int(gradient.storage_offset()) - shift
+        source = gradient.untyped_storage().data_ptr() + start * gradient.itemsize
+    return [
+        source,
+        work.weights.data_ptr(),
+        *[*large, 0, 0][:2],
+        *[*exponents, 0, 0][:2],
+        0 if residual is None else residual.data_ptr(),
+        small,
+        state["skipped"].data_ptr(),
+        state["roundings"].data_ptr() if "roundings" in state else 0,
+    ]
+
+
+def _numbers(own: Settings, rule: Rule | None) -> tuple[float, ...]:
+    """In the order of the table's columns, for a step without loss scaling."""
+    row: tuple[float, ...] = ()
+    if rule is not None:
+        lr = 0.0 if isinstance(own.lr, Tensor) else own.lr
+        row = lr, weight_decay_of(own, rule), own.eps, 1.0, 0.0, *rule.kernel_numbers(own)
+    return row + (0.0,) * (_SETTINGS_WIDTH - len(row))

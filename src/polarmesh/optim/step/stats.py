@@ -1,0 +1,84 @@
+"""The gradients' norm and each parameter's statistics, from sums that the step leaves behind."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polarmesh.kernels.runtime import columns
+from polarmesh.optim.planning.step_plan import StepPlan
+from polarmesh.optim.state.encodings import wide_dtype
+from polarmesh.optim.state.tensors import own_weights
+from polarmesh.optim.tensors.transfers import upload
+
+
+class GradientNorm(NamedTuple):
+    """It is worked out only when asked for, and holds until the next step."""
+
+    sums: Sequence[Tensor]
+    """Each device's."""
+    scale: Tensor | None
+    """GradScaler's."""
+    device: torch.device
+
+    def wide(self) -> Tensor:
+        """Of the rows that are finite, in float64."""
+        first, *others = (
+            own[:, columns.GRADIENT].masked_fill(own[:, columns.BAD] != 0, 0.0).sum()
+            for own in self.sums
+        )
+        norm = sum((own.to(first.device) for own in others), first).sqrt()
+        return norm if self.scale is None else norm / self.scale.reshape(()).to(norm.device)
+
+    def value(self) -> Tensor:
+        return self.wide().float().to(self.device)
+
+
+class StepStats:
+    def __init__(self, plan: StepPlan) -> None:
+        self.plan, shared = plan, plan.layout.placements[: plan.layout.shared]
+
+        def mask(flags: list[bool]) -> Tensor:
+            return upload(np.array(flags, dtype=bool), plan.device)[:, None]
+
+        self._counted = mask([bool(own.member.share) or own.is_first_copy for own in shared])
+        self._axes = [(c, mask([c in own.mesh.comms for own in shared])) for c in plan.layout.comms]
+        self._squares: Tensor | None = None
+
+    def add_up(self, without_gradient: Sequence[int]) -> None:
+        """Over the ranks, if there are others.
+
+        The step never read the weights of placements `without_gradient`, so this measures them.
+        """
+        if self._axes:
+            self._squares = self._own_squares()
+            for index in without_gradient:
+                weights = own_weights(self.plan.layout.placements[index].member)
+                norm = torch.linalg.vector_norm(weights, dtype=wide_dtype(weights))
+                self._squares[index, 1] = norm.square()
+            shared = self._squares[: len(self._counted)].masked_fill_(~self._counted, 0.0)
+            for comm, on_axis in self._axes:
+                shared.copy_(comm.all_reduce(shared.clone()).where(on_axis, shared))
+
+    def _own_squares(self) -> Tensor:
+        assert self.plan.stats is not None
+        return self.plan.stats.sum(2, dtype=torch.float64)
+
+    def read(self, loss_scale: Tensor | None) -> dict[str, dict[str, float]]:
+        squares = (self._own_squares() if self._squares is None else self._squares).tolist()
+        sums, found = self.plan.sums.cpu().numpy(), {}
+        scale = 1.0 if loss_scale is None else float(loss_scale)
+        for index, own in enumerate(self.plan.layout.placements):
+            rows = self.plan.rows_of(index)
+            mine, elements = sums[rows.start : rows.stop], own.member.parameter.numel()
+            if mine[:, columns.PRESENT].any():
+                norm = math.sqrt(mine[:, columns.GRADIENT].sum()) / scale
+                found[own.member.name] = {
+                    "grad_norm": math.nan if mine[:, columns.BAD].any() else norm,
+                    "update_rms": math.sqrt(squares[index][0] / elements),
+                    "weight_rms": math.sqrt(squares[index][1] / elements),
+                }
+        return found

@@ -1,0 +1,94 @@
+"""What surrounds every rule's stages in torch: loss scaling, skipping, decay and the residual."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from polarmesh.optim.rules.base import Context, Rule, Settings, State
+from polarmesh.optim.state import residuals
+from polarmesh.optim.state.members import Scaling
+
+
+def context_of(settings: Settings, device: torch.device, factor: float = 1.0) -> Context:
+    lr = settings.lr
+    return Context(settings, lr.to(device) if isinstance(lr, Tensor) else lr, factor)
+
+
+def unscaled(gradient: Tensor, dtype: torch.dtype, scaling: Scaling) -> Tensor:
+    gradient = gradient.to(dtype)
+    if scaling.scale is None:
+        return gradient
+    return gradient / scaling.scale.reshape(()).to(gradient.device, dtype)
+
+
+def run_stage(rule: Rule, stage: str, value: Tensor, state: State, context: Context) -> Tensor:
+    """A user's stage gets a copy, since `value` may be `.grad` or state, and is checked."""
+    function: Callable[[Tensor, State, Context], Tensor] = getattr(rule, stage)
+    if rule.kernels:
+        return function(value, state, context)
+    given = set(state)
+    result = function(value.clone(), state, context)
+    name = f"{type(rule).__name__}.{stage}"
+    if new := state.keys() - given:
+        raise ValueError(
+            f"{name} made state[{min(new)!r}], which would be lost; declare it in the class's "
+            "`state`, with the extent 'weight' for direction and apply, or another for transform"
+        )
+    if not isinstance(result, Tensor) or result.shape != value.shape:
+        found = tuple(result.shape) if isinstance(result, Tensor) else result
+        raise ValueError(
+            f"{name} was given {tuple(value.shape)} and returned {found}; return a tensor of the "
+            "shape that it is given"
+        )
+    return result
+
+
+@contextlib.contextmanager
+def updating(rule: Rule, stored: State, live: Tensor) -> Iterator[State]:
+    """State for a rule to change. The changes last only where the step is `live`."""
+    # A user's rule may move a tensor to another key, or return one that it has replaced.
+    in_place = bool(rule.kernels and live.is_cpu and live.all())
+    state = {key: value if in_place else value.clone() for key, value in stored.items()}
+    yield state
+    commit(stored, state, live)
+
+
+def commit(stored: State, state: State, live: Tensor) -> None:
+    for key, value in stored.items():
+        if state[key] is not value:
+            value.copy_(state[key].where(live, value))
+
+
+def flush_idle(state: State, idle: Tensor) -> None:
+    """State that no gradient feeds decays into subnormals, which slow a CPU down many times."""
+    if idle.is_cpu and idle.any():
+        for value in state.values():
+            if value.ndim == idle.ndim or not idle.ndim:
+                value.masked_fill_(idle & (value.abs() < 2**20 * torch.finfo(value.dtype).tiny), 0)
+
+
+def descend(
+    weights: Tensor,
+    residual: Tensor | None,
+    decay: Tensor | float,
+    change: Tensor,
+    size: float = 1,
+    *,
+    cautious: bool,
+    stats: Tensor | None,
+) -> None:
+    """weights <- decay * weights - size * change. `stats` gets its and the result's squares."""
+    whole = residuals.true_weights(weights, residual)
+    before = whole.clone() if stats is not None else whole
+    if cautious:
+        whole.copy_(whole.where(change.sign() * whole.sign() < 0, whole * decay))
+    else:
+        whole.mul_(decay)
+    whole.sub_(change, alpha=size)
+    if stats is not None:
+        squares = torch.stack([(whole - before).square().sum(), whole.square().sum()])
+        stats[:, 0] += squares.to(stats)
+    if residual is not None:
+        residuals.split(whole, weights, residual)
