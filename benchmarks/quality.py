@@ -4,6 +4,8 @@
     python benchmarks/quality.py time.jsonl --study time
 
 rules      each rule, and torch.optim.Muon, at five learning rates
+dion       Dion2 beside dion's own, if that is installed, and with other momenta and fractions
+dion-long  Muon and Dion2 in a run that is four times as long
 high-rate  polarmesh and torch.optim.Muon at twice their best rate, and two mixtures of them
 widths     each `state_bits`, with bf16 weights
 logits     the largest attention logit of each step, with and without QK-clip, and no decay
@@ -15,6 +17,7 @@ Each run adds a line of JSON to the file as it ends. Runs that the file has are 
 import argparse
 import functools
 import gc
+import importlib.util
 import json
 import math
 import multiprocessing
@@ -56,6 +59,8 @@ RULES = "muon", "normuon", "dion2", "lion", "adamw"
 # pm.Muon's options, but for `weights` (their dtype) and `clip` (QK-clip's threshold).
 CONTENDERS = {
     **{rule: {"rule": rule} for rule in RULES},
+    **{f"dion2, momentum {m}": {"rule": "dion2", "momentum": m} for m in (0.8, 0.5)},
+    **{f"dion2, fraction {f}": {"rule": pm.rules.Dion2(f)} for f in (0.5, 1.0)},
     "muon, torch's iteration": {"ns_steps": 5},
     "muon, torch's norm": {"rule": AtTorchsNorm()},
     **{f"bf16, {n} bits": {"weights": torch.bfloat16, "state_bits": n} for n in (32, 16, 8)},
@@ -69,6 +74,8 @@ class Study(NamedTuple):
     model: str
     seeds: int
     cases: list[tuple[str, float]]
+    length: int = 1
+    """A factor on the number of steps."""
 
 
 def at(rates, *names):
@@ -77,8 +84,12 @@ def at(rates, *names):
 
 SWEEP = [(name, lr * 2**n) for n in (0, 1, -1, 2, -2) for name, lr in MIDDLE_RATES.items()]
 MUONS, MIXTURES = ("muon", "torch.optim.Muon"), ("muon, torch's iteration", "muon, torch's norm")
+DIONS = ("dion.Dion2", "dion.Dion3") if importlib.util.find_spec("dion") else ()
+DION2S = tuple(name for name in CONTENDERS if name.startswith("dion2"))
 STUDIES = {
     "rules": Study("11M", 3, SWEEP),
+    "dion": Study("11M", 3, at([8e-3, 16e-3], *DION2S, *DIONS)),
+    "dion-long": Study("11M", 1, at([8e-3], "muon", "dion2", "dion2, momentum 0.8"), length=4),
     "high-rate": Study("26M", 3, at([16e-3], *MUONS, *MIXTURES)),
     "widths": Study("11M", 3, at([8e-3], "bf16, 32 bits", "bf16, 16 bits", "bf16, 8 bits")),
     "logits": Study("11M", 2, at([16e-3, 32e-3], "no clip", "clip at 100")),
@@ -103,6 +114,10 @@ def optimizers(name, options, model, hidden, lr):
     adamw = {"lr": lr, "weight_decay": DECAY, "betas": BETAS, "fused": hidden[0].is_cuda}
     if name == "torch.optim.Muon":
         return [torch.optim.Muon(hidden, **muon), torch.optim.AdamW(others, **adamw)]
+    if name.startswith("dion."):
+        peer = getattr(importlib.import_module("dion"), name.removeprefix("dion."))
+        theirs = peer(hidden, lr=lr, weight_decay=DECAY, adjust_lr="rms_norm")
+        return [theirs, torch.optim.AdamW(others, **adamw)]
     if name == "torch.optim.AdamW":
         return [torch.optim.AdamW(model.parameters(), **adamw)]
     groups = [{"params": hidden}, {"params": others, "use_muon": False}]
@@ -194,6 +209,7 @@ def main():
     parser.add_argument("--study", nargs="+", choices=STUDIES, default=[*STUDIES][:-1])
     parser.add_argument("--jobs", type=int, default=1, help="processes that share the device")
     parser.add_argument("--seeds", type=int, nargs="+", help="default: the study's, from 0")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="default: all in the study")
     parser.add_argument("--model", choices=MODELS, help="default: the study's")
     parser.add_argument("--lr", type=float, help="default: the study's")
     parser.add_argument("--steps", type=int, default=300)
@@ -202,16 +218,17 @@ def main():
     if "time" in options.study and options.jobs > 1:
         parser.error("the study `time` needs the device to itself; leave --jobs out")
 
-    setting = options.steps, options.text
+    steps, text = options.steps, options.text
     options.out.touch()
     results = [json.loads(line) for line in options.out.read_text().splitlines()]
     done = {Run(*(result[field] for field in Run._fields)) for result in results}
     runs = dict.fromkeys(
-        Run(study, options.model or model, name, options.lr or lr, seed, *setting)
+        Run(study, options.model or model, name, options.lr or lr, seed, length * steps, text)
         for study in options.study
-        for model, seeds, cases in [STUDIES[study]]
+        for model, seeds, cases, length in [STUDIES[study]]
         for seed in options.seeds or range(seeds)
         for name, lr in cases
+        if name in (options.only or [name])
     )
     # Seed by seed, so that a job that is cut short has some of everything.
     runs = sorted((run for run in runs if run not in done), key=lambda run: run.seed)
