@@ -9,6 +9,7 @@ dion-long  Muon and Dion2 in a run that is four times as long
 high-rate  polarmesh and torch.optim.Muon at twice their best rate, and two mixtures of them
 widths     each `state_bits`, with bf16 weights
 logits     the largest attention logit of each step, with and without QK-clip, and no decay
+schedules  "fast" and "default", on a model that is wide enough to deflate
 time       loss against seconds. It runs only when named, and needs the device to itself
 
 Each run adds a line of JSON to the file as it ends. Runs that the file has are not repeated.
@@ -40,6 +41,7 @@ MODELS = {  # layers, heads, width, context, batch size
     "0.7M": (3, 4, 128, 64, 16),
     "11M": (6, 6, 384, 256, 32),
     "26M": (8, 8, 512, 256, 32),
+    "100M": (2, 16, 2048, 256, 32),
 }
 READINGS = 10
 BETAS, DECAY = (0.9, 0.95), 0.1
@@ -61,6 +63,7 @@ CONTENDERS = {
     **{rule: {"rule": rule} for rule in RULES},
     **{f"dion2, momentum {m}": {"rule": "dion2", "momentum": m} for m in (0.8, 0.5)},
     **{f"dion2, fraction {f}": {"rule": pm.rules.Dion2(f)} for f in (0.5, 1.0)},
+    **{f"muon, {name}": {"schedule": name} for name in ("fast", "default")},
     "muon, torch's iteration": {"ns_steps": 5},
     "muon, torch's norm": {"rule": AtTorchsNorm()},
     **{f"bf16, {n} bits": {"weights": torch.bfloat16, "state_bits": n} for n in (32, 16, 8)},
@@ -93,6 +96,7 @@ STUDIES = {
     "high-rate": Study("26M", 3, at([16e-3], *MUONS, *MIXTURES)),
     "widths": Study("11M", 3, at([8e-3], "bf16, 32 bits", "bf16, 16 bits", "bf16, 8 bits")),
     "logits": Study("11M", 2, at([16e-3, 32e-3], "no clip", "clip at 100")),
+    "schedules": Study("100M", 3, at([1e-3, 2e-3, 4e-3], "muon, fast", "muon, default")),
     "time": Study("26M", 3, at([8e-3], *MUONS) + at([1e-3], "torch.optim.AdamW")),
 }
 
