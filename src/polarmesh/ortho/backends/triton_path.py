@@ -84,7 +84,7 @@ def _branch_calls(
         branches, workspace[: sum(sizes)].split_with_sizes(sizes), strict=True
     ):
         launches.append([])
-        share = replace(gpu, multiprocessors=gpu.multiprocessors - branch.idle)
+        share = replace(gpu, multiprocessors=branch.multiprocessors)
         for kind, start, size in branch.batches:
             layout, entries = kinds[kind]
             batch = replace(entries, rows=entries.rows[start : start + size])

@@ -29,7 +29,7 @@ _CHAIN_BRANCHES = 2
 # weight takes about this many.
 _BYTES_A_FLOP = 70e9 / 4.9e12
 _BYTES_A_WEIGHT = 26
-_IDLE = 2
+_MOST_IDLE = 0.3
 _ALIGNMENT = 128
 
 
@@ -132,8 +132,8 @@ class Batch(NamedTuple):
 class Branch(NamedTuple):
     batches: list[Batch]
     elements: int
-    idle: int = 0
-    """The multiprocessors that its products leave to the other branches."""
+    multiprocessors: int
+    """That its products take. The others serve the other branches."""
 
 
 def memory_share(weights: float, flops: float) -> float:
@@ -162,7 +162,7 @@ def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Branch]:
         shares: list[list[Batch]] = [[] for _ in range(min(branches, len(batches)))]
         for batch in sorted(batches, key=cost, reverse=True):
             min(shares, key=lambda share: sum(map(cost, share))).append(batch)
-        return [Branch(share, max(map(elements, share))) for share in shares]
+        return [Branch(share, max(map(elements, share)), gpu.multiprocessors) for share in shares]
 
     chains = [layout for layout, _ in kinds if layout.chained]
     plain = [*cut(False)]
@@ -180,8 +180,10 @@ def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Branch]:
     if len(loads) == 1 or 2 * min(loads) < max(loads):
         return found + chained
     weights = sum(count * layout.weights for layout, count in kinds)
-    idle = round(_IDLE * min(0.25, memory_share(weights, 2 * sum(loads))) * gpu.multiprocessors)
-    return found + [branch._replace(idle=idle) for branch in chained]
+    # Twice the share does best, since a branch's passes do not last for all of the other's chain.
+    idle = min(2 * memory_share(weights, 2 * sum(loads)), _MOST_IDLE)
+    busy = round((1 - idle) * gpu.multiprocessors)
+    return found + [branch._replace(multiprocessors=busy) for branch in chained]
 
 
 def largest_batch(layout: Layout, gpu: Gpu, taken: int = 0, branches: int = 1) -> int:
