@@ -125,10 +125,18 @@ def test_other_libraries_names_warn_and_name_ours():
         pm.Muon(parameters((8, 8)), eps=1e-6)
 
 
-def test_lr_scale_warns_of_schedulers_that_apply_it_too(monkeypatch):
-    monkeypatch.setitem(sys.modules, "timm.scheduler", torch.optim.lr_scheduler)
-    with pytest.warns(UserWarning, match="timm's schedulers would do so again"):
-        pm.Muon([{"params": parameters((8, 8)), "lr_scale": 0.5}])
+@pytest.mark.parametrize("was_saved_in_format_1", [False, True])
+def test_lr_scale_applies_once_under_timms_schedulers(was_saved_in_format_1):
+    schedulers = pytest.importorskip("timm.scheduler")
+    optimizer = pm.Muon([{"params": parameters((8, 8)), "lr_scale": 0.5}], lr=1.0)
+    scheduler = schedulers.StepLRScheduler(optimizer, decay_t=1, decay_rate=0.25)
+    if was_saved_in_format_1:
+        saved = optimizer.state_dict()
+        saved["param_groups"][0].update(state_format=1, lr=0.5, lr_scale=0.5)
+        optimizer.load_state_dict(saved)
+    assert optimizer.plan()[0].lr == 0.5
+    scheduler.step(1)
+    assert optimizer.plan()[0].lr == 0.125
 
 
 def test_thawed_layers_join_a_routed_optimizer_without_names():

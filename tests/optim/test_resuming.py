@@ -11,9 +11,11 @@ import torch.distributed.checkpoint as dcp
 from optim_helpers import run
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import polarmesh as pm
 from polarmesh.optim import groups
+from polarmesh.optim.state import templates
 from polarmesh.optim.state.members import OPTIMIZER_OPTIONS
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:torch.distributed is")
@@ -77,16 +79,23 @@ def by_flattened_checkpoint(source, target, folder):
     by_checkpoint(source, target, folder, flatten_optimizer_state_dict=True)
 
 
-def by_full_state_dict(source, target, folder):
-    options = helpers.StateDictOptions(full_state_dict=True)
+def by_file(source, target, **options):
+    options = helpers.StateDictOptions(**options)
     state = through_a_file(helpers.get_optimizer_state_dict(*source, options=options))
     helpers.set_optimizer_state_dict(*target, state, options=options)
 
 
+def by_full_state_dict(source, target, folder):
+    by_file(source, target, full_state_dict=True)
+
+
+def by_flattened_file(source, target, folder):
+    by_file(source, target, flatten_optimizer_state_dict=True)
+
+
 CHECKPOINTS = [by_checkpoint_of_the_optimizer, by_checkpoint, by_flattened_checkpoint]
 WAYS = [by_state_dict, *CHECKPOINTS]
-# torch raises a KeyError there for any key or tuple that the loading optimizer lacks.
-WAYS_WITH_EQUAL_KEYS = [*WAYS, by_full_state_dict]
+ALL_WAYS = [*WAYS, by_full_state_dict, by_flattened_file]
 
 
 def check_goes_on_alike(source, target):
@@ -115,7 +124,7 @@ def test_an_option_reaches_a_default_optimizer(way, name, tmp_path):
 ALL_AT_ONCE = {k: v for k, v in CHANGED.items() if not k.startswith("ns_")}
 
 
-@pytest.mark.parametrize("way", WAYS_WITH_EQUAL_KEYS)
+@pytest.mark.parametrize("way", ALL_WAYS)
 def test_all_options_reach_an_optimizer_that_was_built_with_them(way, tmp_path):
     source, target = trained(**ALL_AT_ONCE), build(**ALL_AT_ONCE)
     way(source, target, tmp_path)
@@ -133,7 +142,7 @@ def test_a_pickle_or_a_copy_has_every_option(duplicate):
     check_goes_on_alike(source, target)
 
 
-@pytest.mark.parametrize("way", WAYS_WITH_EQUAL_KEYS)
+@pytest.mark.parametrize("way", ALL_WAYS)
 @pytest.mark.parametrize("schedule", ["default", None])
 def test_a_run_keeps_its_iteration_whatever_the_default_is(way, schedule, tmp_path, monkeypatch):
     source = trained(schedule=schedule) if schedule else trained(ns_steps=3)
@@ -143,19 +152,20 @@ def test_a_run_keeps_its_iteration_whatever_the_default_is(way, schedule, tmp_pa
     check_goes_on_alike(source, target)
 
 
-@pytest.mark.parametrize("way", WAYS_WITH_EQUAL_KEYS)
+@pytest.mark.parametrize("way", ALL_WAYS)
 @pytest.mark.parametrize("name", ["rule", "cautious_decay", "lr_scale"])
 def test_an_option_that_the_run_lacked_is_not_added(way, name, tmp_path):
     source, target = trained(), build(**{name: CHANGED[name]})
-    if way is by_state_dict and name != "rule":
+    is_left_out = way is by_flattened_file and name == "cautious_decay"
+    if is_left_out or (way in (by_state_dict, by_full_state_dict) and name != "rule"):
         way(source, target, tmp_path)
         check_goes_on_alike(source, target)
         return
-    with pytest.raises((ValueError, dcp.CheckpointException), match=name):
+    with pytest.raises((ValueError, KeyError, dcp.CheckpointException), match=name):
         way(source, target, tmp_path)
 
 
-@pytest.mark.parametrize("way", WAYS_WITH_EQUAL_KEYS)
+@pytest.mark.parametrize("way", ALL_WAYS)
 @pytest.mark.parametrize("bits", [32, 8])
 def test_a_width_and_a_clipping_that_were_asked_for_stay(way, bits, tmp_path):
     target = build(state_bits=16, max_grad_norm=2.0)
@@ -176,7 +186,8 @@ def test_a_width_and_a_clipping_that_were_asked_for_stay(way, bits, tmp_path):
 )
 def test_other_state_and_other_groups_arrive_whole_or_are_refused(way, options, tmp_path):
     source, target = trained(**options), build()
-    if way is by_state_dict:
+    is_elementwise = options.get("rule") == "lion"
+    if way is by_state_dict or (way is not by_flattened_checkpoint and not is_elementwise):
         way(source, target, tmp_path)
         check_goes_on_alike(source, target)
         return
@@ -188,21 +199,63 @@ def test_other_state_and_other_groups_arrive_whole_or_are_refused(way, options, 
 def as_format_1_or_2(optimizer, saved):
     """Those had no key for an option at its default, and none for the width."""
     for group in saved["param_groups"]:
-        group.pop("state_bits", None)
+        for key in [key for key, value in group.items() if value == {}]:
+            del group[key]
         is_second = group.keys() & {"rule", "cautious_decay"}
         group.update(schedule="default", state_format=2 if is_second else 1)
 
 
-@pytest.mark.parametrize("way", CHECKPOINTS)
+@pytest.mark.parametrize("way", [by_checkpoint_of_the_optimizer, by_checkpoint])
 @pytest.mark.parametrize("name", ["rule", "cautious_decay"])
-def test_a_checkpoint_of_format_2_is_not_read_without_its_options(way, name, tmp_path):
+def test_format_2_is_not_read_without_its_options_if_the_checkpoint_is_not_found(
+    way, name, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(templates, "checkpoint_locals", lambda function: {})
     source = trained(**{name: CHANGED[name]})
     source[1].register_state_dict_post_hook(as_format_1_or_2)
     with pytest.raises(ValueError, match="rule and cautious_decay"):
         way(source, build(), tmp_path)
 
 
-@pytest.mark.parametrize("way", WAYS_WITH_EQUAL_KEYS)
+@pytest.mark.parametrize("way", ALL_WAYS)
+@pytest.mark.parametrize("name", ["rule", "cautious_decay"])
+def test_the_options_of_format_2_reach_an_optimizer_that_lacks_them(way, name, tmp_path):
+    source = trained(**{name: CHANGED[name]}, adjust_lr_fn="spectral")
+    source[1].register_state_dict_post_hook(as_format_1_or_2)
+    way(source, target := build(adjust_lr_fn="spectral"), tmp_path)
+    check_goes_on_alike(source, target)
+
+
+@pytest.mark.parametrize("way", ALL_WAYS)
+def test_format_2_named_a_default_rule_that_was_given_as_an_object(way, tmp_path):
+    def name_the_rule(optimizer, saved):
+        saved["param_groups"][0].update(rule="muon", state_format=2)
+
+    source, target = trained(rule=pm.rules.Muon()), build(rule=pm.rules.Muon())
+    source[1].register_state_dict_post_hook(as_format_1_or_2)
+    source[1].register_state_dict_post_hook(name_the_rule)
+    way(source, target, tmp_path)
+    check_goes_on_alike(source, target)
+
+
+@pytest.mark.parametrize("way", [way for way in ALL_WAYS if way is not by_flattened_checkpoint])
+@pytest.mark.parametrize("now", [{"no_decay": ["out_proj.*"]}, {"per_head": True}])
+def test_format_1_loads_into_more_groups_and_other_cuts(way, now, tmp_path):
+    source, target = trained(overrides={"in_proj_weight": {"split": None}}), build(**now)
+    source[1].register_state_dict_post_hook(as_format_1_or_2)
+    way(source, target, tmp_path)
+    check_goes_on_alike(source, target)
+
+
+def test_a_checkpoint_that_torch_converted_to_one_file_keeps_its_state(tmp_path):
+    source, target = trained(), build()
+    dcp.save({"optimizer": source[1]}, checkpoint_id=tmp_path)
+    dcp_to_torch_save(tmp_path, tmp_path / "file.pt")
+    target[1].load_state_dict(torch.load(tmp_path / "file.pt")["optimizer"])
+    check_goes_on_alike(source, target)
+
+
+@pytest.mark.parametrize("way", ALL_WAYS)
 @pytest.mark.parametrize("rule", ["muon", "dion2"])
 def test_formats_1_and_2_load_into_an_optimizer_that_is_built_as_it_was(way, rule, tmp_path):
     options = {"rule": rule, "state_bits": 8, "max_grad_norm": 0.1, "no_decay": ["out_proj.bias"]}
@@ -212,15 +265,18 @@ def test_formats_1_and_2_load_into_an_optimizer_that_is_built_as_it_was(way, rul
     check_goes_on_alike(source, target)
 
 
-@pytest.mark.parametrize("way", [by_checkpoint, by_flattened_checkpoint])
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("way", "options", "message"),
     [
-        ({"no_decay": ["out_proj.bias"]}, "saved group that they were not in"),
-        ({"rule": "dion2", "adjust_lr_fn": "spectral"}, "rule and cautious_decay"),
+        (by_checkpoint, {"no_decay": ["out_proj.bias"]}, "saved group that they were not in"),
+        (by_flattened_file, {"no_decay": ["out_proj.bias"]}, "saved group that they were not in"),
+        (by_checkpoint, {"rule": "dion2", "adjust_lr_fn": "spectral"}, "rule and cautious_decay"),
     ],
 )
-def test_what_formats_1_and_2_leave_in_doubt_is_pointed_out(way, options, message, tmp_path):
+def test_what_formats_1_and_2_leave_in_doubt_is_pointed_out_if_the_checkpoint_is_not_found(
+    way, options, message, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(templates, "checkpoint_locals", lambda function: {})
     source = trained(**options)
     source[1].register_state_dict_post_hook(as_format_1_or_2)
     with pytest.warns(UserWarning, match=message):

@@ -6,13 +6,13 @@ a write to a group between steps.
 
 import functools
 import math
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from polarmesh._callers import checkpoint_locals
 from polarmesh.optim import options, rules
 from polarmesh.optim.cut import CUT_OPTIONS, record_from_options
 from polarmesh.optim.options import Option, plain
@@ -38,7 +38,7 @@ _FOREIGN = {
     "adjust_lr": "adjust_lr_fn", "flatten": "stacked", "split_sizes": "split",
 }  # fmt: skip
 _REFUSED = "maximize", "amsgrad", "backend", "comm"
-_WATCHED = (*OPTIONS.keys() - {"lr"}, "betas", "cuts", *_REFUSED, *CUT_OPTIONS, *_FOREIGN)
+_WATCHED = {*OPTIONS, "betas", "cuts", *_REFUSED, *CUT_OPTIONS, *_FOREIGN} - {"lr"}
 
 
 class _Group(dict[str, Any]):
@@ -46,10 +46,20 @@ class _Group(dict[str, Any]):
 
     torch rebuilds a flattened state dict by looking up each key that a loop over the group yields,
     and fails if one is missing. So that loop leaves out the options that need no saving.
+
+    timm's schedulers multiply the rate by `lr_scale` if that key is `in` the group. The optimizer
+    applies the factor itself, so `in` denies the key.
     """
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key in super().__iter__() if not goes_without_saying(self, key))
+        keys = [key for key in super().__iter__() if not goes_without_saying(self, key)]
+        # State of any width loads into any other, and formats 1 and 2 had no key for it.
+        if "state_bits" in keys and checkpoint_locals("_unflatten_optim_state_dict"):
+            keys.remove("state_bits")
+        return iter(keys)
+
+    def __contains__(self, key: object) -> bool:
+        return key != "lr_scale" and super().__contains__(key)
 
 
 def goes_without_saying(group: Mapping[str, Any], key: str) -> bool:
@@ -203,7 +213,7 @@ def _checked_again(
 
 
 def _watched(group: Group) -> dict[str, Any]:
-    return {key: group[key] for key in _WATCHED if key in group}
+    return {key: group[key] for key in _WATCHED & group.keys()}
 
 
 def _differs(new: object, old: object) -> bool:
@@ -241,12 +251,6 @@ def warn_of_foreign_options(group: Group, optimizers_options: Sequence[str] = ()
                 f"a group has {key}={group[key]!r}, which Muon ignores; its option is {ours}",
                 stacklevel=3,
             )
-    if group["lr_scale"] != 1.0 and "timm.scheduler" in sys.modules:
-        warnings.warn(
-            "Muon multiplies a group's lr by its lr_scale, and timm's schedulers would do so "
-            "again; use one of torch's, or remove lr_scale and multiply the group's lr by it",
-            stacklevel=3,
-        )
 
 
 def with_names(group: Group, index: int) -> Any:

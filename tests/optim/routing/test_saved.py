@@ -149,13 +149,18 @@ def test_a_distributed_checkpoint_resumes_after_the_upgrade_step(folder):
     goes_on_as_saved(model, optimizer, frozen)
 
 
-def test_without_the_upgrade_step_it_is_an_error():
+@pytest.mark.parametrize("folder", ["nested", "frozen"])
+def test_a_checkpoint_that_is_not_flattened_brings_its_routing(folder):
+    model = build(frozen := FOLDERS[folder][1])
+    model.conv_in.bias._no_weight_decay = True
+    resume(model, optimizer := pm.Muon.for_model(model), RELEASED / folder)
+    goes_on_as_saved(model, optimizer, frozen)
+
+
+def test_a_flattened_checkpoint_needs_the_upgrade_step():
     model = build()
     with pytest.raises(dcp.CheckpointException, match="Missing key"):
-        resume(model, pm.Muon.for_model(model), RELEASED / "nested")
-    model = build(frozen=True)
-    with pytest.raises(ValueError, match="saved_routing"):
-        resume(model, pm.Muon.for_model(model), RELEASED / "frozen")
+        resume(model, pm.Muon.for_model(model), RELEASED / "flattened", flattened=True)
 
 
 def test_the_folder_of_another_model_is_refused():
@@ -194,5 +199,10 @@ def test_a_marked_parameter_never_takes_another_groups_decay(tmp_path, flattened
     state = get_optimizer_state_dict(model, optimizer, options=options)
     dcp.save({"optimizer": state}, checkpoint_id=tmp_path)
     model.no_weight_decay = lambda: {"conv_in.bias", "conv_out.weight"} - {ours}
-    with pytest.raises(ValueError, match="saved_routing"):
-        resume(model, pm.Muon.for_model(model, no_decay=[ours]), tmp_path, flattened)
+    resumed = pm.Muon.for_model(model, no_decay=[ours])
+    if flattened:
+        with pytest.raises(ValueError, match="saved_routing"):
+            resume(model, resumed, tmp_path, flattened)
+    else:
+        resume(model, resumed, tmp_path)
+        assert [row.name for row in resumed.plan() if not row.weight_decay] == [ours]

@@ -6,10 +6,12 @@ would shut out every earlier checkpoint, and an optional key would be lost in si
 therefore adds no key that a checkpoint must have. If there is more to say than format 1 could,
 "schedule" becomes a JSON text that holds the schedule and all of that. Its value has always been
 text, which matters because torch's full state dicts cannot load a value of another structure.
+`templates` asks a checkpoint for what it has beyond that.
 """
 
 import hashlib
 import json
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,7 +21,7 @@ from polarmesh.optim.cut import CUT_OPTIONS, record_from_options, restored_recor
 from polarmesh.optim.groups import OPTIONS, Group, goes_without_saying, rules_of
 from polarmesh.optim.options import plain
 from polarmesh.optim.routing.tree import without_wrappers
-from polarmesh.optim.state import foreign
+from polarmesh.optim.state import foreign, templates
 from polarmesh.optim.state.members import OPTIMIZER_OPTIONS, Options
 
 VERSION = 3
@@ -40,7 +42,8 @@ def exported(packed: Sequence[Group], live: Sequence[Group], options: Options) -
     # Loaded into fewer groups, one of two alike would silently take the other's options.
     if len({group["use_muon"] for group in live}) < len(live):
         shared["all_parameters"] = _digest(live)
-    return [_exported(*pair, shared) for pair in zip(packed, live, strict=True)]
+    saved = [_exported(*pair, shared) for pair in zip(packed, live, strict=True)]
+    return templates.for_full_state_dict(saved)
 
 
 def _exported(packed: Group, live: Group, shared: Mapping[str, Any]) -> Group:
@@ -62,7 +65,7 @@ def _exported(packed: Group, live: Group, shared: Mapping[str, Any]) -> Group:
             saved[name] = {}
     if more:
         saved["schedule"] = json.dumps({"schedule": saved["schedule"], **more}, default=float)
-    return saved
+    return templates.with_open_keys(saved)
 
 
 def _digest(live: Iterable[Group]) -> str:
@@ -229,6 +232,10 @@ def _from_format_1_or_2(saved: Group, live: Group) -> Group:
             warnings.warn(
                 f"the state has other options than this optimizer. {unread}", stacklevel=2
             )
+    scale = saved.get("lr_scale", 1.0)
+    if scale == live["lr_scale"] and "initial_lr" in saved and "timm.scheduler" in sys.modules:
+        # timm's scheduler had multiplied the rate by it. From now on the optimizer does.
+        return saved | {"lr": saved["lr"] / (scale or 1.0)}
     return _without_scale(saved)
 
 

@@ -10,7 +10,7 @@ from polarmesh.optim.cut import Cut, record_cuts, recorded_cuts
 from polarmesh.optim.groups import Group
 from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state import foreign, formats, saving
+from polarmesh.optim.state import foreign, formats, saving, templates
 from polarmesh.optim.state.members import Options, members_in
 from polarmesh.optim.state.owners import StateOwners
 
@@ -38,7 +38,7 @@ def load(
             f"this is not an optimizer's state: its keys are {list(saved)[:5]}; pass what "
             "optimizer.state_dict() returned"
         )
-    unpacked = [formats.unpacked(group) for group in saved["param_groups"]]
+    unpacked = [formats.unpacked(group) for group in templates.as_saved(saved["param_groups"])]
     ours = routing.regrouped(current, unpacked, decisions)
     restored = formats.restored(unpacked, ours)
     members, found = [], {}
@@ -52,7 +52,9 @@ def load(
         of_group = members_in(index, theirs | named)
         members += of_group
         for member, key in zip(of_group, theirs["params"], strict=True):
-            if state := _without_gaps(saved["state"].get(key) or {}):
+            # In a checkpoint that torch has converted to one file, the numbers have become text.
+            state = saved["state"].get(key) or saved["state"].get(str(key)) or {}
+            if state := _without_gaps(state):
                 found[member.parameter] = state
     if options.shard_state and (comm := options.comm) is not None:
         for parameter, state in found.items():
