@@ -25,6 +25,8 @@ class Transform(NamedTuple):
     inbound: torch.dtype | None = None
     outbound: torch.dtype | None = None
     """What it travels in, if not as its method would have it."""
+    owner: Coordinate | None = None
+    """The rank that must compute it, because that one keeps its state."""
 
 
 class Task(NamedTuple):
@@ -93,11 +95,15 @@ def assign(
 ) -> tuple[list[list[Unit]], NDArray[np.float64]]:
     """Each matrix's units, and each rank's FLOPs. Costly matrices go first, to the idlest rank."""
     loads = np.zeros(math.prod(mesh))
-    indices: dict[Task, list[int]] = {task: [] for task in Counter(tasks)}
-    for matrix, task in enumerate(tasks):
-        indices[task].append(matrix)
-    flops = {task: task.method.flops(task.long) for task in indices}
+    flops = {task: task.method.flops(task.long) for task in Counter(tasks)}
+    indices: dict[Task, list[int]] = {}
     units: list[list[Unit]] = [[] for _ in tasks]
+    for matrix, task in enumerate(tasks):
+        if task.transform is None or (fixed := task.transform.owner) is None:
+            indices.setdefault(task, []).append(matrix)
+        else:
+            units[matrix] = [Unit(matrix, task, task.distribution.whole, fixed)]
+            loads[np.ravel_multi_index(fixed, mesh)] += flops[task]
 
     def urgency(task: Task) -> tuple[bool, int, float]:
         return task not in by_gram, len(task.distribution.workers), -flops[task]
