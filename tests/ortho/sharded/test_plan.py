@@ -19,6 +19,7 @@ from polarmesh.optim.tensors.dtensors import Sharding
 from polarmesh.optim.tensors.geometry import geometry_of
 from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.compute import compute_batch
+from polarmesh.ortho.sharded.distribution import from_runs
 from polarmesh.ortho.sharded.exchange import Exchange
 from polarmesh.ortho.sharded.method import method_for
 from polarmesh.ortho.sharded.owners import Task
@@ -117,11 +118,12 @@ def check_results(plan, tasks, dtype, device, tolerance, backend="torch"):
         for matrix, block, values in results:
             wholes[matrix][block.within(tasks[matrix].distribution.whole)] = values.view(block[2:])
         for task, whole, right in zip(tasks, wholes, expected, strict=True):
-            held = task.distribution.block_at(rank)
-            assert (~whole.isnan()).sum() == (held.rows * held.cols if held else 0)
-            if held:
-                place = held.within(task.distribution.whole)
-                assert error(whole[place], right[place]) < tolerance
+            held = torch.zeros_like(whole, dtype=torch.bool)
+            for part in task.distribution.parts_at(rank, task.distribution.whole):
+                held[part.within(task.distribution.whole)] = True
+            assert torch.equal(~whole.isnan(), held)
+            if held.any():
+                assert error(whole[held][None], right[held][None]) < tolerance
 
 
 def tasks_of(shape, cut, sharding, dtype=torch.float64, device=CPU, backend="torch"):
@@ -151,6 +153,23 @@ def test_any_mesh_and_budget_gives_each_rank_its_part(seed):
         except BudgetTooSmall as refusal:
             budget = refusal.nbytes * dice.choice([1, 4])
     assert budget is None or plan.nbytes <= budget
+    check_results(plan, tasks, torch.float64, CPU, 1e-7)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_ranges_that_begin_inside_a_row_or_are_empty(seed):
+    dice, tasks = random.Random(seed), []
+    for shape in (1, 7), (6, 18), (48, 7), (18, 18):
+        elements = math.prod(shape)
+        bounds = [0, *sorted(dice.choices([0, *range(elements), elements], k=4)), elements]
+        where = from_runs(shape, bounds)
+        for rank, run in enumerate(itertools.pairwise(bounds)):
+            numbers = torch.arange(elements).view(shape)
+            parts = (numbers[p.within(where.whole)] for p in where.parts_at((rank,), where.whole))
+            assert [n for part in parts for n in part.flatten().tolist()] == [*range(*run)]
+        method = method_for(DEFAULT, shape, torch.float64, CPU, "torch", compact=True)
+        tasks += [Task(where, method)] * 2
+    plan = plan_mesh(tasks, path=["auto", "gram", "gather"][seed % 3])
     check_results(plan, tasks, torch.float64, CPU, 1e-7)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -56,6 +56,9 @@ class Distribution:
     copies: Axes = ()
     square_is_tall: bool | None = None
     """Whether a square's strips must be groups of rows, or must not. None leaves that open."""
+    partial_rows: Mapping[Coordinate, tuple[int, int]] = field(default_factory=dict)
+    """For a rank whose elements begin or end inside a row, as those of a flat shard may: how many
+    it lacks at the start of its block's first row, and how many at the end of the last."""
 
     @property
     def whole(self) -> Block:
@@ -81,13 +84,21 @@ class Distribution:
             rank = tuple(0 if axis in self.copies else at for axis, at in enumerate(rank))
         return self.blocks.get(rank)
 
+    def parts_at(self, rank: Coordinate, within: Block) -> list[Block]:
+        """The rectangles that a rank holds of a block. There are several only for partial rows."""
+        if (block := self.block_at(rank)) is None:
+            return []
+        lacking = self.partial_rows.get(rank)
+        held = [block] if lacking is None else _without_ends(block, *lacking)
+        return [part for each in held if (part := each.overlap(within))]
+
     @cached_property
     def is_in_strips(self) -> bool:
         """Whether it is split along its long side alone, as the Gram method needs."""
         rows, cols = self.shape
         blocks = self.blocks.values()
         whole = all(block.cols == cols if self.is_tall else block.rows == rows for block in blocks)
-        return whole and not self.copies
+        return whole and not self.copies and not self.partial_rows
 
     @cached_property
     def is_tall(self) -> bool:
@@ -112,6 +123,29 @@ class Distribution:
             else Block(0, start, rows, stop - start)
             for start, stop in itertools.pairwise(edges)
         ]
+
+
+def _without_ends(block: Block, before: int, after: int) -> list[Block]:
+    """What is left of a block without its first `before` and its last `after` elements."""
+    top, left, rows, cols = block
+    if rows == 1:
+        return [Block(top, left + before, 1, cols - before - after)]
+    first = [Block(top, left + before, 1, cols - before)] if before else []
+    last = [Block(top + rows - 1, left, 1, cols - after)] if after else []
+    return [*first, Block(top + len(first), left, rows - len(first) - len(last), cols), *last]
+
+
+def from_runs(shape: tuple[int, int], bounds: Sequence[int]) -> Distribution:
+    """On a line of ranks. Rank r holds elements `bounds[r]` to `bounds[r + 1]`, row by row."""
+    cols = shape[1]
+    blocks: dict[Coordinate, Block] = {}
+    partial_rows: dict[Coordinate, tuple[int, int]] = {}
+    for rank, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        if start < stop:
+            blocks[rank,] = Block(start // cols, 0, -(-stop // cols) - start // cols, cols)
+            if start % cols or stop % cols:
+                partial_rows[rank,] = start % cols, -stop % cols
+    return Distribution(shape, (len(bounds) - 1,), blocks, partial_rows=partial_rows)
 
 
 @lru_cache(maxsize=4096)

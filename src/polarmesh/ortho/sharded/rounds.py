@@ -103,7 +103,7 @@ class Footprint:
             return known
         stages: list[Counter[Coordinate]] = [Counter() for _ in range(len(moves) + 1)]
         for holder in along(unit.owner, moves, where.mesh):
-            if (held := where.block_at(holder)) and (part := held.overlap(unit.block)):
+            for part in where.parts_at(holder, unit.block):
                 for hops, sizes in enumerate(stages):
                     sizes[project(holder, moves[hops:])] += part.room
         largest = [max(sizes.values(), default=0) for sizes in stages]

@@ -175,7 +175,7 @@ def _located(
         for index, unit in enumerate(units)
         if project(unit.owner, reached) == position
         for holder in holders
-        if (held := unit.task.distribution.block_at(holder)) and (part := held.overlap(unit.block))
+        for part in unit.task.distribution.parts_at(holder, unit.block)
     ]
 
 
