@@ -247,6 +247,33 @@ def gradients_edited_behind_autograd_before_finish(world):
 
 
 @case
+def an_edit_through_data_in_a_later_step_is_right_or_an_error(world):
+    def in_place(gradient):
+        gradient.data.neg_()
+
+    def by_assignment(gradient):
+        gradient.data = -gradient.data
+
+    def only_reading(gradient):
+        assert type(copy.deepcopy(gradient)) is type(gradient.data * 1) is torch.Tensor
+
+    for edit in in_place, by_assignment, only_reading:
+
+        def backward(model, rank, step, edit=edit):
+            world.simple_backward(model, rank, step)
+            if step == 3:
+                edit(list(model.parameters())[-1].grad)
+
+        if edit is only_reading or schedule.reading_is_free(world.comm) or world.size == 1:
+            models, averager = world.run(mlp, backward, steps=4)
+            assert averager.overlap == (edit is only_reading or world.size == 1)
+            assert {type(p.grad) for p in models[1].parameters()} == {torch.Tensor}
+        else:
+            with pytest.raises(pm.PolarmeshError, match="overlap=False"):
+                world.run(mlp, backward, steps=4)
+
+
+@case
 def mixed_dtypes(world):
     dtypes = [torch.float32, torch.bfloat16, torch.float64, torch.float16, torch.complex64] * 2
 
@@ -519,6 +546,31 @@ def forgotten_finish_with_an_update_by_hand(world):
         model.zero_grad()
         with pytest.raises(RuntimeError, match="never averaged"):
             world.simple_backward(model, world.rank, 1)
+
+
+@case
+def forgotten_finish_with_an_update_through_data(world):
+    def zero_through_data(model):
+        for parameter in model.parameters():
+            parameter.grad.data.zero_()
+
+    def zero_in_place(model):
+        model.zero_grad(set_to_none=False)
+
+    for reset, good_steps in (nn.Module.zero_grad, 2), (zero_in_place, 2), (zero_through_data, 0):
+        model = world.build(mlp)
+        with world.averager(model, overlap=False) as averager:
+            for step in range(good_steps + 1):
+                world.simple_backward(model, world.rank, step)
+                reset(model)  # A batch may be thrown away, as long as the weights stay.
+                world.simple_backward(model, world.rank, step)
+                if step < good_steps:
+                    averager.finish()
+                for parameter in model.parameters():
+                    parameter.data -= 0.1 * parameter.grad.data
+                reset(model)
+            with pytest.raises(RuntimeError, match="never averaged"):
+                world.simple_backward(model, world.rank, 9)
 
 
 @case

@@ -12,6 +12,7 @@ TensorBase = torch._C.TensorBase
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_functorch = torch._C._DisableFuncTorch
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -184,6 +184,8 @@ class GradientAverager:
             return
         self._hooks.warning = None
         self._detach()
+        if self._schedule is not None:
+            self._schedule.stop_watching()
         self._schedule = None
         # After an exception, neither of these waits for the other ranks.
         if self._comm.size > 1:

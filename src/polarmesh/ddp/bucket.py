@@ -10,6 +10,7 @@ from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator
 from polarmesh.ddp._compat import use_count, version
 from polarmesh.ddp.packing import gradient_dtype, real
+from polarmesh.ddp.sent_gradient import mark_sent, unmark_sent
 
 # In elements. Optimizer kernels load whole vectors only from aligned gradients.
 _ALIGNMENT = 32
@@ -100,6 +101,15 @@ class Bucket:
                 f"on {gradient.device}. Convert and move the model first."
             )
 
+    def watch_for_edits(self) -> None:
+        """After an early `start`: make `is_current` see edits through `.grad.data` as well."""
+        for gradient, _ in self._copied:
+            mark_sent(gradient)
+
+    def stop_watching(self) -> None:
+        for gradient, _ in self._copied:
+            unmark_sent(gradient)
+
     def is_current(self) -> bool:
         """Whether autograd saw no change to a gradient since `start`."""
         return all(
@@ -134,7 +144,7 @@ class Bucket:
                 continue
             # Fused optimizers need a gradient with its parameter's strides; slots are row-major.
             if self._slots_become_gradients and parameter.is_contiguous():
-                parameter.grad = slot.detach()
+                parameter.grad = slot.data  # Each gradient gets a version counter of its own.
                 continue
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.empty_like(parameter, dtype=self._dtype)

@@ -80,6 +80,7 @@ class BucketSchedule:
         if self._trial:
             self._magnitudes.append(bucket.magnitudes())
         bucket.start()
+        bucket.watch_for_edits()
 
     def complete(self, owners_fit: bool = True) -> bool:
         """Leave each parameter with the mean of the gradients that the ranks hold now.
@@ -88,6 +89,7 @@ class BucketSchedule:
         some, it goes ahead, and the optimizer's step tells every rank how they differ.
         """
         present = [parameter.grad is not None for parameter in self._parameters]
+        self.stop_watching()
         too_early = not self._started_buckets_are_current()
         for bucket in self._early[self._started :]:
             bucket.start()
@@ -118,6 +120,11 @@ class BucketSchedule:
         for bucket in (*self._early, self._last):
             bucket.deliver(unused)
         return True
+
+    def stop_watching(self) -> None:
+        """Make the gradients of the buckets that started early plain tensors again."""
+        for bucket in self._early[: self._started]:
+            bucket.stop_watching()
 
     def _started_buckets_are_current(self) -> bool:
         started = self._early[: self._started]
