@@ -237,6 +237,21 @@ def every_dtype_is_reduced(r):
 
 
 @case()
+def min_and_max_keep_any_ranks_nan(r):
+    def of(rank):
+        with_nans = [torch.nan if rank == holder else 1.0 for holder in (0, r.last)]
+        return torch.tensor([*with_nans, -torch.inf, torch.inf, rank - 1.5, -rank] * r.size)
+
+    stack = torch.stack([of(rank) for rank in range(r.size)])
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        mine = stack[r.rank].to(r.device, dtype)
+        for op, expected in ("min", stack.amin(0)), ("max", stack.amax(0)):
+            expected = expected.to(dtype).nan_to_num(7)
+            r.same(r.comm.reduce_scatter(mine, op).nan_to_num(7), expected[:6], f"{op} {dtype}")
+            r.same(r.comm.all_reduce(mine.clone(), op).nan_to_num(7), expected, f"{op} {dtype}")
+
+
+@case()
 def sums_and_means_of_narrow_types(r):
     def reduced(value, dtype, op, count=70):
         return r.comm.all_reduce(torch.full((count,), value, dtype=dtype, device=r.device), op)

@@ -36,11 +36,18 @@ class Reduction:
     """Applied to each rank's values before the reduction, and `divisor` to the result."""
     divisor: float = 1
     flips_sign: bool = False
+    floats: torch.dtype | None = None
+    """For "min" and "max", the floating-point dtype whose values travel as ordered integers."""
 
     def encode(self, tensor: Tensor) -> Tensor:
         """A contiguous tensor in the back end's dtype: the same memory if possible."""
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
+        if self.floats is not None:
+            limits = torch.iinfo(self.dtype)
+            values = tensor.to(self.floats)
+            nan = limits.max if self.op == "max" else limits.min
+            return _reorder(values.view(self.dtype)).masked_fill_(values.isnan(), nan)
         encoded = tensor.to(self.dtype)
         return encoded ^ _SIGN_BIT if self.flips_sign else encoded
 
@@ -54,10 +61,18 @@ class Reduction:
             reduced.div_(self.divisor)
         if self.flips_sign:
             reduced.bitwise_xor_(_SIGN_BIT)
+        if self.floats is not None:
+            reduced = _reorder(reduced).view(self.floats)
         if target.is_complex():
             target = torch.view_as_real(target)
         if reduced.data_ptr() != target.data_ptr():
             target.copy_(reduced.view(target.shape))
+
+
+def _reorder(bits: Tensor) -> Tensor:
+    """Turns the bits of floats into integers that have the floats' order, and back."""
+    limits = torch.iinfo(bits.dtype)
+    return (bits >> (limits.bits - 1)).bitwise_and_(limits.max).bitwise_xor_(bits)
 
 
 @cache
@@ -78,6 +93,10 @@ def reductions(
             table[dtype, op] = Reduction(wire, op, wire == dtype, flips_sign=flips_sign)
         if not dtype.is_floating_point:
             continue
+        for op in ("min", "max"):
+            # Each library treats a NaN in its own way. As an extreme integer it always wins.
+            integers = torch.int64 if wider == torch.float64 else torch.int32
+            table[dtype, op] = Reduction(integers, op, False, floats=wider)
         if size == 1:
             table[dtype, "avg"] = table[dtype, "sum"]
         elif dtype in (*_FLOAT8, torch.float16):
