@@ -411,3 +411,23 @@ def test_data_parallel_gives_the_maxima_of_the_whole_batch():
         nn.DataParallel(layer, devices)(x)
     clip.step()
     torch.testing.assert_close(clip.max_logits()[""], expected, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("kept", ["as parameters", "flat", "in the state", "not"])
+def test_master_weights_that_would_undo_the_clipping_are_pointed_out(kept):
+    layer = Attention("separate").bfloat16()
+    clip = watch(layer, pm.QKClip(layer, 1.0))
+    copies = [parameter.detach().float() for parameter in layer.parameters()]
+    stepped = {"as parameters": copies, "flat": [torch.cat([c.flatten() for c in copies])]}
+    optimizer = torch.optim.SGD(stepped.get(kept, layer.parameters()))
+    if kept == "in the state":
+        for parameter, master in zip(layer.parameters(), copies, strict=True):
+            optimizer.state[parameter]["master_param"] = master
+    for step in range(2):
+        layer(batch(torch.bfloat16))
+        optimizer.step()
+        if step or kept == "not":
+            clip.step()
+        else:
+            with pytest.warns(UserWarning, match="fp32 master copies"):
+                clip.step()

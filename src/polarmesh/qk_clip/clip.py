@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from polarmesh.comm import Communicator
 from polarmesh.ddp.averager import averaging_comm
@@ -22,7 +22,8 @@ from polarmesh.optim import Muon, live
 from polarmesh.qk_clip.finding import Layer, find_layers
 from polarmesh.qk_clip.layouts import is_a
 from polarmesh.qk_clip.masks import mask_from
-from polarmesh.qk_clip.notices import FROZEN, Notices
+from polarmesh.qk_clip.master_weights import has_master_copy
+from polarmesh.qk_clip.notices import FROZEN, MASTER_WEIGHTS, Notices
 from polarmesh.qk_clip.observer import Observer
 from polarmesh.qk_clip.ranks import Ranks, Replicas, check_same
 from polarmesh.qk_clip.scaling import Scaling, targets_of
@@ -79,7 +80,8 @@ class QKClip:
         self._scaling: Scaling | None = None
         self._ranks: Ranks | None = None
         self._notices = Notices([name for name, _, _ in self._layers])
-        self._optimizers: weakref.WeakSet[Muon] = weakref.WeakSet()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._has_looked_for_masters = False
 
         hooks = contextlib.ExitStack()
         self._detach = weakref.finalize(self, hooks.close)
@@ -159,6 +161,7 @@ class QKClip:
             observer.collect_replicas()
         scaling = self._current_scaling()
         optimizers = self._optimizers_of([target.parameter for target in scaling.targets])
+        self._warn_of_master_weights(scaling)
         device = scaling.device
         unchecked = torch.zeros(2, dtype=torch.float32, device=device)
         maxima = [observer.maxima for observer in self._observers]
@@ -204,6 +207,15 @@ class QKClip:
         """A layer may hold its clip. Its copy then holds the same one, which ignores it."""
         return self
 
+    def _warn_of_master_weights(self, scaling: Scaling) -> None:
+        """Looks once, in the first step that clips after an optimizer has stepped."""
+        if self._has_looked_for_masters or not self._optimizers or self._threshold == math.inf:
+            return
+        self._has_looked_for_masters = True
+        weights = {target.layer: target.parameter for target in reversed(scaling.targets)}
+        layers = [k for k in sorted(weights) if has_master_copy(weights[k], self._optimizers)]
+        self._notices.say(MASTER_WEIGHTS, [self._layers[k][0] for k in layers], stacklevel=5)
+
     def _with_frozen(self, spared: Tensor, scaling: Scaling) -> Tensor:
         weights = (it for it in scaling.targets if it.parameter.ndim > 1)
         if frozen := sorted({it.layer for it in weights if not it.parameter.requires_grad}):
@@ -230,7 +242,8 @@ class QKClip:
 
     def _optimizers_of(self, parameters: list[Tensor]) -> list[Muon]:
         """Those that have stepped, or else the newest: GradScaler may skip the first steps."""
-        if stepped := [it for it in self._optimizers if _holds(it, parameters)]:
+        muons = (it for it in self._optimizers if isinstance(it, Muon))
+        if stepped := [it for it in muons if _holds(it, parameters)]:
             return stepped
         holders = (it for it in live.newest_first() if _holds(it, parameters))
         return list(itertools.islice(holders, 1))
@@ -275,12 +288,13 @@ def _attach(layer: Layer, hooks: contextlib.ExitStack) -> Observer | None:
     return observer
 
 
-def _collect_optimizers(optimizers: weakref.WeakSet[Muon]) -> torch.utils.hooks.RemovableHandle:
-    """Muon holds the part of a 16-bit weight that rounding took, which must be scaled too."""
+def _collect_optimizers(
+    optimizers: weakref.WeakSet[Optimizer],
+) -> torch.utils.hooks.RemovableHandle:
+    """Notes every optimizer that steps, since it may hold more of a weight than the model does."""
 
-    def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if isinstance(optimizer, Muon):
-            optimizers.add(optimizer)
+    def note(optimizer: Optimizer, *_: object) -> None:
+        optimizers.add(optimizer)
 
     return register_optimizer_step_post_hook(note)
 

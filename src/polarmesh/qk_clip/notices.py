@@ -14,6 +14,11 @@ REASONS = (
     "projection has its rows in another order. Put the layer in `exclude`, or in `layouts`.",
 )
 FROZEN = "QKClip leaves {} alone while a projection of queries or keys is frozen."
+MASTER_WEIGHTS = (
+    "QKClip has no lasting effect on {}: the optimizer keeps fp32 master copies of these 16-bit "
+    "weights, and writes them back in each step. Keep the model in fp32 and use autocast, or let "
+    "polarmesh.Muon step the 16-bit weights themselves."
+)
 
 
 class Notices:
