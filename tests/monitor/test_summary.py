@@ -19,7 +19,7 @@ from monitor.recordings import (
 )
 from pytest import approx  # noqa: PT013
 
-from polarmesh.monitor.recording.model import DeviceInfo
+from polarmesh.monitor.recording.model import SIZE_UNKNOWN, DeviceInfo
 from polarmesh.monitor.report import tables
 
 # In each case the power readings are 10% low, to tell which of the two was used.
@@ -330,3 +330,20 @@ def test_an_average_that_began_before_a_region_is_not_its_peak(reads_power):
     (region,) = summary_of(recorder).regions
     # The counter's mean still has the edges in it, by interpolation.
     assert region.peak_power_watts == region.mean_power_watts < 2 * 120
+
+
+def test_a_gpu_that_two_hosts_have_in_common_is_pointed_out():
+    recorders = [begin(rank=rank, size=3, host=host) for rank, host in enumerate("abc")]
+    for recorder, digit in zip(recorders, "112", strict=True):
+        uuid = f"GPU-{digit * 8}-0000-0000-0000-{digit * 12}"
+        info = DeviceInfo("gpu_nvidia_device_0_0", recorder.info.host, uuid, {}, 0)
+        feed(recorder, recorder.add_device(info), steady(100))
+    (note,) = summary_of(*recorders).notes
+    assert note.startswith("The hosts a, b have a GPU in common")
+
+
+def test_a_job_of_unknown_size_says_that_its_last_ranks_may_be_missing():
+    recorder = begin(run=SIZE_UNKNOWN)
+    feed(recorder, add_gpu(recorder), steady(100))
+    (note,) = summary_of(recorder).notes
+    assert "Any beyond rank 0 are missing" in note

@@ -1,14 +1,17 @@
 """What a reader must know to trust the figures."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from polarmesh.monitor.analysis.figures import DeviceSummary
 from polarmesh.monitor.notices import listing
-from polarmesh.monitor.recording.model import Rank, Recording
+from polarmesh.monitor.recording.model import SIZE_UNKNOWN, Rank, Recording
 
 _MOST_SERIES = 8
+# NVIDIA's UUIDs are unique everywhere. Other devices' names may be unique only on their host.
+_WORLDWIDE_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def on_recording(recording: Recording) -> list[str]:
@@ -19,7 +22,27 @@ def on_recording(recording: Recording) -> list[str]:
             f"The recording of {_named(cut)} is cut short: it was killed, ran out of disk or is "
             "still running. The figures go up to its last sample."
         )
+    if any(rank.info.run == SIZE_UNKNOWN for rank in recording.ranks):
+        last = max(rank.info.rank for rank in recording.ranks)
+        notes.append(
+            f"The launcher did not tell how many ranks the job has. Any beyond rank {last} "
+            "are missing from these figures."
+        )
+    if hosts := _hosts_that_share_a_gpu(recording.ranks):
+        notes.append(
+            f"The hosts {listing(hosts)} have a GPU in common, and the figures count it once for "
+            "each. If they are containers on one machine, give them the same POLARMESH_HOSTNAME."
+        )
     return notes
+
+
+def _hosts_that_share_a_gpu(ranks: list[Rank]) -> list[str]:
+    hosts: dict[str, set[str]] = {}
+    for rank in ranks:
+        for device in rank.devices:
+            if _WORLDWIDE_UUID.fullmatch(device.info.uuid):
+                hosts.setdefault(device.info.uuid, set()).add(device.info.host)
+    return sorted({host for names in hosts.values() if len(names) > 1 for host in names})
 
 
 def on_energy(ranks: list[Rank], devices: list[DeviceSummary], reset: list[str]) -> list[str]:
