@@ -15,6 +15,7 @@ from polarmesh._compat import current_raw_stream
 
 _RELAXED_CAPTURE_MODE = 2
 NON_BLOCKING = 1
+_MOST_STREAMS = 16
 # The streams below serve one capture at a time.
 _CAPTURING = threading.RLock()
 
@@ -146,7 +147,7 @@ def _run_side_by_side(stages: Sequence[Branches], device: torch.device, purpose:
     """On a stream for each branch, so that one fills the gaps that another leaves."""
     first = torch.cuda.current_stream(device)
     for branches in stages:
-        others = [own_stream(device, (purpose, k)) for k in range(min(len(branches), 6) - 1)]
+        others = [own_stream(device, (purpose, k)) for k in range(min(len(branches), _MOST_STREAMS) - 1)]
         streams = [first, *others]
         try:
             for stream in others:

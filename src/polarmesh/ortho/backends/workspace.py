@@ -19,6 +19,8 @@ from polarmesh.ortho.schedules.program import slots_of
 # Batches run on this many streams at once. Each has scratch memory of this size, or one matrix's.
 _BRANCHES = 4
 _BRANCH_BYTES = 128 * 2**20
+# Batches that all fit in that much mostly wait for their own launches, so more run side by side.
+_SMALL_BRANCHES = 12
 # Matrices so large that this leaves fewer branches fill the GPU without them.
 _MOST_BYTES = 2**30
 # The chain fills the GPU by itself, and needs the memory. Only batches this small run beside it.
@@ -169,7 +171,9 @@ def spread(kinds: Sequence[tuple[Layout, int]], gpu: Gpu) -> list[Branch]:
     with_chain = [batch for batch in plain if chains and 2 * elements(batch) > _BESIDE_CHAIN_BYTES]
     beside = [batch for batch in plain if batch not in with_chain]
     largest = max((2 * kinds[batch.kind][0].elements for batch in beside), default=1)
-    found = deal(beside, min(_BRANCHES, max(1, _MOST_BYTES // largest)))
+    found = deal(beside, _SMALL_BRANCHES)
+    if sum(2 * branch.elements for branch in found) > _BRANCH_BYTES:
+        found = deal(beside, min(_BRANCHES, max(1, _MOST_BYTES // largest)))
     if not chains:
         return found
     taken = sum(2 * branch.elements for branch in found)
