@@ -1,5 +1,6 @@
 """The private torch names that several packages use. A new torch may break this file first."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 # By a device's index, without torch.cuda's slow Python wrappers. A build without CUDA lacks it.
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_NO_RANGE = contextlib.nullcontext()
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -25,6 +27,13 @@ def writes_to(tensor: Tensor) -> int:
 
 def is_fsdp1_flattened(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
+    """A named range while torch's profiler runs. `record_function` is slow even when none does."""
+    if torch._C._autograd._profiler_enabled():
+        return torch.profiler.record_function(name)
+    return _NO_RANGE
 
 
 def is_under_functorch() -> bool:

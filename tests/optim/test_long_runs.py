@@ -16,16 +16,16 @@ SHAPES = (64, 64), (64, 256), (256, 64), (2, 32, 48), (64,)
 @pytest.fixture
 def graphs(kernel_device, monkeypatch):
     """The members of each graph that the fused step has built."""
-    from polarmesh.optim.step.fused import local as fused_step
+    from polarmesh.optim.step.fused import local
 
-    built, build = [], fused_step.FusedStep._build
+    built, build = [], local.FusedLocal.arrange
 
     def recording(step, members, *others):
         built.append(len(members))
         return build(step, members, *others)
 
-    monkeypatch.setattr(fused_step.FusedStep, "_build", recording)
-    monkeypatch.setattr(fused_step, "PATIENCE", 2)
+    monkeypatch.setattr(local.FusedLocal, "arrange", recording)
+    monkeypatch.setattr(local, "MAX_STEPS_WITHOUT_GRAD", 2)
     return built
 
 

@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import polarmesh as pm
 from polarmesh.optim import groups
+from polarmesh.optim.options import OPTIMIZER_OPTIONS
 from polarmesh.optim.state import templates
-from polarmesh.optim.state.members import OPTIMIZER_OPTIONS
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:torch.distributed is")
 

@@ -17,24 +17,20 @@ from polarmesh.optim.checks.new_groups import check_and_cut
 from polarmesh.optim.checks.replaced import GroupWatch, ModelWatch
 from polarmesh.optim.groups import Group, GroupReader
 from polarmesh.optim.learning_rates import SharedRates
-from polarmesh.optim.options import plain
+from polarmesh.optim.options import OPTIMIZER_OPTIONS, Options, plain
 from polarmesh.optim.planning.describe import describe
+from polarmesh.optim.planning.placement import by_device
 from polarmesh.optim.planning.report import Plan
-from polarmesh.optim.ranks.averaging import AveragerLink, step_on_own_parts
+from polarmesh.optim.ranks.averaging import AveragerLink, unwrapped_gradients
 from polarmesh.optim.rules import normalised
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
 from polarmesh.optim.state import formats, loading, partial_saves, saving
-from polarmesh.optim.state.members import (
-    OPTIMIZER_OPTIONS,
-    Options,
-    Request,
-    Scaling,
-    Share,
-    members_of,
-)
+from polarmesh.optim.state.members import Share, members_of
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.rule_changes import StateRules
-from polarmesh.optim.step.run import CUT_SHORT, Dispatcher
+from polarmesh.optim.step.inputs import Scaling, StepInputs
+from polarmesh.optim.step.run import run_step
+from polarmesh.optim.step.runtime import CUT_SHORT, Runtime
 from polarmesh.ortho.schedule import ScheduleLike
 
 _option_values = operator.attrgetter(*OPTIMIZER_OPTIONS)
@@ -141,10 +137,9 @@ class Muon(Optimizer):
 
     def _start_tracking(self, param_groups: list[Group]) -> None:
         """Make all that a pickle or a copy does not take along."""
-        self._dispatcher, self._reader = Dispatcher(), GroupReader(param_groups)
+        self._runtime, self._reader = Runtime(), GroupReader(param_groups)
         self._group_watch, self._model_watch = GroupWatch(param_groups), ModelWatch()
         self._checked: tuple[tuple[Any, ...], Options] | None = None
-        self._last_step: list[object] = []
         self._consolidated: dict[Tensor, State] | None = None
 
     @classmethod
@@ -261,32 +256,31 @@ class Muon(Optimizer):
             scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
             options = self._options()
             self.comm, self._consolidated = options.comm, None
-            request = Request(self.param_groups, self.state, settings, scaling, options)
-            now = [parameters, options]
-            for group, each in zip(self.param_groups, settings, strict=True):
-                now += each.rules, len(group["params"])
-            if now == self._last_step:
-                self._dispatch(request)
+            order = self._runtime.peers.weights_order
+            inputs = StepInputs(self.param_groups, self.state, settings, scaling, options, order)
+            if self._runtime.cache.has_rules(inputs, parameters):
+                self._run(inputs)
             else:
-                self._dispatch_after_change(request)
-                self._last_step = now
+                self._run_after_change(inputs)
+                self._runtime.cache.keep_rules(inputs, parameters)
         return loss
 
-    def _dispatch(self, request: Request) -> None:
-        if request.options.owners_only:
-            step_on_own_parts(self._dispatcher, request)
+    def _run(self, inputs: StepInputs) -> None:
+        if inputs.options.owners_only:
+            with unwrapped_gradients(inputs.groups, inputs.options, self._runtime.peers):
+                run_step(inputs, self._runtime)
         else:
-            self._dispatcher(request)
+            run_step(inputs, self._runtime)
 
-    def _dispatch_after_change(self, request: Request) -> None:
+    def _run_after_change(self, inputs: StepInputs) -> None:
         """The first step, or one whose parameters, rules or optimizer-wide options are new."""
-        if self._divides_state(request.options):
+        if self._divides_state(inputs.options):
             partial_saves.refuse_accelerate()
         fresh = self._state_rules.fresh_states(self.param_groups, self.state)
         replaced = {parameter: self.state[parameter] for parameter in fresh}
         self.state.update(fresh)
         try:
-            self._dispatch(request)
+            self._run(inputs)
         except BaseException:
             self.state.update(replaced)  # A step that is refused loses no state.
             raise
@@ -299,14 +293,14 @@ class Muon(Optimizer):
         return any(can_share(param, options.comm) for param in params)
 
     def _link_for_averager(self, comm: Communicator) -> AveragerLink:
-        return AveragerLink(self._dispatcher, lambda: (self.param_groups, self._options()), comm)
+        return AveragerLink(self._runtime.peers, lambda: (self.param_groups, self._options()), comm)
 
     def _rows_with_state(self, parameter: Tensor) -> slice | None:
         """This rank's, if `shard_state` has given the parameter owners."""
-        bounds, comm = self._dispatcher.owners.bounds_of(parameter), self.comm
+        bounds, comm = self._runtime.peers.owners.bounds_of(parameter), self.comm
         if bounds is None or not self.shard_state or not isinstance(comm, Communicator):
             return None
-        return Share(bounds, comm.rank).own
+        return Share(bounds, comm.rank).rows
 
     def _settings(self) -> list[Settings]:
         self._rates.follow(self.param_groups)
@@ -317,16 +311,16 @@ class Muon(Optimizer):
         is_auto = isinstance(self.comm, str) and self.comm == "auto"
         if is_auto and may_resolve and (comm := _default_group(self.param_groups)) is not None:
             self.comm, is_auto = comm, False
-        values = *_option_values(self), self._dispatcher.owners_only
+        values = *_option_values(self), self._runtime.peers.owners_only
         if self._checked is None or values != self._checked[0]:
             given = {name: plain(getattr(self, name)) for name in OPTIMIZER_OPTIONS}
             given["comm"] = None if is_auto else self.comm
             checked = {name: o.check(name, given[name]) for name, o in OPTIMIZER_OPTIONS.items()}
-            self._checked = values, Options(**checked, owners_only=self._dispatcher.owners_only)
+            self._checked = values, Options(**checked, owners_only=self._runtime.peers.owners_only)
         return self._checked[1]
 
     def _warn_if_cut_short(self) -> None:
-        if self._dispatcher.was_cut_short:
+        if self._runtime.was_cut_short:
             warnings.warn(CUT_SHORT, RuntimeWarning, stacklevel=3)
 
     @property
@@ -335,7 +329,7 @@ class Muon(Optimizer):
 
         It is None unless `max_grad_norm` or `track_stats` is set.
         """
-        norm = self._dispatcher.norm
+        norm = self._runtime.norm
         return None if norm is None else norm.value()
 
     def stats(self) -> dict[str, dict[str, float]]:
@@ -348,8 +342,8 @@ class Muon(Optimizer):
             raise RuntimeError(
                 "stats() needs measurements; build the optimizer with track_stats=True"
             )
-        norm = self._dispatcher.norm
-        read = (each.read(None if norm is None else norm.scale) for each in self._dispatcher.stats)
+        norm = self._runtime.norm
+        read = (each.read(None if norm is None else norm.scale) for each in self._runtime.stats)
         found = {name: own for each in read for name, own in each.items()}
         return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
 
@@ -358,16 +352,19 @@ class Muon(Optimizer):
 
         On NCCL it is the current stream that waits, not the host.
         """
-        self._dispatcher.wait_for_weights()
+        self._runtime.peers.wait_for_weights()
 
     @torch.no_grad()
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
         settings, options = self._settings(), self._options()
         self._group_watch.check(self.param_groups)
-        members = self._dispatcher.members(self.param_groups, options, fixes_owners=False)
-        layouts = self._dispatcher.layouts(members, settings, options)
-        return describe(members, settings, layouts, self._decisions)
+        members = self._runtime.peers.members(self.param_groups, options, fixes_owners=False)
+        self.wait_for_weights()
+        cache, devices = self._runtime.cache, by_device(members).items()
+        layouts = [cache.layout_for(device, here, settings, options) for device, here in devices]
+        chosen = [(layout, cache.chosen_in(layout)) for layout in layouts]
+        return describe(members, settings, chosen, self._decisions)
 
     def skipped_steps(self) -> dict[str, int]:
         """For each parameter that had any, the updates skipped for a gradient that was not finite.
@@ -416,10 +413,12 @@ class Muon(Optimizer):
 
     @torch.no_grad()
     def _exported(self) -> dict[Tensor, State]:
-        self._dispatcher.settle()
+        self._runtime.peers.settle()
         self._warn_if_cut_short()
         self._settings()
-        members = self._dispatcher.members(self.param_groups, self._options(), fixes_owners=False)
+        members = self._runtime.peers.members(
+            self.param_groups, self._options(), fixes_owners=False
+        )
         states = self.state | self._state_rules.fresh_states(self.param_groups, self.state)
         # torch.distributed.checkpoint silently loads only the keys that it finds here.
         return {
@@ -458,15 +457,15 @@ class Muon(Optimizer):
         What cannot go on as it was saved is refused, and then nothing has changed.
         """
         loaded: loading.Loaded
-        self._dispatcher.wait_for_weights()
+        self._runtime.peers.wait_for_weights()
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             nonlocal loaded
-            owners = self._dispatcher.owners.copy()
+            owners = self._runtime.peers.owners.copy()
             loaded = loading.load(
                 saved, self.param_groups, self._decisions, owners, self._options()
             )
-            self.param_groups, self._dispatcher.owners = loaded.current, owners
+            self.param_groups, self._runtime.peers.owners = loaded.current, owners
             return {"state": {}, "param_groups": loaded.groups}
 
         def put_state(_: Optimizer) -> None:
@@ -478,7 +477,8 @@ class Muon(Optimizer):
             self._rates.restore(loaded.current, self.param_groups)
             self._reader = GroupReader(self.param_groups)
             self._state_rules = StateRules(self.param_groups)
-            self._dispatcher.was_cut_short, self._consolidated, self._last_step = False, None, []
+            self._consolidated = None
+            self._runtime.note_loaded_state()
 
         # Between the user's own hooks, so that they see what they would with any optimizer.
         with (
@@ -494,7 +494,7 @@ class Muon(Optimizer):
                 "with shard_state, a pickle or a copy of the optimizer would hold only this rank's "
                 f"share of the state; {partial_saves.SAVE_IT_WHOLE}"
             )
-        self._dispatcher.settle()
+        self._runtime.peers.settle()
         self._warn_if_cut_short()
         with torch.no_grad():
             self._settings()

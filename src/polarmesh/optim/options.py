@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
 from torch import Tensor
@@ -183,3 +183,30 @@ def communicator_or_none(name: str, value: object) -> Communicator | None:
     if not isinstance(value, Communicator | None):
         raise TypeError(f"{name} is {value!r}; pass what polarmesh.init() returned, 'auto' or None")
     return value
+
+
+class Options(NamedTuple):
+    """The whole optimizer's options, as opposed to a group's.
+
+    A field that is annotated with an `Option` is an argument and an attribute of `Muon`.
+    """
+
+    backend: Annotated[str, Option(backend_name)] = "auto"
+    comm: Annotated[Communicator | None, Option(communicator_or_none)] = None
+    buffer_mib: Annotated[float | None, Option(positive_or_none(finite=True))] = None
+    wire_bits: Annotated[int, Option(wire_width)] = 16
+    shard_state: Annotated[bool, Option(flag)] = False
+    max_grad_norm: Annotated[
+        float | None, Option(positive_or_none(finite=False), kept_if_set=True)
+    ] = None
+    track_stats: Annotated[bool, Option(flag)] = False
+    fused_unscale: Annotated[bool | None, Option(flag_or_none)] = None
+    owners_only: bool = False
+    """Whether only the owners' parts of a gradient are read, as after a `GradientAverager`."""
+
+    @property
+    def wants_norms(self) -> bool:
+        return self.max_grad_norm is not None or self.track_stats
+
+
+OPTIMIZER_OPTIONS = options_of(Options)

@@ -22,7 +22,7 @@ class OwnedWeights:
 
     def share(self, optimizer: Muon, parameters: Sequence[Tensor]) -> None:
         """Every rank calls it. On NCCL it is the current stream that waits."""
-        comm, owners = optimizer.comm, optimizer._dispatcher.owners
+        comm, owners = optimizer.comm, optimizer._runtime.peers.owners
         assert isinstance(comm, Communicator)
         bounds = {p: found for p in parameters if (found := owners.bounds_of(p))}
         now = comm, [(p.data_ptr(), p.dtype, p.stride(), found) for p, found in bounds.items()]

@@ -35,8 +35,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import polarmesh as pm
-from polarmesh.optim.ranks import consistency
-from polarmesh.optim.step import device_step
+from polarmesh.optim.ranks import consistency, participation
 from polarmesh.ortho.backends import torch_path
 from polarmesh.ortho.planning import precision
 
@@ -237,7 +236,7 @@ def a_gradient_that_one_rank_lacks_is_skipped_on_all_and_counted(world):
 @case
 def gradients_come_and_go(world):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device_step, "PATIENCE", 1)
+        patch.setattr(participation, "MAX_STEPS_WITHOUT_GRAD", 1)
         pair = Pair(world, MIXED, torch.float32)
         for step, present in enumerate([[0, 4], [], [1, 2], [1], [1], [5], range(7)]):
             pair.give_gradients(step)

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 import polarmesh as pm
-from polarmesh.optim.step import program
+from polarmesh.optim.step.torch import executor
 
 FP16_ROUNDING = 1.5e-2
 
@@ -46,7 +46,7 @@ def steps_and_resumes_as_without_offloading(options, world):
     train(world, twin, reference, range(3))
 
     model, optimizer = build(world, True, options)
-    with mock.patch.object(program, "compute_round", wraps=program.compute_round) as spy:
+    with mock.patch.object(executor, "compute_round", wraps=executor.compute_round) as spy:
         train(world, model, optimizer, range(2))
     assert {call.args[3][0].device for call in spy.call_args_list} == {world.device}
     for saved in optimizer.state_dict(), optimizer.full_state_dict():

@@ -13,9 +13,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import polarmesh as pm
-from polarmesh.optim.step import device_step
-from polarmesh.optim.step import run as dispatch
-from polarmesh.optim.step.program import Program
+from polarmesh.optim.ranks import participation
+from polarmesh.optim.step import prepare, run
 from polarmesh.ortho.sharded import rounds
 
 SPECS = [FEW[0], FEW[3], FEW[5], *FEW[6:]]
@@ -87,7 +86,7 @@ def a_change_on_every_rank_takes_effect_at_once(world):
 @case
 def a_gradient_that_returns_on_one_rank_alone_is_skipped_and_counted(world):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device_step, "PATIENCE", 1)
+        patch.setattr(participation, "MAX_STEPS_WITHOUT_GRAD", 1)
         pair, counts = pair_for(world, SPECS), []
         for step in range(8):
             pair.give_gradients(step)
@@ -160,7 +159,7 @@ def several_rounds_overlap_on_streams_and_replay(world):
 @case
 def saving_warns_once_a_returned_steps_collectives_are_lost(world):
     pair, lost = pair_for(world, [FEW[3]]), []
-    with mock.patch.object(dispatch, "receipt", return_value=lambda: bool(lost)):
+    with mock.patch.object(run, "receipt", return_value=lambda: bool(lost)):
         saved = pair.run([0]).optimizer.state_dict()
     lost.append(True)  # as NCCL's watchdog finds when a rank has died
     with pytest.warns(RuntimeWarning, match="cut short"):
@@ -194,15 +193,15 @@ def only_one_groups_collectives_are_in_flight_on_a_grid(world):
 
 @case
 def peers_are_connected_before_the_buffers_are_taken(world):
-    pair, send, before = pair_for(world, [FEW[0]] * world.size), Program.send, []
+    pair, send, before = pair_for(world, [FEW[0]] * world.size), prepare._send, []
     pair.give_gradients(0)
 
-    def take_buffers(program):
+    def take_buffers(*arguments):
         before.append([call.nbytes for call in calls if call.name == "all_to_all"])
         calls.clear()
-        send(program)
+        return send(*arguments)
 
-    with traffic.recorded() as calls, mock.patch.object(Program, "send", take_buffers):
+    with traffic.recorded() as calls, mock.patch.object(prepare, "_send", take_buffers):
         pair.optimizer.step()
         calls.clear()
         pair.optimizer.step()
@@ -214,7 +213,7 @@ def a_step_holds_its_buffers_once_while_the_host_runs_ahead(world):
     if world.device.type != "cuda":
         return
     pair = in_several_rounds(world, None).run([1, 2])
-    nbytes = pair.optimizer._dispatcher._devices[world.device].program.plan.nbytes
+    nbytes = pair.optimizer._runtime.cache.plans[world.device].buckets[0].plan.nbytes
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     reserved = torch.cuda.memory_reserved()

@@ -5,10 +5,10 @@ A *row* is what takes or skips a step as one: a matrix, or a tensor under an ele
 
 # Sums: float64, for each row. Ranks that share a row add theirs up.
 PRESENT = 0  # not 0 if some rank has a gradient
-BAD = 1  # not 0 if some rank lacks the gradient, or finds it or the direction not finite
-FED = 2  # not 0 unless the gradient is all zeros
+MUST_SKIP = 1  # not 0 if a rank lacks the gradient, or finds it or the direction not finite
+GRAD_NONZERO = 2  # not 0 unless the gradient is all zeros
 GRADIENT = 3  # the gradient's squares
-DIRECTION = 4  # three: the direction's squares, and two terms that `passes` explains
+DIRECTION = 4  # three: the direction's squares, and two terms that each executor explains
 SUMS_WIDTH = 8
 
 # Decisions: float64, for each row, worked out on the device from its sums.

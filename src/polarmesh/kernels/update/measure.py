@@ -6,7 +6,8 @@ import triton.language as tl
 from polarmesh.kernels.runtime import columns, table
 from polarmesh.kernels.update import encodings, rounding, step
 
-_PRESENT, _BAD, _FED = (tl.constexpr(c) for c in (columns.PRESENT, columns.BAD, columns.FED))
+_PRESENT, _MUST_SKIP = tl.constexpr(columns.PRESENT), tl.constexpr(columns.MUST_SKIP)
+_GRAD_NONZERO = tl.constexpr(columns.GRAD_NONZERO)
 _GRADIENT, _DIRECTION = tl.constexpr(columns.GRADIENT), tl.constexpr(columns.DIRECTION)
 _SUMS_WIDTH = tl.constexpr(columns.SUMS_WIDTH)
 # A smaller gradient cannot make a finite momentum overflow.
@@ -91,9 +92,9 @@ def add_up(
         bad |= (tl.abs(total) < float("inf")) == 0
         tl.store(out + _GRADIENT + k, total)
         if k == 0:
-            tl.store(out + _FED, total > 0)
+            tl.store(out + _GRAD_NONZERO, total > 0)
     tl.store(out + _PRESENT, expected & (source != 0))
-    tl.store(out + _BAD, bad)
+    tl.store(out + _MUST_SKIP, bad)
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def decide(
     total = sums + tl.load(indices + tl.program_id(0)) * _SUMS_WIDTH
     own = table.settings_of(entry, settings)
     wanted = (tl.load(total + _PRESENT) != 0) & (tl.load(own + table.OVERFLOWED) == 0)
-    bad = tl.load(total + _BAD) != 0
+    bad = tl.load(total + _MUST_SKIP) != 0
     if wanted & bad:
         step.count_skip(entry)
     unscaling, squares = 1.0 / tl.load(own + table.LOSS_SCALE), tl.load(total + _DIRECTION)
@@ -119,7 +120,7 @@ def decide(
         linear = 2.0 * tl.load(total + _DIRECTION + 1) + unscaling * tl.load(total + _DIRECTION + 2)
         squares = tl.maximum(squares + unscaling * linear, 0.0)
     # With no gradient to feed the momentum, the update fades instead of staying full size.
-    floor = tl.where(tl.load(total + _FED) != 0, 0.0, tl.load(own + table.NORM_FLOOR))
+    floor = tl.where(tl.load(total + _GRAD_NONZERO) != 0, 0.0, tl.load(own + table.NORM_FLOOR))
     lr = tl.load(own + table.LR)
     shape_factor = tl.load(entry + table.SHAPE_FACTOR).to(tl.float64, bitcast=True)
     decision = table.pointer(entry, table.DECISION, tl.float64, False)

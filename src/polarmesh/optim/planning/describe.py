@@ -9,9 +9,10 @@ from torch import Tensor
 
 from polarmesh.optim import routing
 from polarmesh.optim.cut import Cut
+from polarmesh.optim.planning.bucket_plan import plan_meshes
+from polarmesh.optim.planning.buckets import buckets_of
 from polarmesh.optim.planning.placement import ALONE, Layout, Placement
 from polarmesh.optim.planning.report import Plan, PlanRow
-from polarmesh.optim.planning.step_plan import plan_meshes
 from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.rules.factors import weight_decay_of
 from polarmesh.optim.state.members import Member
@@ -24,7 +25,7 @@ from polarmesh.optim.tensors.geometry import geometry_of
 def describe(
     members: Sequence[Member],
     settings: Sequence[Settings],
-    layouts: Iterable[tuple[Layout, Collection[int]]],
+    layouts: Iterable[tuple[Layout, Collection[int] | None]],
     decisions: routing.Decisions,
 ) -> Plan:
     owners: dict[Tensor, list[int | None]] = {}
@@ -32,10 +33,15 @@ def describe(
     for layout, chosen in layouts:
         placements += layout.placements
         owners |= {own.member.parameter: _holders(own) for own in layout.placements}
-        for mesh, (indices, plan) in plan_meshes(layout, chosen).items():
-            ranks = (None if owner is None else mesh.rank_at(owner) for owner in plan.owners)
-            for own in (layout.placements[index] for index in indices if mesh is not ALONE):
-                owners[own.member.parameter] = [next(ranks) for _ in own.factors]
+        if chosen is None:  # A first step would take in all that is trainable.
+            chosen = {
+                k for k, p in enumerate(layout.placements) if p.member.parameter.requires_grad
+            }
+        for bucket in buckets_of(layout, chosen):
+            for mesh, (indices, plan) in plan_meshes(bucket).items():
+                ranks = (None if owner is None else mesh.rank_at(owner) for owner in plan.owners)
+                for own in (bucket.placements[index] for index in indices if mesh is not ALONE):
+                    owners[own.member.parameter] = [next(ranks) for _ in own.factors]
     rows, rates = [], [float(group.lr) for group in settings]
     for member in members:
         parameter, cut = member.parameter, member.cut

@@ -98,7 +98,7 @@ def matrix_regions(
 def shift_of(placement: Placement, strides: Sequence[int]) -> int:
     """The elements before the first whose state this rank keeps."""
     share = placement.member.share
-    return 0 if share is None else share.own.start * strides[0]
+    return 0 if share is None else share.rows.start * strides[0]
 
 
 def resident_pieces(

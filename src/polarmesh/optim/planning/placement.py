@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polarmesh._compat import has_own_memory, layout_of
+from polarmesh._compat import has_own_memory
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
 from polarmesh.optim import rules
 from polarmesh.optim.cut import Cut
+from polarmesh.optim.options import Options
 from polarmesh.optim.rules.base import Settings, has_transform
 from polarmesh.optim.rules.factors import shape_factor
 from polarmesh.optim.state.encodings import wide_dtype
-from polarmesh.optim.state.members import Member, Options
+from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.slots import keeps_matrices_apart, part_shapes, stack_of
 from polarmesh.optim.tensors.dtensors import Sharding, box_of, is_dtensor, local, sharding_of
@@ -27,6 +29,9 @@ from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named, triton_plan
 from polarmesh.ortho.sharded.distribution import Coordinate, Distribution
 from polarmesh.ortho.sharded.method import method_for
 from polarmesh.ortho.sharded.owners import Task, Transform
+
+MAX_STEPS_WITHOUT_GRAD = 100
+"""A parameter with no gradient stays in the plan for this many steps, as experts come and go."""
 
 _WHOLE = Sharding((1,))
 
@@ -150,16 +155,14 @@ class Layout:
             self._place(member, settings[member.group], meshes.of(member, options.comm))
             for member in members
         ]
-        self.order = sorted(range(len(members)), key=lambda k: len(placements[k].mesh.ranks) == 1)
-        """Each placement's member. The shared ones come first, so every rank numbers them alike."""
-        self.placements = [placements[k] for k in self.order]
+        self.placements = sorted(placements, key=lambda placement: len(placement.mesh.ranks) == 1)
+        """The shared ones come first, so that every rank numbers them alike."""
         shared = [own for own in self.placements if len(own.mesh.ranks) > 1]
         self.shared = len(shared)
         self.optional = frozenset(k for k, own in enumerate(self.placements) if own.is_optional)
-        self.comms = list(dict.fromkeys(c for own in shared for c in own.mesh.comms if c.size > 1))
-        """Each axis once, however many meshes have it."""
+        self.comms = comms_of(shared)
         self.groups = list(dict.fromkeys(own.member.group for own in shared))
-        self.talks = any(own.agreed for own in shared)
+        self.needs_collectives = any(own.agreed for own in shared)
         """Whether every step has collectives beyond its header."""
         self.has_replicas = any(placement.sharding.copies for placement in shared)
         wanted = options._replace(max_grad_norm=options.max_grad_norm is not None)._asdict()
@@ -180,7 +183,7 @@ class Layout:
             refuse_if_named(backend, f"{name}, a {type(weights).__name__} of {weights.dtype}")
             backend = "torch"
         on_kernels = triton_plan(backend, settings.schedule, (1, 1), weights.dtype, self.device)
-        fused = bool(on_kernels and rule.kernels) and weights.device == self.device
+        fused = bool(on_kernels and rule.traits.triton_form) and weights.device == self.device
         shared = len(mesh.ranks) > 1
         if cut is None:
             return Placement(member, mesh, sharding, fused, (1.0,), shared)
@@ -201,7 +204,7 @@ class Layout:
         own_cut, own_shape = geometry.local_cut(holding), tuple(weights.shape)
         if member.share:
             own_shape = member.share.length, *shape[1:]
-            box = range(shape[0])[member.share.own], *map(range, shape[1:])
+            box = range(shape[0])[member.share.rows], *map(range, shape[1:])
             owned = geometry.matrices_in(geometry.holding_of(box))
         agreed = shared and bool(member.share or self.options.wants_norms)
         placement = Placement(member, mesh, sharding, fused, factors, agreed, own_cut, held, owned)
@@ -239,7 +242,7 @@ class Layout:
             transform = None
             if selection or has_transform(rule):
                 transform = Transform((member.group, cut.transposed, selection))
-            if transform and has_transform(rule) and not rule.kernels:
+            if transform and has_transform(rule) and not rule.traits.scale_invariant:
                 # Nothing is known of its sizes. Weights travel as the direction's imaginary part.
                 wide = wide_dtype(member.parameter)
                 inbound = wide.to_complex() if rule.reads_weights else wide
@@ -257,12 +260,23 @@ def _reduced(where: Distribution, axis: int, count: int) -> Distribution:
     return replace(where, shape=where.whole._replace(**sides)[2:], blocks=blocks)
 
 
-def signature(member: Member, settings: Settings) -> tuple[object, ...]:
-    """All that a member's placement depends on, and quick to compare."""
-    parameter = member.parameter
-    lies = layout_of(parameter) if is_dtensor(parameter) else (parameter.shape, parameter.stride())
-    kind = id(parameter), type(parameter), parameter.dtype, lies
-    return kind, member[1:], settings.schedule, settings.adjust_lr_fn, settings.cautious_decay
+def comms_of(placements: Sequence[Placement]) -> list[Communicator]:
+    """The communicator of each axis of their meshes, once, however many meshes have that axis."""
+    return list(dict.fromkeys(c for p in placements for c in p.mesh.comms if c.size > 1))
+
+
+def by_device(members: Sequence[Member]) -> dict[torch.device, list[Member]]:
+    """A DTensor that is offloaded to the host still has its matrices computed on its mesh's GPU."""
+    found = defaultdict(list)
+    for member in members:
+        parameter: Any = member.parameter
+        if parameter.numel():
+            device = local(parameter).device
+            is_on_host = device.type == "cpu" and is_dtensor(parameter)
+            if is_on_host and parameter.device_mesh.device_type == "cuda":
+                device = torch.device("cuda", torch.cuda.current_device())
+            found[device].append(member)
+    return found
 
 
 def is_channels_last(member: Member) -> bool:

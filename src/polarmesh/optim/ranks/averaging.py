@@ -1,6 +1,7 @@
 """The optimizer's side of `GradientAverager(optimizer=...)`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -9,9 +10,9 @@ from polarmesh.ddp.owners import Owners
 from polarmesh.ddp.sharded_gradient import ShardedGradient
 from polarmesh.errors import PolarmeshError
 from polarmesh.optim.groups import Group
+from polarmesh.optim.options import Options
 from polarmesh.optim.ranks.gradients import as_sharded
-from polarmesh.optim.state.members import Options, Request
-from polarmesh.optim.step.run import Dispatcher
+from polarmesh.optim.ranks.peers import Peers
 
 
 class AveragerLink:
@@ -19,7 +20,7 @@ class AveragerLink:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        peers: Peers,
         current: Callable[[], tuple[Sequence[Group], Options]],
         comm: Communicator,
     ) -> None:
@@ -34,8 +35,8 @@ class AveragerLink:
                 f"the optimizer's comm, {options.comm}, is not the GradientAverager's; pass the "
                 "same Communicator object to both"
             )
-        dispatcher.wait_for_weights()
-        self._dispatcher, self._current, self._comm = dispatcher, current, comm
+        peers.wait_for_weights()
+        self._peers, self._current, self._comm = peers, current, comm
         self._basis: object = None
         self._owners: Owners = {}
 
@@ -43,10 +44,10 @@ class AveragerLink:
         groups, options = self._current()
         if not options.shard_state or options.comm is not self._comm:
             return {}
-        # Loading a state dict replaces the dispatcher's owners.
-        basis = self._dispatcher.owners, [(id(p), p.requires_grad) for p in _parameters(groups)]
+        # Loading a state dict replaces the owners.
+        basis = self._peers.owners, [(id(p), p.requires_grad) for p in _parameters(groups)]
         if basis != self._basis:
-            members = self._dispatcher.members(groups, options)
+            members = self._peers.members(groups, options)
             self._basis = basis
             self._owners = {
                 id(m.parameter): m.share.bounds for m in members if m.share and m.share.bounds[-1]
@@ -55,21 +56,22 @@ class AveragerLink:
 
     def expect_sharded_gradients(self) -> None:
         # For good, since they may outlast the averager, and a whole gradient does as well.
-        self._dispatcher.owners_only = True
+        self._peers.owners_only = True
 
     def overlap_forward(self, order: Sequence[Tensor] | None) -> None:
+        self._peers.wait_for_weights()
         positions = None if order is None else {id(p): k for k, p in enumerate(order)}
-        self._dispatcher.set_weights_order(positions)
+        self._peers.weights_order = positions
 
 
-def step_on_own_parts(dispatcher: Dispatcher, request: Request) -> None:
+@contextlib.contextmanager
+def unwrapped_gradients(groups: Sequence[Group], options: Options, peers: Peers) -> Iterator[None]:
     """For the step, each `ShardedGradient` makes way for the tensor inside it."""
-    options = request.options
-    found = [(p, g) for p in _parameters(request.groups) if type(g := p.grad) is ShardedGradient]
+    found = [(p, g) for p in _parameters(groups) if type(g := p.grad) is ShardedGradient]
     for parameter, gradient in found:
         alike = options.shard_state and gradient.comm is options.comm
         if gradient.is_sharded and not (
-            alike and gradient.bounds == dispatcher.owners.bounds_of(parameter)
+            alike and gradient.bounds == peers.owners.bounds_of(parameter)
         ):
             raise PolarmeshError(
                 f"the gradient of a parameter of shape {tuple(parameter.shape)} was averaged on "
@@ -80,11 +82,11 @@ def step_on_own_parts(dispatcher: Dispatcher, request: Request) -> None:
         for parameter, gradient in found:
             values = gradient.values_here
             parameter.grad = as_sharded(values) if gradient.is_sharded else values
-        dispatcher(request)
+        yield
     finally:
         for parameter, gradient in found:
             parameter.grad = gradient
-        dispatcher.mark_arriving_weights()
+        peers.mark_arriving_weights()
 
 
 def _parameters(groups: Sequence[Group]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from polarmesh._compat import foreach_copy_
 from polarmesh.comm import Communicator, Handle
 from polarmesh.comm.grouped import start_broadcasts
 from polarmesh.ddp.arriving import Arrival
+from polarmesh.optim.planning.placement import Layout
 from polarmesh.optim.state.members import Member
 
 # A tensor this large is sent from and into the weights themselves, since packing it would take
@@ -86,6 +87,7 @@ class WeightBroadcasts:
         self, comm: Communicator, members: Sequence[Member], order: Mapping[int, int]
     ) -> None:
         """`order` says, by a parameter's id, how soon it is needed. Without it, all are at once."""
+        self.trainable = [member.parameter for member in members if member.parameter.requires_grad]
         self._pending: deque[tuple[_Group, Handle[None]]] = deque()
         self._on_failure: Callable[[BaseException], None] = lambda error: None
         total = sum(member.parameter.nbytes for member in members)
@@ -127,3 +129,11 @@ class WeightBroadcasts:
             group.unpack()
             group.unmark()
             self._pending.popleft()
+
+
+def broadcasts_for(
+    layout: Layout, chosen: Collection[int], order: Mapping[int, int]
+) -> WeightBroadcasts | None:
+    members = [m for index in sorted(chosen) if (m := layout.placements[index].member).share]
+    comm = layout.options.comm
+    return WeightBroadcasts(comm, members, order) if comm is not None and members else None

@@ -37,7 +37,7 @@ _OPTIONS_DIFFER = (
 )
 
 
-class Wish(NamedTuple):
+class PlanRequest(NamedTuple):
     """What a rank would like the plan to be. Parameters are given by their place in the layout."""
 
     chosen: frozenset[int]
@@ -50,7 +50,7 @@ class Agreement(NamedTuple):
     fingerprint: int
     lines: Sequence[str]
     comms: Sequence[Communicator]
-    wish: Wish
+    request: PlanRequest
 
 
 class Consistency:
@@ -79,7 +79,7 @@ class Consistency:
         self,
         layout: Layout,
         settings: Sequence[Settings],
-        wish: Wish,
+        request: PlanRequest,
         asks: bool,
         overflowed: Tensor | None,
         wrote_weights: bool = False,
@@ -93,7 +93,7 @@ class Consistency:
         same = old is not None and old.fingerprint == layout.fingerprint
         if not (layout.comms and self._compares):
             if asks or not same:
-                self.agreement = Agreement(layout.fingerprint, layout.lines, layout.comms, wish)
+                self.agreement = Agreement(layout.fingerprint, layout.lines, layout.comms, request)
             return overflowed
         asks = asks or self._must_ask or not same
         change = _first_change(old.lines, layout.lines) if old and not same else ""
@@ -107,7 +107,7 @@ class Consistency:
         some_ask = values[0, _ASKS] or values[0, _WROTE] != -values[1, _WROTE]
         if values[1, _ASKS] or (some_ask and not is_deferred):
             self.agreement = None
-            self.agreement = _agree(layout, wish, values)
+            self.agreement = _agree(layout, request, values)
         elif is_deferred and old is not None:
             self._unread = Download(header)
         elif error := _error_in(values):
@@ -207,19 +207,19 @@ def _versus(ranks: Sequence[int], lines: Sequence[str]) -> str:
     )
 
 
-def _agree(layout: Layout, wish: Wish, header: NDArray[np.int64]) -> Agreement:
-    """Every rank is here, waiting. A parameter takes part if any rank wishes it."""
+def _agree(layout: Layout, request: PlanRequest, header: NDArray[np.int64]) -> Agreement:
+    """Every rank is here, waiting. A parameter takes part if any rank asks for it."""
     comms = layout.comms
     if header[0, _PLAN] != -header[1, _PLAN]:
         raise CommunicationError(_PLANS_DIFFER.format(_difference(comms, layout.lines)))
     if error := _error_in(header):
         raise error
     shared = range(layout.shared)
-    mine = torch.tensor([[k in wish.chosen, wish.gradients.get(k, 0)] for k in shared])
+    mine = torch.tensor([[k in request.chosen, request.gradients.get(k, 0)] for k in shared])
     theirs = list(zip(shared, highest(comms, mine).tolist(), strict=True))
     chosen = frozenset(k for k, (wanted, _) in theirs if wanted)
     gradients = {k: code for k, (_, code) in theirs if code}
-    return Agreement(layout.fingerprint, layout.lines, comms, Wish(chosen, gradients))
+    return Agreement(layout.fingerprint, layout.lines, comms, PlanRequest(chosen, gradients))
 
 
 def highest(comms: Sequence[Communicator], values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Rule, Settings, State, StateSpec
+from polarmesh.optim.rules.base import BUILT_IN_TRAITS, Context, Rule, Settings, State, StateSpec
 
 
 class AdamW(Rule):
@@ -18,7 +18,7 @@ class AdamW(Rule):
         "exp_avg_sq": StateSpec(squares=True),
         "step": StateSpec("scalar"),
     }
-    kernels = "adamw"
+    traits = BUILT_IN_TRAITS._replace(triton_form="adamw", has_moments=True)
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
         """Update the moments, and return their ratio."""

@@ -86,6 +86,24 @@ class Context:
     """For `direction`, if the rule `selects`: which entries it did, once that is known."""
 
 
+class Traits(NamedTuple):
+    """What is known of a built-in rule, and makes it faster. The defaults are safe for any rule."""
+
+    triton_form: str | None = None
+    """Its module in `polarmesh.kernels.rules`. The torch stages are then that form's twin."""
+    keeps_inputs: bool = False
+    """No stage spoils `.grad` or state through its argument, so none needs a copy or a check."""
+    keeps_keys: bool = False
+    """No stage moves a tensor of the state to another key, so a CPU may write state in place."""
+    scale_invariant: bool = False
+    """`transform` begins by orthogonalising, so its input may travel normalised, in 16 bits."""
+    has_moments: bool = False
+    """Its state is a gradient's mean and mean square. A narrow mean is stored relative to that."""
+
+
+BUILT_IN_TRAITS = Traits(keeps_inputs=True, keeps_keys=True, scale_invariant=True)
+
+
 class Rule:
     """The maths of an update, in three stages. Subclass it, and override those that you need.
 
@@ -104,17 +122,17 @@ class Rule:
     """Whether `transform` needs `context.weights`, which then travel with the direction."""
     decays: ClassVar[bool] = True
     """Whether `weight_decay` applies."""
-    kernels: ClassVar[str | None] = None
-    """Its Triton form: a module of `polarmesh.kernels.rules`."""
+    traits: ClassVar[Traits] = Traits()
+    """What the executors may take for granted. A subclass that changes the maths has none."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
         # A faster form is the twin of one class's maths. It would ignore a subclass or a mixin.
-        for name in "kernels", "preview":
+        for name, nothing in ("traits", Traits()), ("preview", None):
             twin = next((base for base in cls.__mro__ if name in vars(base)), cls)
             if any(getattr(cls, key, None) is not getattr(twin, key, None) for key in _STAGES):
-                setattr(cls, name, None)
+                setattr(cls, name, nothing)
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
         """Elementwise, on any part of the gradient: what to transform."""

@@ -6,7 +6,7 @@ from numbers import Real
 
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Rule, Settings, State, StateSpec
+from polarmesh.optim.rules.base import BUILT_IN_TRAITS, Context, Rule, Settings, State, StateSpec
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Dion2(Rule):
 
     name = "dion2"
     state = {"momentum_buffer": StateSpec()}  # noqa: RUF012
-    kernels = "dion2"
+    traits = BUILT_IN_TRAITS._replace(triton_form="dion2")
 
     def __post_init__(self) -> None:
         if not isinstance(self.fraction, Real) or not 0.0 < self.fraction <= 1.0:

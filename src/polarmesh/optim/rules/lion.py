@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Rule, Settings, State, StateSpec, checked_beta
+from polarmesh.optim.rules.base import (
+    BUILT_IN_TRAITS,
+    Context,
+    Rule,
+    Settings,
+    State,
+    StateSpec,
+    checked_beta,
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class Lion(Rule):
     name = "lion"
     on_matrices = False
     state = {"exp_avg": StateSpec()}  # noqa: RUF012
-    kernels = "lion"
+    traits = BUILT_IN_TRAITS._replace(triton_form="lion")
 
     def __post_init__(self) -> None:
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:

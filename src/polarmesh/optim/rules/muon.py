@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Rule, Settings, State, StateSpec
+from polarmesh.optim.rules.base import BUILT_IN_TRAITS, Context, Rule, Settings, State, StateSpec
 
 
 class Muon(Rule):
@@ -15,7 +15,7 @@ class Muon(Rule):
 
     name = "muon"
     state = {"momentum_buffer": StateSpec()}  # noqa: RUF012
-    kernels = "muon"
+    traits = BUILT_IN_TRAITS._replace(triton_form="muon")
 
     def accumulate(self, gradient: Tensor, state: State, context: Context) -> Tensor:
         """Update the momentum, and return it."""

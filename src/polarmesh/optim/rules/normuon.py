@@ -6,7 +6,14 @@ from typing import Literal
 
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Settings, State, StateSpec, checked_beta
+from polarmesh.optim.rules.base import (
+    BUILT_IN_TRAITS,
+    Context,
+    Settings,
+    State,
+    StateSpec,
+    checked_beta,
+)
 from polarmesh.optim.rules.muon import Muon
 
 
@@ -25,7 +32,7 @@ class NorMuon(Muon):
     per: Literal["output", "long_side"] = "output"
 
     name = "normuon"
-    kernels = "normuon"
+    traits = BUILT_IN_TRAITS._replace(triton_form="normuon")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta2", checked_beta("beta2", self.beta2))

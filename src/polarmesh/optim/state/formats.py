@@ -19,10 +19,9 @@ from typing import Any
 from polarmesh.optim import groups, rules
 from polarmesh.optim.cut import CUT_OPTIONS, record_from_options, restored_record
 from polarmesh.optim.groups import OPTIONS, Group, goes_without_saying, rules_of
-from polarmesh.optim.options import plain
+from polarmesh.optim.options import OPTIMIZER_OPTIONS, Options, plain
 from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.state import foreign, templates
-from polarmesh.optim.state.members import OPTIMIZER_OPTIONS, Options
 
 VERSION = 3
 

@@ -8,10 +8,11 @@ from torch import Tensor
 from polarmesh.optim import routing
 from polarmesh.optim.cut import Cut, record_cuts, recorded_cuts
 from polarmesh.optim.groups import Group
+from polarmesh.optim.options import Options
 from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import foreign, formats, saving, templates
-from polarmesh.optim.state.members import Options, members_in
+from polarmesh.optim.state.members import members_in
 from polarmesh.optim.state.owners import StateOwners
 
 

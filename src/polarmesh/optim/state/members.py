@@ -1,19 +1,14 @@
-"""The optimizer's parameters, each with its rule, and what one step is given."""
+"""The optimizer's parameters, each with its rule."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from polarmesh.comm import Communicator
 from polarmesh.optim import options
 from polarmesh.optim.cut import Cut, recorded_cuts
 from polarmesh.optim.groups import Group, rules_of
-from polarmesh.optim.options import Option
-from polarmesh.optim.rules.base import Rule, Settings, State
-
-PATIENCE = 100
-"""A parameter with no gradient stays in a step's plan this many steps, as experts come and go."""
+from polarmesh.optim.rules.base import Rule
 
 
 class Share(NamedTuple):
@@ -23,7 +18,7 @@ class Share(NamedTuple):
     rank: int
 
     @property
-    def own(self) -> slice:
+    def rows(self) -> slice:
         return slice(self.bounds[self.rank], self.bounds[self.rank + 1])
 
     @property
@@ -47,52 +42,6 @@ class Member(NamedTuple):
     @property
     def name(self) -> str:
         return self.given_name or f"group{self.group}.param{self.position}"
-
-
-class Scaling(NamedTuple):
-    """What GradScaler, clipping and the other ranks add to a step. Nobody has to wait for it."""
-
-    scale: Tensor | None = None
-    """What the gradients are divided by."""
-    overflowed: Tensor | None = None
-    """Not 0 to skip the whole step."""
-
-
-class Options(NamedTuple):
-    """The whole optimizer's options, as opposed to a group's.
-
-    A field that is annotated with an `Option` is an argument and an attribute of `Muon`.
-    """
-
-    backend: Annotated[str, Option(options.backend_name)] = "auto"
-    comm: Annotated[Communicator | None, Option(options.communicator_or_none)] = None
-    buffer_mib: Annotated[float | None, Option(options.positive_or_none(finite=True))] = None
-    wire_bits: Annotated[int, Option(options.wire_width)] = 16
-    shard_state: Annotated[bool, Option(options.flag)] = False
-    max_grad_norm: Annotated[
-        float | None, Option(options.positive_or_none(finite=False), kept_if_set=True)
-    ] = None
-    track_stats: Annotated[bool, Option(options.flag)] = False
-    fused_unscale: Annotated[bool | None, Option(options.flag_or_none)] = None
-    owners_only: bool = False
-    """Whether only the owners' parts of a gradient are read, as after a `GradientAverager`."""
-
-    @property
-    def wants_norms(self) -> bool:
-        return self.max_grad_norm is not None or self.track_stats
-
-
-OPTIMIZER_OPTIONS = options.options_of(Options)
-
-
-class Request(NamedTuple):
-    """All that one step is given."""
-
-    groups: Sequence[Group]
-    states: Mapping[Tensor, State]
-    settings: Sequence[Settings]
-    scaling: Scaling
-    options: Options
 
 
 def members_of(groups: Sequence[Group]) -> list[Member]:

@@ -200,7 +200,7 @@ def _is_zero(value: object) -> bool:
 def _span(slot: Slot, share: Share) -> range:
     if slot.placement == "matrices" and len(slot.shape) == 1:
         return range(slot.shape[0] if share.length else 0)
-    return range(share.own.start, share.own.stop)
+    return range(share.rows.start, share.rows.stop)
 
 
 def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:

@@ -64,13 +64,12 @@ def _signed_kind(rule: Rule) -> Kind:
     """Only a transform of whole matrices is known to weigh a value against its neighbours."""
     if not _has_squares(rule):
         return "momentum" if rule.on_matrices else "signed"
-    # The kernels' two tensors are a gradient's first and second moments. A user's may be anything.
-    return "relative" if rule.kernels else "signed"
+    return "relative" if rule.traits.has_moments else "signed"
 
 
 def saves_roundings(rule: Rule) -> bool:
     """Whether its saved state has a key for the count of steps by which narrow state is rounded."""
-    return not rule.kernels and _has_squares(rule)
+    return not rule.traits.has_moments and _has_squares(rule)
 
 
 def keeps_matrices_apart(member: Member) -> bool:

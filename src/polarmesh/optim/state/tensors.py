@@ -59,7 +59,7 @@ def prepare(
     ):
         gradient = _laid_like(weights, gradient)
     if member.share is not None:
-        own = member.share.own
+        own = member.share.rows
         weights, original = weights[own], original[own]
         gradient = None if gradient is None else gradient[own]
     if gradient is not None and weights.itemsize >= 4:
@@ -71,7 +71,7 @@ def prepare(
 def own_weights(member: Member) -> Tensor:
     """The weights whose state this rank keeps."""
     weights = local(member.parameter).detach()
-    return weights if member.share is None else weights[member.share.own]
+    return weights if member.share is None else weights[member.share.rows]
 
 
 def ready(member: Member, weights: Tensor, state: State, small_only: bool = False) -> State:
@@ -123,7 +123,7 @@ def own_share(member: Member, state: Mapping[str, Tensor], weights: Tensor) -> d
         if whole.fits and not found[key].fits:
             is_plain = whole.stored.is_floating_point()
             values = whole.stored if is_plain else whole.decoded(torch.bfloat16)
-            shares[key] = values[member.share.own].clone()
+            shares[key] = values[member.share.rows].clone()
     return encoded_state(member, {**state, **shares}, weights)
 
 
@@ -132,7 +132,7 @@ def _small(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) ->
     if found is None:
         return torch.zeros(shape, dtype=slot.dtype, device=weights.device)
     if member.share is not None and found.shape != shape and found.shape == slot.shape:
-        found = (found[member.share.own] if len(shape) > 1 else found[: shape[0]]).clone()
+        found = (found[member.share.rows] if len(shape) > 1 else found[: shape[0]]).clone()
     if found.shape != shape and slot.shape:
         raise _reshaped(found, weights)
     return found.to(weights.device, slot.dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.kernels.runtime import columns
-from polarmesh.optim.planning.step_plan import StepPlan
+from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.tensors import own_weights
 from polarmesh.optim.tensors.transfers import upload
@@ -27,7 +27,7 @@ class GradientNorm(NamedTuple):
     def wide(self) -> Tensor:
         """Of the rows that are finite, in float64."""
         first, *others = (
-            own[:, columns.GRADIENT].masked_fill(own[:, columns.BAD] != 0, 0.0).sum()
+            own[:, columns.GRADIENT].masked_fill(own[:, columns.MUST_SKIP] != 0, 0.0).sum()
             for own in self.sums
         )
         norm = sum((own.to(first.device) for own in others), first).sqrt()
@@ -38,14 +38,14 @@ class GradientNorm(NamedTuple):
 
 
 class StepStats:
-    def __init__(self, plan: StepPlan) -> None:
-        self.plan, shared = plan, plan.layout.placements[: plan.layout.shared]
+    def __init__(self, plan: BucketPlan) -> None:
+        self.plan, shared = plan, plan.bucket.shared
 
         def mask(flags: list[bool]) -> Tensor:
             return upload(np.array(flags, dtype=bool), plan.device)[:, None]
 
         self._counted = mask([bool(own.member.share) or own.is_first_copy for own in shared])
-        self._axes = [(c, mask([c in own.mesh.comms for own in shared])) for c in plan.layout.comms]
+        self._axes = [(c, mask([c in own.mesh.comms for own in shared])) for c in plan.bucket.comms]
         self._squares: Tensor | None = None
 
     def add_up(self, without_gradient: Sequence[int]) -> None:
@@ -56,7 +56,7 @@ class StepStats:
         if self._axes:
             self._squares = self._own_squares()
             for index in without_gradient:
-                weights = own_weights(self.plan.layout.placements[index].member)
+                weights = own_weights(self.plan.placements[index].member)
                 norm = torch.linalg.vector_norm(weights, dtype=wide_dtype(weights))
                 self._squares[index, 1] = norm.square()
             shared = self._squares[: len(self._counted)].masked_fill_(~self._counted, 0.0)
@@ -71,13 +71,13 @@ class StepStats:
         squares = (self._own_squares() if self._squares is None else self._squares).tolist()
         sums, found = self.plan.sums.cpu().numpy(), {}
         scale = 1.0 if loss_scale is None else float(loss_scale)
-        for index, own in enumerate(self.plan.layout.placements):
+        for index, own in enumerate(self.plan.placements):
             rows = self.plan.rows_of(index)
             mine, elements = sums[rows.start : rows.stop], own.member.parameter.numel()
             if mine[:, columns.PRESENT].any():
                 norm = math.sqrt(mine[:, columns.GRADIENT].sum()) / scale
                 found[own.member.name] = {
-                    "grad_norm": math.nan if mine[:, columns.BAD].any() else norm,
+                    "grad_norm": math.nan if mine[:, columns.MUST_SKIP].any() else norm,
                     "update_rms": math.sqrt(squares[index][0] / elements),
                     "weight_rms": math.sqrt(squares[index][1] / elements),
                 }

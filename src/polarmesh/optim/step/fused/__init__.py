@@ -1,1 +1,1 @@
-"""The executor that runs a rule's Triton form. Importing its modules imports Triton."""
+"""The executor that runs a rule's Triton form, as CUDA graphs."""

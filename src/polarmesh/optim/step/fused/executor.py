@@ -1,66 +1,121 @@
-"""All of a device's launches for one plan. Importing it imports Triton."""
+"""The fused executor: a bucket's launches of the Triton kernels, which replay as CUDA graphs."""
 
-from collections.abc import Collection, Sequence
-
-from torch import Tensor
+from collections.abc import Sequence
 
 from polarmesh.kernels.runtime.calls import compile_together
 from polarmesh.kernels.runtime.graphs import Replay
-from polarmesh.optim.planning.step_plan import StepPlan
+from polarmesh.optim.planning.bucket_plan import BucketPlan
+from polarmesh.optim.planning.pieces import matrix_regions
 from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.state import widening
 from polarmesh.optim.state.tensors import Work
-from polarmesh.optim.step.fused.local import FusedStep
+from polarmesh.optim.step.executor import NEVER
+from polarmesh.optim.step.fused.forms import check_triton_form
+from polarmesh.optim.step.fused.local import FusedLocal
 from polarmesh.optim.step.fused.owner import FusedOwner
 from polarmesh.optim.step.fused.passes import FusedPasses
+from polarmesh.optim.step.fused.scratch import Scratch
 from polarmesh.optim.step.fused.tables import Tables
+from polarmesh.optim.step.inputs import BucketInputs
 
 
-class Launches:
+class FusedExecutor:
+    """The `Executor` of a bucket's fused placements.
+
+    If the plan `is_one_graph`, `update` launches all phases, and `measure` and `decide` none.
+    """
+
     def __init__(
-        self, plan: StepPlan, settings: Sequence[Settings], quadratic: bool, spare: Tensor | None
+        self, plan: BucketPlan, settings: Sequence[Settings], local: Scratch, owner: Scratch
     ) -> None:
-        """`spare` is scratch memory that another plan's steps use at other times."""
-        self.tables, self._quadratic = Tables(plan, settings), quadratic
-        self.owner, self.local = FusedOwner(self.tables), FusedStep(self.tables, spare)
+        members = (placement.member for placement in plan.placements if placement.fused)
+        for member in {(m.group, id(m.rule)): m for m in members}.values():
+            check_triton_form(member.rule, settings[member.group])
+        self._plan, self._tables = plan, Tables(plan, settings)
+        self._owner, self._local = FusedOwner(self._tables, owner), FusedLocal(self._tables, local)
         self._passes: FusedPasses | None = None
         self._whole: Replay | None = None
-        self.by_step: dict[int, Replay] = {}
-        """For the exchanges' steps, by their ids."""
+        self._is_built = False
+        self.exchange_launches: dict[int, Replay] = {}
+        """For the steps of the exchanges, by their ids."""
+        pieces = (piece for each in plan.exchanges for pieces in each.pieces for piece in pieces)
+        self._unaligned = {piece.member for piece in pieces if not piece.region.has_whole_blocks}
+        self._blocks_fit: dict[tuple[int, tuple[int, ...]], bool] = {}
 
     @property
-    def passes(self) -> FusedPasses:
-        assert self._passes is not None
-        return self._passes
+    def is_captured_whole(self) -> bool:
+        """Whether the bucket's step is a single launch, which Ctrl-C cannot divide."""
+        return self._whole is not None and self._whole.is_captured
 
-    @property
-    def whole(self) -> Replay:
-        """The step as one graph, for a plan with nothing to do between its parts."""
-        if self._whole is None:
-            stats, device = self.tables.plan.stats, self.tables.plan.device
-            parts = self.passes.measure, self.passes.decide, self.local.replay
-            first, *rest = (stage for part in parts for stage in part.stages)
-            self._whole = Replay([[*first, [] if stats is None else [stats.zero_]], *rest], device)
-        return self._whole
+    def adapted(self, index: int, work: Work) -> Work:
+        """The kernels take 8-bit state only where no block of it is split between two programs."""
+        if work.member.bits != 8:
+            return work
+        key = index, work.weights.stride()
+        if key not in self._blocks_fit:
+            fits = work.weights.is_contiguous() and index not in self._unaligned
+            is_local = not self._plan.placements[index].exchanged
+            if fits and work.cut and work.weights.numel() and is_local:
+                regions = matrix_regions(work.cut, tuple(work.weights.shape), key[1])
+                fits = all(region.has_whole_blocks for region, _ in regions)
+            self._blocks_fit[key] = fits
+        return work if self._blocks_fit[key] else widening.widen(work)
 
-    def load(
-        self,
-        works: Sequence[Work | None],
-        unusable: Collection[int],
-        stepped_here: Collection[int],
-        settings: Sequence[Settings],
-        step: int,
-    ) -> None:
-        """Point the tables at this step's tensors, and make whatever launches those need."""
-        self.tables.load(works, unusable)
+    def load(self, inputs: BucketInputs, step: int) -> float:
+        self._is_built = False
+        self._tables.load(inputs.works, set(inputs.unusable))
+        if self._passes and self._passes.specs != self._tables.specs:
+            self._passes = self._whole = None
+        present = self._plan.stepped_here(inputs.works, fused=True)
+        if (specs := self._local.new_specs(present, step)) is not None:
+            self._whole = None  # It holds the old scratch memory, which the new may reuse.
+            self._local.arrange(specs, inputs.settings)
+        works = (work for work in inputs.works if work and work.gradient is not None)
+        if any(work.original is not None or work.encoded is not None for work in works):
+            return NEVER  # Copies have to be made again in every step.
+        return self._local.last_step()
+
+    def send(self, inputs: BucketInputs) -> None:
+        if not self._is_built:
+            self._build()
+        if inputs.gradient_addresses is not None:
+            self._tables.move_gradients(inputs.gradient_addresses)
+        buffers = 0 if inputs.buffers is None else inputs.buffers.data_ptr()
+        self._tables.send(buffers, inputs.settings)
+
+    def scale(self, inputs: BucketInputs) -> None:
+        self._tables.copy_tensors(inputs.settings, inputs.scaling)
+
+    def measure(self, inputs: BucketInputs) -> None:
+        if self._passes and not self._whole:
+            self._passes.measure()
+
+    def decide(self, inputs: BucketInputs) -> None:
+        if self._passes and not self._whole:
+            self._passes.decide()
+
+    def update(self, inputs: BucketInputs) -> None:
+        (self._whole or self._local.replay)()
+        for work, placement in zip(inputs.works, self._plan.placements, strict=False):
+            if work and placement.fused:
+                widening.finish(work)
+
+    def _build(self) -> None:
+        """Make the launches that `load` has dropped. By now every bucket has reserved scratch."""
+        plan = self._plan
         new: list[Replay] = []
-        if self._passes is None or self._passes.forms != self.tables.forms:
-            self._passes = FusedPasses(self.tables, self.owner, self._quadratic)
-            self.by_step = self._passes.by_step | self.owner.by_step
-            new += self._passes.measure, self._passes.decide, *self.by_step.values()
+        if self._passes is None:
+            launches, self._whole = self._owner.launches(), None
+            self._passes = FusedPasses(self._tables, self._owner.links)
+            self.exchange_launches = self._passes.exchange_launches | launches
+            new += self._passes.measure, self._passes.decide, *self.exchange_launches.values()
+        if self._local.needs_building:
             self._whole = None
-        if (forms := self.local.new_forms(stepped_here, step)) is not None:
-            self._whole = None  # first, so that its scratch memory can be reused
-            self.local.rebuild(forms, settings)
-            new.append(self.local.replay)
-        branches = [branch for replay in new for stage in replay.stages for branch in stage]
-        compile_together(branches, self.tables.plan.device)
+            new.append(self._local.build())
+        if plan.is_one_graph and self._whole is None:
+            parts = self._passes.measure, self._passes.decide, self._local.replay
+            first, *rest = (stage for part in parts for stage in part.stages)
+            zeroing = [] if plan.stats is None else [plan.stats.zero_]
+            self._whole = Replay([[*first, zeroing], *rest], plan.device)
+        compile_together([b for each in new for stage in each.stages for b in stage], plan.device)
+        self._is_built = True

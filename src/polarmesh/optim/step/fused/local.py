@@ -1,4 +1,4 @@
-"""The step on the Triton kernels: one CUDA graph for all that a rank steps by itself on a device.
+"""The step on the Triton kernels: one CUDA graph for what a rank steps by itself in a bucket.
 
 The graph finds addresses and settings through tables, so a new learning rate or new gradient
 tensors cost one small asynchronous copy and no new capture.
@@ -6,10 +6,9 @@ tensors cost one small asynchronous copy and no new capture.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from polarmesh.kernels.runtime import table
@@ -17,10 +16,12 @@ from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Action, Replay
 from polarmesh.kernels.update import elementwise
 from polarmesh.optim.planning.pieces import matrix_regions, run
+from polarmesh.optim.planning.placement import MAX_STEPS_WITHOUT_GRAD
 from polarmesh.optim.rules.base import Settings
-from polarmesh.optim.state.members import PATIENCE
+from polarmesh.optim.step.fused.forms import triton_form_of
 from polarmesh.optim.step.fused.owner import small_state_of, transform_of
-from polarmesh.optim.step.fused.tables import Entry, Form, Tables, kernels_of
+from polarmesh.optim.step.fused.scratch import Scratch
+from polarmesh.optim.step.fused.tables import Entry, Tables, TensorSpec
 from polarmesh.optim.step.fused.tiles import tiles_of
 from polarmesh.ortho.backends.triton_path import Batches
 from polarmesh.ortho.planning.planner import Plan, kernel_plan
@@ -39,38 +40,51 @@ class _Kind(NamedTuple):
     """That of the slices which the rule's transform scales."""
 
 
-class FusedStep:
-    """Keeps a graph for the placements that have lately had gradients."""
+class FusedLocal:
+    """The graph of the placements that this rank steps by itself and that lately had gradients."""
 
-    def __init__(self, tables: Tables, workspace: Tensor | None = None) -> None:
-        self._tables, self.workspace = tables, workspace
-        self._forms: dict[int, Form] = {}
+    def __init__(self, tables: Tables, scratch: Scratch) -> None:
+        self._tables, self._scratch = tables, scratch
+        self._specs: dict[int, TensorSpec] = {}
         self._absent_since: dict[int, int] = {}
+        self._arranged: tuple[Action, Batches, list[Action]] | None = None
+        self._workspace: Tensor | None = None
         self.replay = Replay([], tables.plan.device)
 
-    def new_forms(self, present: Collection[int], step: int) -> dict[int, Form] | None:
-        """What to `rebuild` the graph for; None if it will do as it is."""
-        since = self._absent_since
-        self._absent_since = since = {
-            k: since.get(k, step) for k in self._forms if k not in present
+    def new_specs(self, present: Collection[int], step: int) -> dict[int, TensorSpec] | None:
+        """What to `arrange` the graph for; None if it will do as it is."""
+        since = {k: self._absent_since.get(k, step) for k in self._specs if k not in present}
+        self._absent_since = {
+            k: at for k, at in since.items() if step - at < MAX_STEPS_WITHOUT_GRAD
         }
-        forms = {k: form for k, form in self._forms.items() if step - since.get(k, step) < PATIENCE}
-        forms |= {index: self._tables.forms[index] for index in present}
-        return None if forms == self._forms else forms
+        specs = {k: s for k, s in self._specs.items() if k in self._absent_since or k in present}
+        specs |= {index: self._tables.specs[index] for index in present}
+        return None if specs == self._specs else specs
 
-    def rebuild(self, forms: dict[int, Form], settings: Sequence[Settings]) -> None:
-        self.replay, self._forms = Replay([], self._tables.plan.device), {}
-        self.replay, self._forms = self._build(forms, settings), forms
+    def last_step(self) -> float:
+        """The last step before a placement has been absent for so long that it leaves the graph."""
+        return min(self._absent_since.values(), default=math.inf) + MAX_STEPS_WITHOUT_GRAD - 1
 
-    def is_due(self, step: int) -> bool:
-        """Whether a placement has now been absent for so long that it should leave the graph."""
-        return any(step - since == PATIENCE for since in self._absent_since.values())
+    @property
+    def needs_building(self) -> bool:
+        """Whether it is newly arranged, or another bucket has replaced the scratch memory."""
+        return self._arranged is not None and self._workspace is not self._scratch.take()
 
-    def _build(self, forms: Mapping[int, Form], settings: Sequence[Settings]) -> Replay:
+    def build(self) -> Replay:
+        assert self._arranged is not None
+        (link, batches, others), workspace = self._arranged, self._scratch.take()
+        stages = [[link]], [*batches.calls(workspace), others]
+        self.replay, self._workspace = Replay(stages, self._tables.plan.device), workspace
+        return self.replay
+
+    def arrange(self, specs: dict[int, TensorSpec], settings: Sequence[Settings]) -> None:
+        """Sort the matrices into batches, and reserve their scratch memory."""
+        self.replay, self._specs = Replay([], self._tables.plan.device), {}
+        self._arranged = self._workspace = None
         tables, device = self._tables, self._tables.plan.device
         kinds: dict[_Kind, list[Entry]] = defaultdict(list)
-        for index, form in forms.items():
-            for kind, entry in self._entries(index, form, settings):
+        for index, spec in specs.items():
+            for kind, entry in self._entries(index, spec, settings):
                 kinds[kind].append(entry)
         parts, link = tables.linked([*kinds.values()])
         others: list[Action] = []
@@ -85,33 +99,31 @@ class FusedStep:
                 (kind.plan, table.Entries(rows, kind.shape, kind.source, kind.target, *stepping))
             )
         batches = Batches(matrices, device)
-        if self.workspace is None or len(self.workspace) != batches.elements:
-            self.workspace = None  # so that its memory can be reused
-            self.workspace = torch.empty(batches.elements, dtype=torch.float16, device=device)
-        return Replay([[[link]], [*batches.calls(self.workspace), others]], device)
+        self._scratch.reserve(self, batches.elements)
+        self._arranged, self._specs = (link, batches, others), specs
 
     def _entries(
-        self, index: int, form: Form, settings: Sequence[Settings]
+        self, index: int, spec: TensorSpec, settings: Sequence[Settings]
     ) -> Iterator[tuple[_Kind, Entry]]:
-        tables, own = self._tables, self._tables.plan.layout.placements[index]
+        tables, own = self._tables, self._tables.plan.placements[index]
         rule, first = own.member.rule, tables.plan.first_rows[index]
         if own.cut is None:
-            region = run(0, math.prod(form.shape))
-            kind = _Kind(kernels_of(rule), *tables.accesses(index, form, region.is_aligned))
-            yield kind, tables.region_entry(index, first, region, form)
+            region = run(0, math.prod(spec.shape))
+            kind = _Kind(triton_form_of(rule), *tables.accesses(index, spec, region.is_aligned))
+            yield kind, tables.region_entry(index, first, region, spec)
             return
-        regions = matrix_regions(own.cut, form.shape, form.strides)
+        regions = matrix_regions(own.cut, spec.shape, spec.strides)
         for number, (row, (region, flipped)) in enumerate(zip(own.owned, regions, strict=True)):
             # The kernels read rows, so they take a matrix as it is stored.
-            shape, small = region[1:3], small_state_of(rule, own.cut, form.shape, number, flipped)
+            shape, small = region[1:3], small_state_of(rule, own.cut, spec.shape, number, flipped)
             plan = kernel_plan(settings[own.member.group].schedule, shape)
             assert plan is not None
             plan = plan.transposed() if flipped else plan
-            accesses = tables.accesses(index, form, region.is_aligned)
+            accesses = tables.accesses(index, spec, region.is_aligned)
             entry = tables.region_entry(
-                index, first + row, region, form, SMALL_STATE=small.offset if small else 0
+                index, first + row, region, spec, SMALL_STATE=small.offset if small else 0
             )
-            yield _Kind(kernels_of(rule), *accesses, plan, shape, small and small.axis), entry
+            yield _Kind(triton_form_of(rule), *accesses, plan, shape, small and small.axis), entry
 
     def _elementwise_calls(
         self, kind: _Kind, listed: list[Entry], rows: Tensor

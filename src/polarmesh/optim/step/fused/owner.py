@@ -19,10 +19,12 @@ from polarmesh.kernels.runtime.graphs import Action, Replay
 from polarmesh.kernels.runtime.partitions import GROUP
 from polarmesh.kernels.update import shards
 from polarmesh.optim.cut import Cut
-from polarmesh.optim.planning.step_plan import MeshExchange
+from polarmesh.optim.planning.bucket_plan import MeshExchange
 from polarmesh.optim.rules.base import Rule
 from polarmesh.optim.state.slots import part_lengths, part_shapes, stack_of
-from polarmesh.optim.step.fused.tables import Entry, Tables, bare_entry, in_buffers, kernels_of
+from polarmesh.optim.step.fused.forms import triton_form_of
+from polarmesh.optim.step.fused.scratch import Scratch
+from polarmesh.optim.step.fused.tables import Entry, Tables, bare_entry, in_buffers
 from polarmesh.optim.step.fused.tiles import tiles_of
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.backends.triton_path import Batches
@@ -72,25 +74,30 @@ class _Kind(NamedTuple):
 
 
 class FusedOwner:
-    def __init__(self, tables: Tables) -> None:
-        self._tables, device = tables, tables.plan.device
+    """The launches of the rounds' shuffles and products, for the matrices that this rank owns."""
+
+    def __init__(self, tables: Tables, scratch: Scratch) -> None:
+        self._tables, self._scratch = tables, scratch
         self.links: list[Action] = []
-        self.by_step: dict[int, Replay] = {}
-        """For the rounds' shuffles and products, by their steps' ids."""
         self._row_offsets: list[Tensor] = []
-        batches = {}
+        self._launches: dict[int, Replay] = {}
+        self._products: dict[int, Batches] = {}
         for each in tables.plan.exchanges:
             for number, steps in enumerate(each.exchange.steps):
                 for step in steps:
                     if step.kind == "compute" and each.on_kernels[number]:
-                        batches[id(step)] = self._batches(each, number, step)
+                        self._products[id(step)] = self._batches(each, number, step)
                     if isinstance(step.detail, Shuffle) and step.source.dtype == torch.float16:
-                        self.by_step[id(step)] = self._shuffle(step, step.detail)
-        elements = max((own.elements for own in batches.values()), default=0)
-        workspace = torch.empty(elements, dtype=torch.float16, device=device)
-        self.by_step |= {
-            key: Replay([own.calls(workspace, True)], device) for key, own in batches.items()
-        }
+                        self._launches[id(step)] = self._shuffle(step, step.detail)
+        scratch.reserve(self, max((b.elements for b in self._products.values()), default=0))
+
+    def launches(self) -> dict[int, Replay]:
+        """By the ids of the exchanges' steps."""
+        for key, batches in self._products.items():
+            if key not in self._launches:
+                calls = batches.calls(self._scratch.take(), True)
+                self._launches[key] = Replay([calls], self._tables.plan.device)
+        return self._launches
 
     def _batches(self, each: MeshExchange, number: int, step: Step) -> Batches:
         plan, route = self._tables.plan, each.exchange.routes[number]
@@ -106,7 +113,7 @@ class FusedOwner:
         for batch in route.batches:
             for own in batch.matrices:
                 index, task, row, exchanged = each.matrices[own]
-                rule, geometry = plan.layout.placements[index].member.rule, exchanged.geometry
+                rule, geometry = plan.placements[index].member.rule, exchanged.geometry
                 small = small_state_of(
                     rule, geometry.cut, geometry.shape, task, geometry.cut.transposed
                 )
@@ -117,7 +124,7 @@ class FusedOwner:
                 kind = _Kind(
                     batch.task.method.plan,
                     batch.block[2:],
-                    small and kernels_of(rule),
+                    small and triton_form_of(rule),
                     small and small.axis,
                 )
                 entry = self._tables.entry(

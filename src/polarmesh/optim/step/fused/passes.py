@@ -1,4 +1,4 @@
-"""The passes on the Triton kernels: a few launches for all of a device's pieces, as CUDA graphs.
+"""The passes on the Triton kernels: a few launches for all of a bucket's pieces, as CUDA graphs.
 
 When gradients are clipped, their scale is not known while they are measured. The two terms after a
 direction's squares in the sums then make those a polynomial in that scale, which saves a pass.
@@ -19,8 +19,8 @@ from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Action, Replay
 from polarmesh.kernels.update import measure, rounding, shards
 from polarmesh.optim.planning.pieces import Piece, resident_pieces
-from polarmesh.optim.step.fused.owner import FusedOwner
-from polarmesh.optim.step.fused.tables import Entry, Form, Tables, in_buffers, kernels_of
+from polarmesh.optim.step.fused.forms import triton_form_of
+from polarmesh.optim.step.fused.tables import Entry, Tables, TensorSpec, in_buffers
 from polarmesh.optim.step.fused.tiles import TILINGS, Tiles, tiles_of
 from polarmesh.optim.tensors.dtensors import local
 from polarmesh.optim.tensors.transfers import upload
@@ -44,10 +44,11 @@ class _Kind(NamedTuple):
 
 
 class FusedPasses:
-    def __init__(self, tables: Tables, owner: FusedOwner, quadratic: bool) -> None:
-        self._tables, self._quadratic, plan = tables, quadratic, tables.plan
-        self.forms = dict(tables.forms)
-        """Those that the launches are for."""
+    """The launches that measure, decide, pack and unpack, for tensors of these `specs`."""
+
+    def __init__(self, tables: Tables, owner_links: Sequence[Action]) -> None:
+        self._tables, plan, quadratic = tables, tables.plan, tables.plan.quadratic
+        self.specs = dict(tables.specs)
         kinds = self._pieces_by_kind()
         parts = [[self._entry(kind, piece) for piece in pieces] for kind, pieces in kinds.items()]
         tiles = [
@@ -112,9 +113,9 @@ class FusedPasses:
         add_up = KernelCall(measure.add_up, len(rows), adding, _ADDING_UP)
         decide = KernelCall(measure.decide, len(rows), deciding, _ONE_WARP)
         side_by_side = [[call] for call in measuring]
-        self.measure = Replay([[[link], owner.links], side_by_side, [[add_up]]], plan.device)
+        self.measure = Replay([[[link], owner_links], side_by_side, [[add_up]]], plan.device)
         self.decide = Replay([[[*self._counting(), decide]]], plan.device)
-        self.by_step = {
+        self.exchange_launches = {
             id(plan.exchanges[k].exchange.steps[number][end]): Replay([calls], plan.device)
             for end, by_round in ((0, packs), (-1, unpacks))
             for (k, number), calls in by_round.items()
@@ -123,7 +124,7 @@ class FusedPasses:
 
     def _counting(self) -> list[KernelCall]:
         """The launch that counts this step for narrow state, if there is any."""
-        tables, placements = self._tables, self._tables.plan.layout.placements
+        tables, placements = self._tables, self._tables.plan.placements
         if all(placement.member.bits == 32 for placement in placements):
             return []
         arguments = {"counters": tables.counters, "settings": tables.settings}
@@ -131,21 +132,23 @@ class FusedPasses:
         programs = -(-len(placements) // _COUNTED_AT_ONCE)
         return [KernelCall(rounding.count_step, programs, arguments | sizes)]
 
-    def _form(self, index: int) -> Form:
+    def _spec(self, index: int) -> TensorSpec:
         """Until a placement has had a gradient, any will do: nothing of it is read."""
-        if index in self.forms:
-            return self.forms[index]
-        weights = local(self._tables.plan.layout.placements[index].member.parameter)
-        return Form(weights.dtype, weights.dtype, True, 32, tuple(weights.shape), weights.stride())
+        if index in self.specs:
+            return self.specs[index]
+        weights = local(self._tables.plan.placements[index].member.parameter)
+        return TensorSpec(
+            weights.dtype, weights.dtype, True, 32, tuple(weights.shape), weights.stride()
+        )
 
     def _pieces_by_kind(self) -> dict[_Kind, list[Piece]]:
         """A row's pieces are neighbours of one kind, so that its tiles are."""
-        plan, placements = self._tables.plan, self._tables.plan.layout.placements
+        plan, placements = self._tables.plan, self._tables.plan.placements
         groups: list[tuple[tuple[int, int] | None, Sequence[Piece]]] = []
-        for index, form in self.forms.items():
-            first, only = plan.first_rows[index], plan.layout.options.owners_only
+        for index, spec in self.specs.items():
+            first, only = plan.first_rows[index], plan.options.owners_only
             groups.append(
-                (None, resident_pieces(index, placements[index], first, form.strides, only))
+                (None, resident_pieces(index, placements[index], first, spec.strides, only))
             )
         for k, each in enumerate(plan.exchanges):
             groups += [((k, number), pieces) for number, pieces in enumerate(each.pieces)]
@@ -158,11 +161,11 @@ class FusedPasses:
                 flat = not selection and all(piece.region.is_one_run for piece in own)
                 own = [p._replace(region=p.region.flattened()) for p in own] if flat else own
                 aligned = all(piece.region.is_aligned for piece in own)
-                source, target = self._tables.accesses(index, self._form(index), aligned)
+                source, target = self._tables.accesses(index, self._spec(index), aligned)
                 kind = _Kind(None, None, table.Access(source.dtype, source.aligned), None, flat)
                 if key is not None:
                     kind = _Kind(
-                        key, kernels_of(placements[index].member.rule), source, target, flat
+                        key, triton_form_of(placements[index].member.rule), source, target, flat
                     )
                 if selection:
                     kind = kind._replace(axis=selection.axis, compact=selection.compact)
@@ -184,14 +187,14 @@ class FusedPasses:
         if piece.slices:
             others["SCORES"] = piece.slices.scores.data_ptr()
             others["POSITIONS"] = piece.slices.positions.data_ptr()
-        form = self._form(piece.member)
-        return self._tables.region_entry(piece.member, piece.row, piece.region, form, **others)
+        spec = self._spec(piece.member)
+        return self._tables.region_entry(piece.member, piece.row, piece.region, spec, **others)
 
     def _row_entries(self, spans: dict[int, list[int]]) -> dict[int, Entry]:
         plan, rows = self._tables.plan, {}
         for index, first in plan.first_rows.items():
-            own = plan.layout.placements[index]
-            if own.fused and (index in self.forms or own.agreed or own.exchanged):
+            own = plan.placements[index]
+            if own.fused and (index in self.specs or own.agreed or own.exchanged):
                 expected = plan.expected_rows(index)
                 for row in range(len(own.factors)) if own.agreed else expected:
                     start, count = spans.get(first + row, (0, 0))

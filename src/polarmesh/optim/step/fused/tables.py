@@ -1,8 +1,7 @@
 """Builds the kernels' tables, and keeps them up to date with copies that nobody waits for."""
 
-import importlib
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +10,13 @@ from torch import Tensor
 
 from polarmesh.kernels.runtime import columns, narrow, table
 from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.planning.pieces import Region, shift_of
-from polarmesh.optim.planning.step_plan import StepPlan
 from polarmesh.optim.rules.base import Rule, Settings
 from polarmesh.optim.rules.factors import weight_decay_of
 from polarmesh.optim.state.blocks import codes_length
-from polarmesh.optim.state.members import Scaling
 from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.step.inputs import Scaling
 from polarmesh.optim.tensors.transfers import upload
 
 Entry = list[int]
@@ -28,7 +27,7 @@ _EMPTY = 16
 _LINKED_AT_ONCE = 16
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """All that the launches assume about a parameter's tensors."""
 
     gradient_dtype: torch.dtype
@@ -39,15 +38,11 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
 
 
-def kernels_of(rule: Rule) -> Any:
-    return importlib.import_module(f"polarmesh.kernels.rules.{rule.kernels}")
-
-
 class Tables:
-    """A device's addresses and settings, from which every entry is made on the device."""
+    """A bucket's addresses and settings, from which every entry is made on the device."""
 
-    def __init__(self, plan: StepPlan, settings: Sequence[Settings]) -> None:
-        self.plan, self._members = plan, len(plan.layout.placements)
+    def __init__(self, plan: BucketPlan, settings: Sequence[Settings]) -> None:
+        self.plan, self._members = plan, len(plan.placements)
         self._cautious = [own.cautious_decay for own in settings]
         # The settings and then the addresses, so that one copy brings what most steps change.
         size = 2 * len(settings) * _SETTINGS_WIDTH
@@ -59,13 +54,13 @@ class Tables:
         self.counters = self._addresses[1 + _ADDRESSES * self._members :]
         """For each parameter, the address of the count by which it is rounded, or 0."""
         self._changing = self._device[: size + 1 + self._members]
-        self.forms: dict[int, Form] = {}
+        self.specs: dict[int, TensorSpec] = {}
         """The latest of each placement that has had a gradient."""
         self._is_sent = False
         """Whether the device has all the addresses that `load` found."""
 
     def load(self, works: Sequence[Work | None], unusable: Collection[int]) -> None:
-        rows, placements = [], self.plan.layout.placements
+        rows, placements = [], self.plan.placements
         for index, work in enumerate(works):
             row = [0] * (_ADDRESSES + 1)
             if work is not None and placements[index].fused:
@@ -76,7 +71,7 @@ class Tables:
                     dtypes = work.gradient.dtype, work.weights.dtype
                     bits = work.member.bits if work.encoded is None else 32
                     layout = tuple(work.weights.shape), work.weights.stride()
-                    self.forms[index] = Form(*dtypes, aligned, bits, *layout)
+                    self.specs[index] = TensorSpec(*dtypes, aligned, bits, *layout)
             if index in unusable:
                 row[0] = int(table.UNUSABLE)
             rows.append(row)
@@ -107,7 +102,7 @@ class Tables:
     def entry(self, index: int, row: int, **others: int) -> Entry:
         """For a row of this placement. `others` are further columns, by their names."""
         entry, plan = [0] * int(table.ENTRY_WIDTH), self.plan
-        member = plan.layout.placements[index].member
+        member = plan.placements[index].member
         others["MEMBER"], others["SETTINGS"] = index, 2 * member.group + (member.cut is None)
         others["DECISION"] = plan.decisions.data_ptr() + 8 * row * columns.DECISION_WIDTH
         if plan.stats is not None:
@@ -117,29 +112,31 @@ class Tables:
         return entry
 
     def region_entry(
-        self, index: int, row: int, region: Region, form: Form, **others: int
+        self, index: int, row: int, region: Region, spec: TensorSpec, **others: int
     ) -> Entry:
         offset, stride = region.offset, region.stride
-        shift = shift_of(self.plan.layout.placements[index], form.strides)
+        shift = shift_of(self.plan.placements[index], spec.strides)
         entry = self.entry(
-            index, row, SOURCE=(offset + shift) * form.gradient_dtype.itemsize,
-            TARGET=offset * form.dtype.itemsize, RESIDUAL=offset * form.bits // 8,
+            index, row, SOURCE=(offset + shift) * spec.gradient_dtype.itemsize,
+            TARGET=offset * spec.dtype.itemsize, RESIDUAL=offset * spec.bits // 8,
             SOURCE_STRIDE=stride, TARGET_STRIDE=stride, ROWS=region.rows, COLS=region.cols,
             FIRST_ELEMENT=offset, **others,
         )  # fmt: skip
         for k in range(2):
-            entry[_COLUMNS["STATE"] + k] = offset * form.bits // 8
+            entry[_COLUMNS["STATE"] + k] = offset * spec.bits // 8
             entry[_COLUMNS["EXPONENTS"] + k] = 2 * (offset // narrow.BLOCK)
         return entry
 
-    def accesses(self, index: int, form: Form, aligned: bool) -> tuple[table.Access, table.Access]:
+    def accesses(
+        self, index: int, spec: TensorSpec, aligned: bool
+    ) -> tuple[table.Access, table.Access]:
         """To a placement's gradient and state, and to its weights and residual."""
-        group, aligned = self.plan.layout.placements[index].member.group, aligned and form.aligned
-        bits = form.bits if form.dtype.itemsize < 4 else 32
+        group, aligned = self.plan.placements[index].member.group, aligned and spec.aligned
+        bits = spec.bits if spec.dtype.itemsize < 4 else 32
         extras = {"cautious": self._cautious[group], "stats": self.plan.stats is not None}
         return (
-            table.Access(table.DTYPES[form.gradient_dtype], aligned, form.bits),
-            table.Access(table.DTYPES[form.dtype], aligned, bits, **extras),
+            table.Access(table.DTYPES[spec.gradient_dtype], aligned, spec.bits),
+            table.Access(table.DTYPES[spec.dtype], aligned, bits, **extras),
         )
 
     def linked(self, parts: Sequence[Sequence[Entry]]) -> tuple[list[Tensor], KernelCall]:

@@ -1,4 +1,4 @@
-"""The passes in plain torch: the twin of the fused passes, for the placements that those leave.
+"""The torch executor: the twin of the fused one, for the placements that the kernels leave.
 
 A float64 direction's squares could overflow or vanish, so the two terms after them in the sums are
 the same squares, scaled down and scaled up.
@@ -7,6 +7,7 @@ the same squares, scaled down and scaled up.
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,112 +15,126 @@ from torch import Tensor
 
 from polarmesh._compat import foreach_add_
 from polarmesh.kernels.runtime import columns
+from polarmesh.optim.planning.bucket_plan import BucketPlan, MeshExchange
 from polarmesh.optim.planning.pieces import Piece, resident_pieces
-from polarmesh.optim.planning.step_plan import StepPlan
-from polarmesh.optim.rules.base import Context, Settings, State
+from polarmesh.optim.rules.base import Context, State
 from polarmesh.optim.rules.factors import weight_decay_of
 from polarmesh.optim.state.encodings import wide_dtype
-from polarmesh.optim.state.members import Scaling
 from polarmesh.optim.state.residuals import true_weights
 from polarmesh.optim.state.tensors import Work
-from polarmesh.optim.state.widening import widen, widened
+from polarmesh.optim.state.widening import count_step, finish, widen, widened
+from polarmesh.optim.step.executor import ALWAYS, NEVER
+from polarmesh.optim.step.inputs import BucketInputs
 from polarmesh.optim.step.torch import stages
+from polarmesh.optim.step.torch.local import Job, torch_step
+from polarmesh.optim.step.torch.owner import compute_round
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.backends.torch_path import FADED
 from polarmesh.ortho.schedules.program import STORED_NORM
+from polarmesh.ortho.sharded.exchange import Stages
 
 _FAR = 2.0**600
 
 
-class TorchPasses:
-    def __init__(self, plan: StepPlan) -> None:
-        self._plan, placements = plan, plan.layout.placements
-        self.members = [index for index in plan.first_rows if not placements[index].fused]
-        self._rounds = [
-            [
-                sorted(
-                    (p for p in pieces if not placements[p.member].fused), key=lambda p: p.member
-                )
-                for pieces in each.pieces
-            ]
-            for each in plan.exchanges
-        ]
-        owners = [k for k, index in enumerate(self.members) for _ in plan.rows_of(index)]
-        rows = [row for index in self.members for row in plan.rows_of(index)]
+class TorchExecutor:
+    """The `Executor` of a bucket's placements that are not fused."""
+
+    def __init__(self, plan: BucketPlan) -> None:
+        self._plan, self._measured, placements = plan, plan.measured_in_torch, plan.placements
+
+        def not_fused(pieces: Sequence[Piece]) -> list[Piece]:
+            left = (piece for piece in pieces if not placements[piece.member].fused)
+            return sorted(left, key=lambda piece: piece.member)
+
+        self._rounds = [[*map(not_fused, each.pieces)] for each in plan.exchanges]
+        owners = [k for k, index in enumerate(self._measured) for _ in plan.rows_of(index)]
+        rows = [row for index in self._measured for row in plan.rows_of(index)]
         self._owners, self._rows = (
             upload(np.array(v, dtype=np.int64), plan.device) for v in (owners, rows)
         )
-        factors = [factor for index in self.members for factor in placements[index].factors]
+        factors = [factor for index in self._measured for factor in placements[index].factors]
         self._factors = upload(np.array(factors, dtype=np.float64), plan.device)
-        self._expected = np.array(
-            [
-                row in own
-                for k in self.members
-                for own in [plan.expected_rows(k)]
-                for row in range(len(plan.rows_of(k)))
-            ],
-            dtype=bool,
-        )
+        expected: list[bool] = []
+        for index in self._measured:
+            expected += map(plan.expected_rows(index).__contains__, range(len(plan.rows_of(index))))
+        self._expected = np.array(expected, dtype=bool)
         self._owner_of_row = np.array(owners, dtype=np.intp)
-        self.works: Sequence[Work | None] = ()
-        self.settings: Sequence[Settings] = ()
-        self.scaling = Scaling()
 
-    def measure(self, unusable: Sequence[int]) -> None:
-        """Add to the sums, which start as zeros."""
-        plan, usable = self._plan, [self._has_gradient(index) for index in self.members]
+    def load(self, inputs: BucketInputs, step: int) -> float:
+        """It keeps no addresses, so a step can be steady only if it needs no tensor."""
+        plan, pairs = self._plan, zip(inputs.works, self._plan.placements, strict=True)
+        steps_any = any(work and not placement.fused for work, placement in pairs)
+        reads_state = plan.new_small_state and not all(all(e.on_kernels) for e in plan.exchanges)
+        return NEVER if self._measured or steps_any or reads_state else ALWAYS
+
+    def send(self, inputs: BucketInputs) -> None:
+        """Each phase reads the settings from its inputs."""
+
+    def scale(self, inputs: BucketInputs) -> None:
+        """Each phase reads the scale from its inputs."""
+
+    def measure(self, inputs: BucketInputs) -> None:
+        if not self._measured:
+            return
+        plan, usable = self._plan, [_with_gradient(inputs, k) is not None for k in self._measured]
         present = [
-            has or index in unusable for index, has in zip(self.members, usable, strict=True)
+            has or k in inputs.unusable for k, has in zip(self._measured, usable, strict=True)
         ]
         flags = np.array([present, np.logical_not(usable)], dtype=np.float64)[:, self._owner_of_row]
-        plan.sums[self._rows, : columns.FED] = upload((flags * self._expected).T, plan.device)
-        for index in itertools.compress(self.members, usable):
-            work, own = self.works[index], plan.layout.placements[index]
-            assert work is not None
-            first, strides = plan.first_rows[index], work.weights.stride()
-            for piece in resident_pieces(
-                index, own, first, strides, plan.layout.options.owners_only
-            ):
-                self._measure_gradient(piece, work)
+        plan.sums[self._rows, : columns.GRAD_NONZERO] = upload(
+            (flags * self._expected).T, plan.device
+        )
+        for index in self._measured:
+            if work := _with_gradient(inputs, index):
+                place = plan.placements[index], plan.first_rows[index], work.weights.stride()
+                for piece in resident_pieces(index, *place, plan.options.owners_only):
+                    self._measure_gradient(piece, work)
         for pieces in itertools.chain(*self._rounds):
-            for index, own_pieces in itertools.groupby(pieces, lambda piece: piece.member):
-                if (work := self.works[index]) and work.gradient is not None:
+            for index, of_member in itertools.groupby(pieces, lambda piece: piece.member):
+                if work := _with_gradient(inputs, index):
                     work = widen(work)
-                    for piece in own_pieces:
+                    for piece in of_member:
                         self._measure_gradient(piece, work)
                         if piece.supplies:
-                            self._measure_direction(piece, work)
+                            self._measure_direction(piece, work, inputs)
 
     def _measure_gradient(self, piece: Piece, work: Work) -> None:
         assert work.gradient is not None
         gradient, sums = piece.region.of(work.gradient), self._plan.sums[piece.row]
         largest = torch.linalg.vector_norm(gradient, torch.inf).to(sums.device)
-        sums[columns.BAD] += ~largest.isfinite()
+        sums[columns.MUST_SKIP] += ~largest.isfinite()
         if piece.supplies:
-            sums[columns.FED] += largest != 0
-            if self._plan.layout.options.wants_norms:
+            sums[columns.GRAD_NONZERO] += largest != 0
+            if self._plan.options.wants_norms:
                 gradient = gradient.cpu() if gradient.is_mps else gradient
                 norm = torch.linalg.vector_norm(gradient, dtype=torch.float64)
                 sums[columns.GRADIENT] += norm.square().to(sums.device)
 
-    def _measure_direction(self, piece: Piece, work: Work) -> None:
+    def _measure_direction(self, piece: Piece, work: Work, inputs: BucketInputs) -> None:
         state = {key: value.clone() for key, value in _state(piece, work).items()}
-        sums, direction = self._plan.sums[piece.row], self._direction(piece, work, state, None)
+        sums, direction = (
+            self._plan.sums[piece.row],
+            _direction(self._plan, inputs, piece, work, state),
+        )
         wide = (direction.cpu() if direction.is_mps else direction).double()
         scales = (1.0, 1 / _FAR, _FAR) if direction.dtype == torch.float64 else (1.0,)
         squares = torch.stack([(wide if s == 1 else wide * s).square().sum() for s in scales])
         sums[columns.DIRECTION :][: len(scales)] += squares.to(sums.device)
-        sums[columns.BAD] += ~squares[len(scales) // 2].isfinite().to(sums.device)
+        sums[columns.MUST_SKIP] += ~squares[len(scales) // 2].isfinite().to(sums.device)
         if piece.slices:
             along = 1 - piece.slices.selection.axis
             scores = torch.stack([wide.abs().sum(along), wide.square().sum(along)], 1)
             piece.slices.scores.add_(scores.to(sums.device))
 
-    def decide(self) -> None:
-        """Write the rows' decisions, and count the skips for which a gradient is to blame."""
+    def decide(self, inputs: BucketInputs) -> None:
+        for work, placement in zip(inputs.works, self._plan.placements, strict=False):
+            if work and not placement.fused:
+                count_step(work, inputs.scaling.overflowed)
+        if not self._measured:
+            return
         plan, sums = self._plan, self._plan.sums[self._rows]
-        members = [plan.layout.placements[index].member for index in self.members]
-        settings = [self.settings[member.group] for member in members]
+        members = [plan.placements[index].member for index in self._measured]
+        settings = [inputs.settings[member.group] for member in members]
         numbers = [
             (
                 0.0 if isinstance(own.lr, Tensor) else own.lr,
@@ -133,33 +148,72 @@ class TorchPasses:
             if isinstance(own.lr, Tensor):
                 options[k, 0] = own.lr
         lr, weight_decay, eps = options[self._owners].unbind(1)
-        wanted, bad = sums[:, columns.PRESENT] != 0, sums[:, columns.BAD] != 0
-        if self.scaling.overflowed is not None:
-            wanted &= self.scaling.overflowed.reshape(()).to(plan.device) == 0
+        wanted, bad = sums[:, columns.PRESENT] != 0, sums[:, columns.MUST_SKIP] != 0
+        if inputs.scaling.overflowed is not None:
+            wanted &= inputs.scaling.overflowed.reshape(()).to(plan.device) == 0
         size, down, up = sums[:, columns.DIRECTION :][:, :3].sqrt().unbind(1)
         size = size.where(size.isfinite(), down * _FAR).where(
             (size > 1e-140) | (up == 0), up / _FAR
         )
         # With no gradient to feed the momentum, the update fades instead of staying full size.
-        floor = eps.where(sums[:, columns.FED] == 0, 0.0)
+        floor = eps.where(sums[:, columns.GRAD_NONZERO] == 0, 0.0)
         size = torch.maximum(size, floor).masked_fill(size < FADED * floor, torch.inf)
         root = (STORED_NORM / size.masked_fill(size == 0, 1.0)).sqrt()
-        decided = (wanted & ~bad).double(), 1.0 - lr * weight_decay, lr * self._factors, root, floor
+        live, skipped = stages.split_by_finite(wanted, ~bad)
+        decided = (
+            live.double(),
+            stages.decay_factor(lr, weight_decay),
+            lr * self._factors,
+            root,
+            floor,
+        )
         plan.decisions[self._rows, : columns.HUGE] = torch.stack(decided, 1)
 
-        counts = lr.new_zeros(len(members)).index_add_(0, self._owners, (wanted & bad).double())
-        pairs = zip((self.works[index] for index in self.members), counts.float(), strict=True)
+        counts = lr.new_zeros(len(members)).index_add_(0, self._owners, skipped.double())
+        pairs = zip((inputs.works[index] for index in self._measured), counts.float(), strict=True)
         if found := [(work.state["skipped"], count) for work, count in pairs if work]:
-            foreach_add_([own for own, _ in found], [count.to(own.device) for own, count in found])
+            foreach_add_([total for total, _ in found], [n.to(total.device) for total, n in found])
 
-    def pack(self, exchange: int, number: int, buffer: Tensor) -> None:
-        for piece in self._rounds[exchange][number]:
-            if piece.supplies and not self._has_gradient(piece.member):
+    def exchange_stages(self, inputs: BucketInputs, number: int) -> Stages:
+        return _Stages(self._plan, inputs, self._plan.exchanges[number], self._rounds[number])
+
+    def update(self, inputs: BucketInputs) -> None:
+        plan = self._plan
+        if jobs := [self._job(inputs, k) for k in plan.stepped_here(inputs.works, fused=False)]:
+            torch_step(jobs, inputs.settings, inputs.scaling, plan.options.backend)
+        for work, placement in zip(inputs.works, plan.placements, strict=False):
+            if work and not placement.fused:
+                finish(work)
+
+    def _job(self, inputs: BucketInputs, index: int) -> Job:
+        plan, work, overflowed = self._plan, inputs.works[index], inputs.scaling.overflowed
+        assert work is not None
+        wanted = None if overflowed is None else overflowed.reshape(1) == 0
+        if index in plan.first_rows:
+            first, owned = plan.first_rows[index], plan.placements[index].owned
+            wanted = torch.stack([plan.decisions[first + row, columns.LIVE] for row in owned]) != 0
+        return Job(work, wanted, None if plan.stats is None else plan.stats[index])
+
+
+class _Stages(NamedTuple):
+    """The parts of an exchange's rounds that the kernels leave to torch."""
+
+    plan: BucketPlan
+    inputs: BucketInputs
+    exchange: MeshExchange
+    rounds: Sequence[Sequence[Piece]]
+
+    def compute(self, number: int, source: Tensor, results: Tensor) -> None:
+        compute_round(self.plan, self.exchange, number, (source, results), self.inputs)
+
+    def pack(self, number: int, buffer: Tensor) -> None:
+        for piece in self.rounds[number]:
+            if piece.supplies and not _with_gradient(self.inputs, piece.member):
                 _inside(buffer, piece, piece.sent).zero_()
-        for piece, work, decision in self._taking_part(exchange, number):
+        for piece, work, decision in self._taking_part(number):
             live, selected = decision[columns.LIVE] != 0, _selected(piece, decision.device)
             with stages.updating(work.rule, _state(piece, work), live) as state:
-                direction = self._direction(piece, work, state, selected)
+                direction = _direction(self.plan, self.inputs, piece, work, state, selected)
                 stages.flush_idle(state, decision[columns.FLOOR] != 0)
             if not piece.supplies:
                 continue
@@ -176,9 +230,12 @@ class TorchPasses:
                 )
             _inside(buffer, piece, piece.sent).copy_(direction)
 
-    def unpack(self, exchange: int, number: int, buffer: Tensor) -> None:
-        for piece, work, decision in self._taking_part(exchange, number):
-            live, context = decision[columns.LIVE] != 0, self._context(piece, work)
+    def unpack(self, number: int, buffer: Tensor) -> None:
+        for piece, work, decision in self._taking_part(number):
+            live, context = (
+                decision[columns.LIVE] != 0,
+                _context(self.plan, self.inputs, piece, work),
+            )
             weights, residual = _weights(piece, work)
             update = _inside(buffer, piece, piece.received or 0).to(
                 weights.device, wide_dtype(weights), copy=True
@@ -188,45 +245,49 @@ class TorchPasses:
                 update = whole.index_copy_(axis, _chosen(piece, update.device), update)
             with stages.updating(work.rule, _state(piece, work), live) as state:
                 change = stages.run_stage(work.rule, "apply", update, state, context)
-                change = change.where(live, 0.0)
-            stages.descend(
-                weights,
-                residual,
-                decision[columns.DECAY].to(update.dtype).where(live, 1.0),
-                change,
-                cautious=context.options.cautious_decay,
-                stats=None if self._plan.stats is None else self._plan.stats[piece.member],
-            )
-
-    def _has_gradient(self, index: int) -> bool:
-        return (work := self.works[index]) is not None and work.gradient is not None
+                decay = decision[columns.DECAY].to(update.dtype)
+                decay, change = stages.unless_skipped(live, decay, change)
+            stats = None if self.plan.stats is None else self.plan.stats[piece.member]
+            cautious = context.options.cautious_decay
+            stages.descend(weights, residual, decay, change, cautious=cautious, stats=stats)
 
     def _travels_whole(self, piece: Piece) -> bool:
         """Whether it goes in full precision and at its own scale, to a user's transform."""
-        exchanged = self._plan.layout.placements[piece.member].exchanged
+        exchanged = self.plan.placements[piece.member].exchanged
         return bool(exchanged and (transform := exchanged.tasks[0].transform) and transform.inbound)
 
-    def _taking_part(self, exchange: int, number: int) -> Iterator[tuple[Piece, Work, Tensor]]:
-        for index, pieces in itertools.groupby(self._rounds[exchange][number], lambda p: p.member):
-            if (work := self.works[index]) and work.gradient is not None:
+    def _taking_part(self, number: int) -> Iterator[tuple[Piece, Work, Tensor]]:
+        for index, pieces in itertools.groupby(self.rounds[number], lambda p: p.member):
+            if work := _with_gradient(self.inputs, index):
                 with widened([work]) as (wide,):
                     for piece in pieces:
-                        decision = self._plan.decisions[piece.row]
+                        decision = self.plan.decisions[piece.row]
                         decision = decision.float() if work.weights.is_mps else decision
                         yield piece, wide, decision.to(work.weights.device)
 
-    def _context(self, piece: Piece, work: Work) -> Context:
-        own = self._plan.layout.placements[piece.member]
-        factor = own.factors[piece.row - self._plan.first_rows[piece.member]]
-        return stages.context_of(self.settings[work.member.group], work.weights.device, factor)
 
-    def _direction(self, piece: Piece, work: Work, state: State, selected: Tensor | None) -> Tensor:
-        assert work.gradient is not None
-        gradient = stages.unscaled(
-            piece.region.of(work.gradient), wide_dtype(work.weights), self.scaling
-        )
-        context = replace(self._context(piece, work), selected=selected)
-        return stages.run_stage(work.rule, "direction", gradient, state, context)
+def _with_gradient(inputs: BucketInputs, index: int) -> Work | None:
+    return work if (work := inputs.works[index]) and work.gradient is not None else None
+
+
+def _context(plan: BucketPlan, inputs: BucketInputs, piece: Piece, work: Work) -> Context:
+    factor = plan.placements[piece.member].factors[piece.row - plan.first_rows[piece.member]]
+    return stages.context_of(inputs.settings[work.member.group], work.weights.device, factor)
+
+
+def _direction(
+    plan: BucketPlan,
+    inputs: BucketInputs,
+    piece: Piece,
+    work: Work,
+    state: State,
+    selected: Tensor | None = None,
+) -> Tensor:
+    assert work.gradient is not None
+    gradient = piece.region.of(work.gradient)
+    gradient = stages.unscaled(gradient, wide_dtype(work.weights), inputs.scaling)
+    context = replace(_context(plan, inputs, piece, work), selected=selected)
+    return stages.run_stage(work.rule, "direction", gradient, state, context)
 
 
 def _state(piece: Piece, work: Work) -> State:

@@ -1,4 +1,4 @@
-"""The step in plain torch operations, on any device: the twin of the fused step.
+"""What a rank steps by itself, in torch operations on any device: the twin of `fused/local.py`.
 
 Skipping is done with masks and not with branches, so that the host never waits for a GPU. A CPU
 can branch, and its ordinary steps take a shortcut with far fewer passes over memory.
@@ -18,11 +18,11 @@ from polarmesh._compat import has_own_memory
 from polarmesh.optim.rules.base import Context, Rule, Settings, State
 from polarmesh.optim.rules.factors import shape_factor, weight_decay_of
 from polarmesh.optim.state.encodings import wide_dtype
-from polarmesh.optim.state.members import Scaling
 from polarmesh.optim.state.residuals import true_weights
 from polarmesh.optim.state.slots import small_views
 from polarmesh.optim.state.tensors import Work
 from polarmesh.optim.state.widening import wide_slices, widened
+from polarmesh.optim.step.inputs import Scaling
 from polarmesh.optim.step.torch import stages
 from polarmesh.ortho.api import orthogonalize_with_floor
 from polarmesh.ortho.backends.arena import Arena
@@ -92,6 +92,7 @@ def _step(
         own, device = settings[group], parts[0].weights.device
         rule, size = own.rules[0], batch_size(len(parts), shape, device)
         assert rule is not None
+        is_twin = rule.traits.triton_form is not None
         context = stages.context_of(own, device, shape_factor(own.adjust_lr_fn, *shape[1:]))
         for start in range(0, len(parts), size):
             batch = parts[start : start + size]
@@ -99,7 +100,7 @@ def _step(
             if plain and getattr(rule, "preview", None):
                 batch = _ordinary_matrices(rule, batch, context, scaling, arena)
             if batch:
-                _matrices(rule, batch, context, scaling, "torch" if rule.kernels else backend)
+                _matrices(rule, batch, context, scaling, "torch" if is_twin else backend)
 
 
 def _wanted(job: Job, count: int) -> Tensor:
@@ -138,10 +139,10 @@ def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
         least, most = work.gradient.aminmax()
         largest = torch.maximum(-least, most)
     largest, wanted = stages.unscaled(largest, wide, scaling), _wanted(job, 1)[0]
-    live = wanted & (largest < math.inf)
-    work.state["skipped"].add_(wanted ^ live)
-    decay = 1.0 - live.to(wide) * (context.lr * weight_decay_of(settings, rule))
-    options = {"cautious": settings.cautious_decay, "stats": job.stats}
+    live, skipped = stages.split_by_finite(wanted, largest < math.inf)
+    work.state["skipped"].add_(skipped)
+    decay = stages.decay_factor(context.lr, weight_decay_of(settings, rule), live.to(wide))
+    cautious = settings.cautious_decay
     for part in wide_slices(work):
         assert part.gradient is not None
         gradient = stages.unscaled(part.gradient, wide, scaling)
@@ -149,7 +150,10 @@ def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
             direction = stages.run_stage(rule, "direction", gradient, state, context)
             change = stages.run_stage(rule, "apply", direction, state, context)
             stages.flush_idle(state, largest == 0)
-        stages.descend(part.weights, part.residual, decay, change.where(live, 0.0), **options)  # type: ignore[arg-type]
+        kept, change = stages.unless_skipped(live, decay, change)
+        stages.descend(
+            part.weights, part.residual, kept, change, cautious=cautious, stats=job.stats
+        )
 
 
 def _matrices(
@@ -168,7 +172,7 @@ def _matrices(
     idle = _largest(gradient) == 0
     direction = stages.run_stage(rule, "direction", gradient, large, context)
     wanted = torch.cat([part.wanted for part in parts]) if parts[1:] else parts[0].wanted
-    live = wanted & (_largest(direction) < math.inf)
+    live, skipped = stages.split_by_finite(wanted, _largest(direction) < math.inf)
     # With no gradient to feed the momentum, the update fades instead of staying full size.
     floor = idle.to(wide) * settings.eps
     weights = [true_weights(p.weights, p.residual) for p in parts if rule.reads_weights]
@@ -178,10 +182,11 @@ def _matrices(
         weights=torch.cat(weights) if weights else None,
     )
     update = stages.run_stage(rule, "transform", direction.where(live, 0.0), small, whole)
-    change = stages.run_stage(rule, "apply", update, large, context).where(live, 0.0)
+    change = stages.run_stage(rule, "apply", update, large, context)
     stages.flush_idle(large, idle)
-    decay = 1.0 - live.to(wide) * (context.lr * weight_decay_of(settings, rule))
-    count, cautious, skipped = len(parts[0].weights), settings.cautious_decay, wanted ^ live
+    decay = stages.decay_factor(context.lr, weight_decay_of(settings, rule), live.to(wide))
+    decay, change = stages.unless_skipped(live, decay, change)
+    count, cautious = len(parts[0].weights), settings.cautious_decay
     for index, part in enumerate(parts):
         own = slice(index * count, (index + 1) * count)
         stages.commit(
@@ -233,7 +238,7 @@ def _ordinary_matrices(
         places = {number: place[: len(ordinary) * count] for number, place in places.items()}
     updates = run(choice.plan.program, places[0], places=places)
     lr, cautious = float(context.lr), settings.cautious_decay
-    decay, size = 1.0 - lr * weight_decay_of(settings, rule), lr * context.factor
+    decay, size = stages.decay_factor(lr, weight_decay_of(settings, rule)), lr * context.factor
     for part, update in zip(ordinary, updates.view(-1, count, *shape), strict=True):
         change = update if update.dtype == wide else scratch.copy_(update)
         stages.descend(

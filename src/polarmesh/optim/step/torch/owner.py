@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from polarmesh.kernels.runtime import columns
-from polarmesh.optim.planning.step_plan import Matrix, MeshExchange, StepPlan
-from polarmesh.optim.rules.base import Settings, StateSpec
+from polarmesh.optim.planning.bucket_plan import BucketPlan, Matrix, MeshExchange
+from polarmesh.optim.rules.base import StateSpec
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.slots import small_views
 from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.step.inputs import BucketInputs
 from polarmesh.optim.step.torch import stages
 from polarmesh.ortho.api import orthogonalize_with_floor
 from polarmesh.ortho.sharded.compute import compute, compute_batch
@@ -20,12 +21,11 @@ from polarmesh.ortho.sharded.owners import Task
 
 
 def compute_round(
-    plan: StepPlan,
+    plan: BucketPlan,
     each: MeshExchange,
     number: int,
     buffers: tuple[Tensor, Tensor],
-    works: Sequence[Work | None],
-    settings: Sequence[Settings],
+    inputs: BucketInputs,
 ) -> None:
     route = each.exchange.routes[number]
     for batch in route.batches:
@@ -34,28 +34,21 @@ def compute_round(
         else:
             matrices = [each.matrices[matrix] for matrix in batch.matrices]
             _transform(
-                plan,
-                batch.task,
-                matrices,
-                batch.of(buffers[0]),
-                batch.of(buffers[1]),
-                works,
-                settings,
+                plan, batch.task, matrices, batch.of(buffers[0]), batch.of(buffers[1]), inputs
             )
 
 
 def _transform(
-    plan: StepPlan,
+    plan: BucketPlan,
     task: Task,
     matrices: Sequence[Matrix],
     x: Tensor,
     out: Tensor,
-    works: Sequence[Work | None],
-    settings: Sequence[Settings],
+    inputs: BucketInputs,
 ) -> None:
-    first, placement = matrices[0], plan.layout.placements[matrices[0].member]
+    first, placement = matrices[0], plan.placements[matrices[0].member]
     member, turned = placement.member, first.exchanged.geometry.cut.transposed
-    rule, own, wide = member.rule, settings[member.group], wide_dtype(member.parameter)
+    rule, own, wide = member.rule, inputs.settings[member.group], wide_dtype(member.parameter)
     decisions = torch.stack([plan.decisions[matrix.row] for matrix in matrices])
     decisions = decisions.to(wide).to(x.device)[..., None, None]
 
@@ -73,7 +66,7 @@ def _transform(
         x, weights = x.real.contiguous(), x.imag.contiguous()
     iterate = partial(_orthogonalize_normalised, task, turned, wide)
     if task.transform and task.transform.inbound:
-        floor, backend = decisions[:, columns.FLOOR], plan.layout.options.backend
+        floor, backend = decisions[:, columns.FLOOR], plan.options.backend
         iterate = partial(orthogonalize_with_floor, own.schedule, backend, floor)
     context = stages.context_of(
         own, x.device, placement.factors[first.row - plan.first_rows[first.member]]
@@ -81,7 +74,7 @@ def _transform(
 
     small = {key: spec for key, spec in rule.state.items() if spec.extent != "weight"}
     old = {
-        key: torch.stack([_old(plan, works, m, key, spec).to(x.device) for m in matrices])
+        key: torch.stack([_old(plan, inputs.works, m, key, spec).to(x.device) for m in matrices])
         for key, spec in small.items()
     }
     state = {key: value.clone() for key, value in old.items()}
@@ -107,7 +100,7 @@ def _orthogonalize_normalised(task: Task, turned: bool, wide: torch.dtype, x: Te
 
 
 def _old(
-    plan: StepPlan, works: Sequence[Work | None], matrix: Matrix, key: str, spec: StateSpec
+    plan: BucketPlan, works: Sequence[Work | None], matrix: Matrix, key: str, spec: StateSpec
 ) -> Tensor:
     work = works[matrix.member]
     unknown = plan.new_small_state.get((matrix.member, key))

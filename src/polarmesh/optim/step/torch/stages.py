@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from polarmesh.optim.rules.base import Context, Rule, Settings, State
 from polarmesh.optim.state import residuals
-from polarmesh.optim.state.members import Scaling
+from polarmesh.optim.step.inputs import Scaling
 
 
 def context_of(settings: Settings, device: torch.device, factor: float = 1.0) -> Context:
@@ -23,10 +24,26 @@ def unscaled(gradient: Tensor, dtype: torch.dtype, scaling: Scaling) -> Tensor:
     return gradient / scaling.scale.reshape(()).to(gradient.device, dtype)
 
 
+def split_by_finite(wanted: Tensor, is_finite: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the `wanted` rows: those that step, and those that count as skipped."""
+    live = wanted & is_finite
+    return live, wanted ^ live
+
+
+def decay_factor(lr: Any, weight_decay: Any, one: Tensor | float = 1.0) -> Any:
+    """What multiplies the weights. It is worked out in the precision of `one`."""
+    return 1.0 - one * (lr * weight_decay)
+
+
+def unless_skipped(live: Tensor, decay: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+    """The decay and the change, or where a row is not `live`, those that leave it as it is."""
+    return decay.where(live, 1.0), change.where(live, 0.0)
+
+
 def run_stage(rule: Rule, stage: str, value: Tensor, state: State, context: Context) -> Tensor:
     """A user's stage gets a copy, since `value` may be `.grad` or state, and is checked."""
     function: Callable[[Tensor, State, Context], Tensor] = getattr(rule, stage)
-    if rule.kernels:
+    if rule.traits.keeps_inputs:
         return function(value, state, context)
     given = set(state)
     result = function(value.clone(), state, context)
@@ -49,7 +66,7 @@ def run_stage(rule: Rule, stage: str, value: Tensor, state: State, context: Cont
 def updating(rule: Rule, stored: State, live: Tensor) -> Iterator[State]:
     """State for a rule to change. The changes last only where the step is `live`."""
     # A user's rule may move a tensor to another key, or return one that it has replaced.
-    in_place = bool(rule.kernels and live.is_cpu and live.all())
+    in_place = bool(rule.traits.keeps_keys and live.is_cpu and live.all())
     state = {key: value if in_place else value.clone() for key, value in stored.items()}
     yield state
     commit(stored, state, live)

@@ -1,4 +1,4 @@
-"""This rank's plan for a device's step: its rows, its pieces, its exchanges, and their tables."""
+"""This rank's plan for a bucket: its rows, its pieces, its exchanges, and their tables."""
 
 import itertools
 import math
@@ -12,18 +12,14 @@ from torch import Tensor
 
 from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime import columns
+from polarmesh.optim.planning.buckets import Bucket
 from polarmesh.optim.planning.pieces import Piece, Region
-from polarmesh.optim.planning.placement import (
-    ALONE,
-    Exchanged,
-    Layout,
-    Mesh,
-    Selection,
-)
+from polarmesh.optim.planning.placement import ALONE, Exchanged, Mesh, Selection
 from polarmesh.optim.planning.selection import Selector, scores_length
 from polarmesh.optim.rules.base import has_transform
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.slots import part_lengths, stack_of
+from polarmesh.optim.state.tensors import Work
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.sharded import route
 from polarmesh.ortho.sharded.exchange import Exchange
@@ -52,15 +48,15 @@ class MeshExchange(NamedTuple):
     flops: float
 
 
-def plan_meshes(layout: Layout, chosen: Collection[int]) -> dict[Mesh, tuple[list[int], MeshPlan]]:
+def plan_meshes(bucket: Bucket) -> dict[Mesh, tuple[list[int], MeshPlan]]:
     """For each mesh, the chosen placements that have matrices to exchange on it, and their plan."""
     on_mesh: dict[Mesh, list[int]] = defaultdict(list)
-    for index, own in enumerate(layout.placements):
-        if own.exchanged and index in chosen:
+    for index, own in enumerate(bucket.placements):
+        if own.exchanged and index in bucket.chosen:
             on_mesh[own.exchanged.mesh].append(index)
-    plans, mib = {}, layout.options.buffer_mib
+    plans, mib = {}, bucket.options.buffer_mib
     for mesh, indices in on_mesh.items():
-        owners = [layout.placements[index] for index in indices]
+        owners = [bucket.placements[index] for index in indices]
         tasks = [(own, task) for own in owners if own.exchanged for task in own.exchanged.tasks]
         budget = None if mib is None or mesh is ALONE else int(mib * 2**20)
         try:
@@ -73,19 +69,23 @@ def plan_meshes(layout: Layout, chosen: Collection[int]) -> dict[Mesh, tuple[lis
     return plans
 
 
-class StepPlan:
-    """Sums and scores lie in one tensor, with those that the ranks add up first."""
+class BucketPlan:
+    """A bucket's rows, its exchanges, and the tables that its executors share.
 
-    def __init__(self, layout: Layout, chosen: Collection[int]) -> None:
-        self.layout, self.chosen, placements = layout, chosen, layout.placements
-        self.device = torch.device("cpu") if layout.device.type == "mps" else layout.device
+    Sums and scores lie in one tensor, with those that the ranks add up first.
+    """
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket, self.options = bucket, bucket.options
+        self.placements = placements = bucket.placements
+        self.device = torch.device("cpu") if bucket.device.type == "mps" else bucket.device
         """Of the tables, which are float64."""
         self.first_rows: dict[int, int] = {}
         """For the placements that are measured. A lone torch path measures as it goes."""
         rows = 0
         for index in sorted(range(len(placements)), key=lambda k: not placements[k].agreed):
             own = placements[index]
-            if own.fused or own.agreed or own.exchanged or layout.options.wants_norms:
+            if own.fused or own.agreed or own.exchanged or bucket.options.wants_norms:
                 self.first_rows[index], rows = rows, rows + len(own.factors)
 
         shared, solo = (self._selections(alone) for alone in (False, True))
@@ -100,12 +100,12 @@ class StepPlan:
         agreed = sum(len(own.factors) for own in placements if own.agreed)
         self.reduced = self.memory[: sizes[0] + agreed * columns.SUMS_WIDTH]
         self.stats = None
-        if layout.options.track_stats:
+        if bucket.options.track_stats:
             self.stats = sums.new_zeros(
                 len(placements), 2, columns.STATS_SLOTS, dtype=torch.float32
             )
 
-        plans = plan_meshes(layout, chosen)
+        plans = plan_meshes(bucket)
         self.exchanges = [self._exchange(mesh, *plan) for mesh, plan in plans.items()]
         self.nbytes = max((each.exchange.nbytes for each in self.exchanges), default=0)
         self.new_small_state: dict[tuple[int, str], Tensor] = {}
@@ -115,30 +115,53 @@ class StepPlan:
             for mesh, (indices, _) in plans.items()
             for buffer in self._small(indices)
         ]
-        self.reductions = [(comm, self._off_axis(comm)) for comm in layout.comms if agreed]
+        self.reductions = [(comm, self._off_axis(comm)) for comm in bucket.comms if agreed]
+
+        self.measured_in_torch = [k for k in self.first_rows if not placements[k].fused]
+        clips = bucket.options.max_grad_norm is not None
+        # Every rank must decide alike, so this does not ask which matrices are this rank's.
+        matrices = [placement for placement in placements if placement.cut]
+        is_linear = all(p.fused and not p.member.rule.selects(1, 1) for p in matrices)
+        self.quadratic = clips and is_linear
+        """Whether a direction's squares are measured as a polynomial in the clipping's factor."""
+        self.measures_twice = clips and not is_linear and bool(self.exchanges or agreed)
+        """Whether the directions have to be measured again once the clipping is known."""
+        self.is_one_graph = not (
+            clips or self.measured_in_torch or self.selectors or self.reductions or self.exchanges
+        )
+        """Whether nothing comes between the kernels' measuring and their update."""
+
+    def stepped_here(self, works: Sequence[Work | None], fused: bool) -> list[int]:
+        """One executor's placements that have a gradient and go through no exchange."""
+        return [
+            index
+            for index, (work, placement) in enumerate(zip(works, self.placements, strict=False))
+            if work and work.gradient is not None
+            if placement.fused == fused and placement.owned and not placement.exchanged
+        ]
 
     def rows_of(self, index: int) -> range:
         first = self.first_rows[index]
-        return range(first, first + len(self.layout.placements[index].factors))
+        return range(first, first + len(self.placements[index].factors))
 
     def expected_rows(self, index: int) -> Collection[int]:
         """The placement's rows that are skipped if this rank lacks the gradient."""
-        own = self.layout.placements[index]
+        own = self.placements[index]
         return set(own.held) if own.held or not own.exchanged else range(len(own.factors))
 
     def _selections(self, alone: bool) -> dict[int, Selection]:
         return {
             self.first_rows[index] + row: selection
-            for index, own in enumerate(self.layout.placements)
+            for index, own in enumerate(self.placements)
             if own.exchanged
-            and index in self.chosen
+            and index in self.bucket.chosen
             and (len(own.exchanged.mesh.ranks) == 1) == alone
             for row, selection in zip(own.exchanged.rows, own.exchanged.selections, strict=True)
             if selection
         }
 
     def _exchange(self, mesh: Mesh, indices: Sequence[int], plan: MeshPlan) -> MeshExchange:
-        placements = self.layout.placements
+        placements = self.placements
         matrices = [
             Matrix(index, number, self.first_rows[index] + row, exchanged)
             for index in indices
@@ -182,8 +205,8 @@ class StepPlan:
     def _small(self, indices: Sequence[int]) -> list[Tensor]:
         sizes: dict[torch.dtype, dict[tuple[int, str], int]] = defaultdict(dict)
         for index in indices:
-            member = self.layout.placements[index].member
-            exchanged = self.layout.placements[index].exchanged
+            member = self.placements[index].member
+            exchanged = self.placements[index].exchanged
             assert exchanged is not None
             cut, shape = exchanged.geometry.cut, exchanged.geometry.shape
             for key, spec in member.rule.state.items():
@@ -192,7 +215,7 @@ class StepPlan:
                     sizes[wide_dtype(member.parameter)][index, key] = size
         buffers = []
         for dtype, own in sizes.items():
-            buffers.append(torch.empty(sum(own.values()), dtype=dtype, device=self.layout.device))
+            buffers.append(torch.empty(sum(own.values()), dtype=dtype, device=self.bucket.device))
             self.new_small_state |= zip(
                 own, buffers[-1].split_with_sizes([*own.values()]), strict=True
             )
@@ -200,7 +223,7 @@ class StepPlan:
 
     def _off_axis(self, comm: Communicator) -> Tensor | None:
         """Which of the reduced elements belong to meshes that lack this axis, if any do."""
-        placements = self.layout.placements
+        placements = self.placements
         others = [
             k for k, own in enumerate(placements) if own.agreed and comm not in own.mesh.comms
         ]

@@ -1,0 +1,32 @@
+"""Finds a rule's Triton form, and checks that the kernels can run it."""
+
+import importlib
+from typing import Any
+
+from polarmesh.kernels.runtime import table
+from polarmesh.optim.rules.base import Rule, Settings, has_transform
+
+
+def triton_form_of(rule: Rule) -> Any:
+    return importlib.import_module(f"polarmesh.kernels.rules.{rule.traits.triton_form}")
+
+
+def check_triton_form(rule: Rule, settings: Settings) -> None:
+    """The kernels would otherwise ignore some of the rule's state, or read past its numbers."""
+    form, specs = triton_form_of(rule), rule.state.values()
+    names = ["direction"] if rule.on_matrices else ["begin", "update", "WITH_SQUARES"]
+    if has_transform(rule):
+        names.append("transform_calls")
+    squares = [spec.squares for spec in specs if spec.extent == "weight"]
+    has_squares = getattr(form, "WITH_SQUARES", False)
+    room = int(table.SETTINGS_WIDTH) - int(table.RULE)
+    contract = {f"define {name}": hasattr(form, name) for name in names} | {
+        "keep one momentum, and then squares only if WITH_SQUARES": (
+            squares == ([False, True] if has_squares else [False])
+        ),
+        "keep at most one other tensor of state": len(specs) - len(squares) <= 1,
+        f"take at most {room} kernel_numbers": len(rule.kernel_numbers(settings)) <= room,
+    }
+    for demand, is_met in contract.items():
+        if not is_met:
+            raise TypeError(f"{type(rule).__name__} runs as {form.__name__}, so it must {demand}")

@@ -1,0 +1,79 @@
+"""Gathers a bucket's weights, gradients and state, laid out as its executors need them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from polarmesh._compat import has_own_memory
+from polarmesh.optim.planning.placement import Placement, is_channels_last
+from polarmesh.optim.ranks import gradients
+from polarmesh.optim.rules.base import Settings, State
+from polarmesh.optim.state import tensors
+from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.step.device_plan import PlannedBucket
+from polarmesh.optim.step.inputs import BucketInputs
+from polarmesh.optim.tensors.dtensors import local
+from polarmesh.ortho.api import KERNEL_DTYPES
+
+Codes = tuple[Mapping[int, int], Mapping[int, int]]
+"""How the gradients are placed: as the ranks have agreed, and as this rank finds them."""
+
+
+def bucket_inputs(
+    planned: PlannedBucket,
+    settings: Sequence[Settings],
+    states: Mapping[Tensor, State] | None,
+    codes: Codes,
+) -> tuple[BucketInputs, bool]:
+    """Returns the inputs, and whether the step reads every gradient where it lies.
+
+    A rank without `states` steps nothing, and only joins in the collectives.
+    """
+    plan, bucket, (agreed, found) = planned.plan, planned.plan.bucket, codes
+    works: list[Work | None] = []
+    unusable, is_in_place = [], states is not None and not agreed
+    for k, (index, placement) in enumerate(zip(bucket.indices, bucket.placements, strict=True)):
+        member, is_chosen = placement.member, k in bucket.chosen
+        gradient = member.parameter.grad if states is not None else None
+        has_room = is_chosen or not placement.is_optional
+        if gradient is not None and not (has_room and found.get(index, 0) == agreed.get(index, 0)):
+            unusable.append(k)
+            gradient = None
+        if index in agreed:
+            moved = gradients.redistributed(member, agreed[index], gradient is not None)
+            gradient = None if gradient is None else moved
+        elif gradient is not None:
+            gradient = local(gradient)
+        # Without a gradient, it still keeps count with the ranks that may have one.
+        is_awaited = (placement.agreed or placement.exchanged) and (
+            is_chosen or member.parameter.requires_grad
+        )
+        if states is None or (gradient is None and not is_awaited):
+            works.append(None)
+            continue
+        work = _work(placement, gradient, states[member.parameter])
+        if gradient is not None and work.gradient is not None:
+            is_in_place &= work.gradient.untyped_storage() is gradient.untyped_storage()
+        works.append(planned.fused.adapted(k, work) if planned.fused and placement.fused else work)
+    shared = enumerate(works[: len(bucket.shared)])
+    absent = [k for k, work in shared if work and work.gradient is None]
+    small = [
+        (work.state[key].view(-1), new)
+        for (k, key), new in plan.new_small_state.items()
+        if (work := works[k])  # type: ignore[assignment]
+    ]
+    return BucketInputs(settings, works, unusable, absent, small), is_in_place and not unusable
+
+
+def _work(placement: Placement, gradient: Tensor | None, state: State) -> Work:
+    member = placement.member
+    is_odd = gradient is not None and not (
+        gradient.dtype in KERNEL_DTYPES and has_own_memory(gradient)
+    )
+    if placement.fused and gradient is not None and is_odd:
+        gradient = torch.empty_like(local(member.parameter), dtype=torch.float32).copy_(gradient)
+    columns = "output" if member.cut and member.cut.transposed else "input"
+    by_column = any(spec.extent in (columns, "long_side") for spec in member.rule.state.values())
+    contiguous = by_column or (placement.is_optional and not is_channels_last(member))
+    return tensors.prepare(member, gradient, state, placement.cut, contiguous)
