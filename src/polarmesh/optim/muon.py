@@ -344,7 +344,7 @@ class Muon(Optimizer):
             )
         norm = self._runtime.norm
         read = (each.read(None if norm is None else norm.scale) for each in self._runtime.stats)
-        found = {name: own for each in read for name, own in each.items()}
+        found = {name: values for each in read for name, values in each.items()}
         return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
 
     def wait_for_weights(self) -> None:

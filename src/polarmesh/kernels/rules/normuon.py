@@ -48,14 +48,14 @@ def slice_squares(
 ) -> None:
     programs = tl.cdiv(slices, thick)
     index = (tl.program_id(0) // programs).to(tl.int64)
-    own = tl.program_id(0) % programs * thick + tl.arange(0, thick)
+    picked = tl.program_id(0) % programs * thick + tl.arange(0, thick)
     total = tl.zeros((thick, long) if axis == 0 else (long, thick), tl.float32)
     for start in range(0, cols if axis == 0 else rows, long):
         along = start + tl.arange(0, long)
-        place = (own, along) if axis == 0 else (along, own)
+        place = (picked, along) if axis == 0 else (along, picked)
         value = _tile(results, index, place, rows, cols)
         total += value * value
-    tl.store(scales + index * slices + own, tl.sum(total, 1 - axis), own < slices)
+    tl.store(scales + index * slices + picked, tl.sum(total, 1 - axis), picked < slices)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def slice_scales(
 ) -> None:
     """Update a matrix's v, and replace each slice's squares by what must multiply it."""
     index = tl.program_id(0).to(tl.int64)
-    entry, own = entries + index * table.ENTRY_WIDTH, scales + index * slices
+    entry, slots = entries + index * table.ENTRY_WIDTH, scales + index * slices
     live = table.decided(entry, table.LIVE) != 0
     weight = (1.0 - tl.load(table.settings_of(entry, settings) + table.RULE + 2)).to(tl.float32)
     old, new = tl.load(entry + table.SMALL_STATE), tl.load(entry + table.NEW_SMALL_STATE)
@@ -87,19 +87,19 @@ def slice_scales(
     for start in range(0, count, _BLOCK):
         at = start + tl.arange(0, _BLOCK)
         held = (at < count) & (old != 0)
-        squares = tl.load(own + at, at < count, other=0.0)
+        squares = tl.load(slots + at, at < count, other=0.0)
         v = tl.load(old.to(tl.pointer_type(tl.float32)) + at, held, other=0.0)
         v = tl.where(live, v + weight * (squares / length - v), v)
         tl.store(new.to(tl.pointer_type(tl.float32)) + at, v, held)
         scale = 1.0 / (tl.sqrt(v) + 1e-8)
-        tl.store(own + at, scale, at < count)
+        tl.store(slots + at, scale, at < count)
         before += squares
         after += squares * scale * scale
     whole = tl.sum(after)
     ratio = tl.sqrt(tl.sum(before) / tl.where(whole == 0, 1.0, whole))
     for start in range(0, count, _BLOCK):
         at = start + tl.arange(0, _BLOCK)
-        tl.store(own + at, ratio * tl.load(own + at, at < count), at < count)
+        tl.store(slots + at, ratio * tl.load(slots + at, at < count), at < count)
 
 
 @triton.jit(do_not_specialize=["target_rows", "target_cols"])

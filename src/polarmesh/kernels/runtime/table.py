@@ -153,10 +153,10 @@ def locate(
 
     `tiles` has an int32 (entry, row, column) for each program, counted in tiles.
     """
-    own = tiles + 3 * tl.program_id(0).to(tl.int64)
-    entry = entries + tl.load(own).to(tl.int64) * ENTRY_WIDTH
-    rows = tl.load(own + 1).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
-    cols = tl.load(own + 2).to(tl.int64) * tile_cols + tl.arange(0, tile_cols)
+    tile = tiles + 3 * tl.program_id(0).to(tl.int64)
+    entry = entries + tl.load(tile).to(tl.int64) * ENTRY_WIDTH
+    rows = tl.load(tile + 1).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
+    cols = tl.load(tile + 2).to(tl.int64) * tile_cols + tl.arange(0, tile_cols)
     return entry, (rows, cols), (tl.load(entry + ROWS), tl.load(entry + COLS))
 
 
@@ -186,10 +186,10 @@ def link(
     """
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)[:, None]
     column = tl.arange(0, ENTRY_WIDTH)[None, :]
-    own, inside = offsets + index * ENTRY_WIDTH, index < count
-    value = tl.load(own + column, inside, other=0)
-    member = tl.load(own + MEMBER, inside, other=-1)
-    in_buffers = (tl.load(own + IN_BUFFERS, inside, other=0) >> column) & 1
+    given, inside = offsets + index * ENTRY_WIDTH, index < count
+    value = tl.load(given + column, inside, other=0)
+    member = tl.load(given + MEMBER, inside, other=-1)
+    in_buffers = (tl.load(given + IN_BUFFERS, inside, other=0) >> column) & 1
     linked = (member >= 0) & (column < ADDRESSES) & (in_buffers == 0)
     base = tl.load(addresses + 1 + column * members + member, linked, other=0)
     value = tl.where(linked, tl.where(base > UNUSABLE, base + value, base), value)

@@ -11,11 +11,11 @@ from polarmesh.kernels.update import encodings, step
 def advance(entries: tl.tensor, settings: tl.tensor, begin: tl.constexpr) -> None:
     """Let the rule count each tensor's step, and complete its decision."""
     entry = entries + tl.program_id(0).to(tl.int64) * table.ENTRY_WIDTH
-    own = table.settings_of(entry, settings)
+    numbers = table.settings_of(entry, settings)
     decision = table.pointer(entry, table.DECISION, tl.float64, False)
     if (tl.load(decision + table.LIVE) != 0) & (tl.load(entry + table.SKIPPED) != 0):
         small = table.pointer(entry, table.SMALL_STATE, tl.float32, False)
-        step_size, factor = begin(own + table.RULE, small, tl.load(own + table.LR))
+        step_size, factor = begin(numbers + table.RULE, small, tl.load(numbers + table.LR))
         tl.store(decision + table.STEP_SIZE, step_size)
         tl.store(decision + table.FACTOR, factor)
 
@@ -35,17 +35,17 @@ def update(
     """The rule has a first moment, and if `with_squares`, a second one and a count of steps."""
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, inside = table.tile_offsets(entry, table.SOURCE_STRIDE, place, shape, source)
-    own, factor = table.settings_of(entry, settings), table.decided(entry, table.FACTOR)
+    numbers, factor = table.settings_of(entry, settings), table.decided(entry, table.FACTOR)
     mask = inside & (table.decided(entry, table.LIVE) != 0)
-    gradient = step.source_at(entry, offsets, mask, source) * step.unscaling(own)
+    gradient = step.source_at(entry, offsets, mask, source) * step.unscaling(numbers)
     if with_squares:
         squares = encodings.load_state(entry, offsets, mask, source, "squares")
         mean = encodings.load_state(entry, offsets, mask, source, "relative", squares)
-        change, mean, squares = rule(own + table.RULE, factor, gradient, mean, squares)
+        change, mean, squares = rule(numbers + table.RULE, factor, gradient, mean, squares)
         squares = encodings.store_state(entry, offsets, mask, squares, source, "squares")
         encodings.store_state(entry, offsets, mask, mean, source, "relative", squares)
     else:
         mean = encodings.load_state(entry, offsets, mask, source, "signed")
-        change, mean = rule(own + table.RULE, factor, gradient, mean)
+        change, mean = rule(numbers + table.RULE, factor, gradient, mean)
         encodings.store_state(entry, offsets, mask, mean, source, "signed")
     step.descend(entry, offsets, inside, change, place[0] + tl.program_id(0), target)

@@ -45,19 +45,19 @@ def measure(
     tl.store(out, step.squares(gradient) * supplies)
     if rule is not None:  # noqa: SIM102 (this one is decided when compiling)
         if supplies:
-            own = table.settings_of(entry, settings)
+            numbers = table.settings_of(entry, settings)
             if quadratic:
                 nothing = tl.zeros_like(gradient)
-                old = rule(own + table.RULE, nothing, momentum, False, None)[0]
-                new = rule(own + table.RULE, gradient, nothing, False, None)[0]
+                old = rule(numbers + table.RULE, nothing, momentum, False, None)[0]
+                new = rule(numbers + table.RULE, gradient, nothing, False, None)[0]
                 # These three terms may all but cancel, so fp32 will not do.
                 old, new = old.to(tl.float64), new.to(tl.float64)
                 tl.store(out + plane, tl.sum(old * old))
                 tl.store(out + 2 * plane.to(tl.int64), tl.sum(old * new))
                 tl.store(out + 3 * plane.to(tl.int64), tl.sum(new * new))
             else:
-                unscaled = gradient * step.unscaling(own)
-                direction = rule(own + table.RULE, unscaled, momentum, False, None)[0]
+                unscaled = gradient * step.unscaling(numbers)
+                direction = rule(numbers + table.RULE, unscaled, momentum, False, None)[0]
                 tl.store(out + plane, step.squares(direction))
                 if axis is not None:
                     _score(entry, place[axis], shape[axis], direction.to(tl.float64), axis)
@@ -110,22 +110,22 @@ def decide(
     """Write each row's decision, and count the step as skipped if its gradient is to blame."""
     entry = rows + tl.program_id(0).to(tl.int64) * table.ENTRY_WIDTH
     total = sums + tl.load(indices + tl.program_id(0)) * _SUMS_WIDTH
-    own = table.settings_of(entry, settings)
-    wanted = (tl.load(total + _PRESENT) != 0) & (tl.load(own + table.OVERFLOWED) == 0)
+    numbers = table.settings_of(entry, settings)
+    wanted = (tl.load(total + _PRESENT) != 0) & (tl.load(numbers + table.OVERFLOWED) == 0)
     bad = tl.load(total + _MUST_SKIP) != 0
     if wanted & bad:
         step.count_skip(entry)
-    unscaling, squares = 1.0 / tl.load(own + table.LOSS_SCALE), tl.load(total + _DIRECTION)
+    unscaling, squares = 1.0 / tl.load(numbers + table.LOSS_SCALE), tl.load(total + _DIRECTION)
     if quadratic:
         linear = 2.0 * tl.load(total + _DIRECTION + 1) + unscaling * tl.load(total + _DIRECTION + 2)
         squares = tl.maximum(squares + unscaling * linear, 0.0)
     # With no gradient to feed the momentum, the update fades instead of staying full size.
-    floor = tl.where(tl.load(total + _GRAD_NONZERO) != 0, 0.0, tl.load(own + table.NORM_FLOOR))
-    lr = tl.load(own + table.LR)
+    floor = tl.where(tl.load(total + _GRAD_NONZERO) != 0, 0.0, tl.load(numbers + table.NORM_FLOOR))
+    lr = tl.load(numbers + table.LR)
     shape_factor = tl.load(entry + table.SHAPE_FACTOR).to(tl.float64, bitcast=True)
     decision = table.pointer(entry, table.DECISION, tl.float64, False)
     tl.store(decision + table.LIVE, wanted & (bad == 0))
-    tl.store(decision + table.DECAY, 1.0 - lr * tl.load(own + table.WEIGHT_DECAY))
+    tl.store(decision + table.DECAY, 1.0 - lr * tl.load(numbers + table.WEIGHT_DECAY))
     tl.store(decision + table.STEP_SIZE, lr * shape_factor)
     tl.store(decision + table.FACTOR, step.root_of(norm, tl.maximum(tl.sqrt(squares), floor)))
     tl.store(decision + table.FLOOR, floor)

@@ -60,11 +60,11 @@ def _read(
     if settings is None:
         direction = step.source_at(entry, offsets, mask, access)
     else:
-        own = table.settings_of(entry, settings)
+        numbers = table.settings_of(entry, settings)
         mask &= tl.load(entry + table.SOURCE) > table.UNUSABLE
-        gradient = step.source_at(entry, offsets, mask, access) * step.unscaling(own)
+        gradient = step.source_at(entry, offsets, mask, access) * step.unscaling(numbers)
         momentum = encodings.load_state(entry, offsets, mask, access, "momentum")
-        direction, momentum = rule(own + table.RULE, gradient, momentum, saved, None)
+        direction, momentum = rule(numbers + table.RULE, gradient, momentum, saved, None)
         mask &= _is_live(entry, settings)
         if save:
             encodings.store_state(entry, offsets, mask, momentum, access, "momentum")

@@ -51,12 +51,12 @@ def pack(
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, mask = table.tile_offsets(entry, table.SOURCE_STRIDE, place, shape, access)
     mask &= tl.load(entry + table.SOURCE) > table.UNUSABLE
-    own = table.settings_of(entry, settings)
+    numbers = table.settings_of(entry, settings)
     gradient = step.source_at(entry, offsets, mask, access)
     momentum = encodings.load_state(entry, offsets, mask, access, "momentum")
     places, travels, selected = _in_buffer(entry, place, shape, wire, axis, compact)
-    gradient *= step.unscaling(own)
-    direction, momentum = rule(own + table.RULE, gradient, momentum, False, selected)
+    gradient *= step.unscaling(numbers)
+    direction, momentum = rule(numbers + table.RULE, gradient, momentum, False, selected)
     mask &= table.decided(entry, table.LIVE) != 0
     encodings.store_state(entry, offsets, mask, momentum, access, "momentum")
     root = table.decided(entry, table.FACTOR)

@@ -21,8 +21,8 @@ def source_at(
 
 
 @triton.jit
-def unscaling(own: tl.tensor) -> tl.tensor:
-    return 1.0 / tl.load(own + table.LOSS_SCALE).to(tl.float32)
+def unscaling(numbers: tl.tensor) -> tl.tensor:
+    return 1.0 / tl.load(numbers + table.LOSS_SCALE).to(tl.float32)
 
 
 @triton.jit

@@ -51,13 +51,13 @@ class MeshExchange(NamedTuple):
 def plan_meshes(bucket: Bucket) -> dict[Mesh, tuple[list[int], MeshPlan]]:
     """For each mesh, the chosen placements that have matrices to exchange on it, and their plan."""
     on_mesh: dict[Mesh, list[int]] = defaultdict(list)
-    for index, own in enumerate(bucket.placements):
-        if own.exchanged and index in bucket.chosen:
-            on_mesh[own.exchanged.mesh].append(index)
+    for index, placement in enumerate(bucket.placements):
+        if placement.exchanged and index in bucket.chosen:
+            on_mesh[placement.exchanged.mesh].append(index)
     plans, mib = {}, bucket.options.buffer_mib
     for mesh, indices in on_mesh.items():
         owners = [bucket.placements[index] for index in indices]
-        tasks = [(own, task) for own in owners if own.exchanged for task in own.exchanged.tasks]
+        tasks = [(p, task) for p in owners if p.exchanged for task in p.exchanged.tasks]
         budget = None if mib is None or mesh is ALONE else int(mib * 2**20)
         try:
             plans[mesh] = indices, plan_mesh([task for _, task in tasks], budget)
@@ -84,9 +84,14 @@ class BucketPlan:
         """For the placements that are measured. A lone torch path measures as it goes."""
         rows = 0
         for index in sorted(range(len(placements)), key=lambda k: not placements[k].agreed):
-            own = placements[index]
-            if own.fused or own.agreed or own.exchanged or bucket.options.wants_norms:
-                self.first_rows[index], rows = rows, rows + len(own.factors)
+            placement = placements[index]
+            if (
+                placement.fused
+                or placement.agreed
+                or placement.exchanged
+                or bucket.options.wants_norms
+            ):
+                self.first_rows[index], rows = rows, rows + len(placement.factors)
 
         shared, solo = (self._selections(alone) for alone in (False, True))
         sizes = scores_length(shared), rows * columns.SUMS_WIDTH, scores_length(solo)
@@ -96,8 +101,8 @@ class BucketPlan:
         self.decisions = sums.new_zeros(rows, columns.DECISION_WIDTH)
         pairs = (shared, shared_scores), (solo, solo_scores)
         self.selectors = [Selector(*pair) for pair in pairs if pair[0]]
-        self.slices = {row: own for each in self.selectors for row, own in each.slices.items()}
-        agreed = sum(len(own.factors) for own in placements if own.agreed)
+        self.slices = {row: found for each in self.selectors for row, found in each.slices.items()}
+        agreed = sum(len(p.factors) for p in placements if p.agreed)
         self.reduced = self.memory[: sizes[0] + agreed * columns.SUMS_WIDTH]
         self.stats = None
         if bucket.options.track_stats:
@@ -146,17 +151,23 @@ class BucketPlan:
 
     def expected_rows(self, index: int) -> Collection[int]:
         """The placement's rows that are skipped if this rank lacks the gradient."""
-        own = self.placements[index]
-        return set(own.held) if own.held or not own.exchanged else range(len(own.factors))
+        placement = self.placements[index]
+        return (
+            set(placement.held)
+            if placement.held or not placement.exchanged
+            else range(len(placement.factors))
+        )
 
     def _selections(self, alone: bool) -> dict[int, Selection]:
         return {
             self.first_rows[index] + row: selection
-            for index, own in enumerate(self.placements)
-            if own.exchanged
+            for index, placement in enumerate(self.placements)
+            if placement.exchanged
             and index in self.bucket.chosen
-            and (len(own.exchanged.mesh.ranks) == 1) == alone
-            for row, selection in zip(own.exchanged.rows, own.exchanged.selections, strict=True)
+            and (len(placement.exchanged.mesh.ranks) == 1) == alone
+            for row, selection in zip(
+                placement.exchanged.rows, placement.exchanged.selections, strict=True
+            )
             if selection
         }
 
@@ -193,8 +204,8 @@ class BucketPlan:
         if slices is not None:
             axis, count, _, compact = slices.selection
             block = block._replace(**{("rows", "cols")[axis]: count}) if compact else block
-            own = slice(block[axis], block[axis] + block[2 + axis])
-            slices = slices._replace(scores=slices.scores[own], positions=slices.positions[own])
+            span = slice(block[axis], block[axis] + block[2 + axis])
+            slices = slices._replace(scores=slices.scores[span], positions=slices.positions[span])
         holding = geometry.holding(mesh.coordinate)
         offset = geometry.offset(holding, matrix.number, block)
         region, supplies = Region(offset, *block[2:], holding.block.cols), piece.sent is not None
@@ -214,19 +225,19 @@ class BucketPlan:
                     size = math.prod(stack_of(cut, shape)) * sum(part_lengths(spec, cut, shape))
                     sizes[wide_dtype(member.parameter)][index, key] = size
         buffers = []
-        for dtype, own in sizes.items():
-            buffers.append(torch.empty(sum(own.values()), dtype=dtype, device=self.bucket.device))
+        for dtype, lengths in sizes.items():
+            buffers.append(
+                torch.empty(sum(lengths.values()), dtype=dtype, device=self.bucket.device)
+            )
             self.new_small_state |= zip(
-                own, buffers[-1].split_with_sizes([*own.values()]), strict=True
+                lengths, buffers[-1].split_with_sizes([*lengths.values()]), strict=True
             )
         return buffers
 
     def _off_axis(self, comm: Communicator) -> Tensor | None:
         """Which of the reduced elements belong to meshes that lack this axis, if any do."""
         placements = self.placements
-        others = [
-            k for k, own in enumerate(placements) if own.agreed and comm not in own.mesh.comms
-        ]
+        others = [k for k, p in enumerate(placements) if p.agreed and comm not in p.mesh.comms]
         if not others:
             return None
         mask, start = np.zeros(len(self.reduced), dtype=bool), int(self.sums.storage_offset())

@@ -17,7 +17,7 @@ from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.rules.factors import weight_decay_of
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.slots import state_bytes
-from polarmesh.optim.state.tensors import own_weights
+from polarmesh.optim.state.tensors import kept_weights
 from polarmesh.optim.tensors.dtensors import is_dtensor
 from polarmesh.optim.tensors.geometry import geometry_of
 
@@ -32,7 +32,7 @@ def describe(
     placements: list[Placement] = []
     for layout, chosen in layouts:
         placements += layout.placements
-        owners |= {own.member.parameter: _holders(own) for own in layout.placements}
+        owners |= {p.member.parameter: _holders(p) for p in layout.placements}
         if chosen is None:  # A first step would take in all that is trainable.
             chosen = {
                 k for k, p in enumerate(layout.placements) if p.member.parameter.requires_grad
@@ -40,8 +40,10 @@ def describe(
         for bucket in buckets_of(layout, chosen):
             for mesh, (indices, plan) in plan_meshes(bucket).items():
                 ranks = (None if owner is None else mesh.rank_at(owner) for owner in plan.owners)
-                for own in (bucket.placements[index] for index in indices if mesh is not ALONE):
-                    owners[own.member.parameter] = [next(ranks) for _ in own.factors]
+                for placement in (
+                    bucket.placements[index] for index in indices if mesh is not ALONE
+                ):
+                    owners[placement.member.parameter] = [next(ranks) for _ in placement.factors]
     rows, rates = [], [float(group.lr) for group in settings]
     for member in members:
         parameter, cut = member.parameter, member.cut
@@ -51,34 +53,34 @@ def describe(
         reason = decision.reason + ("" if parameter.requires_grad else "; frozen")
         matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(ranks_of), None)
         row = member.name, shape, member.rule.name, matrices, reason, owner, ranks_of
-        nbytes = state_bytes(member, own_weights(member).shape) * parameter.requires_grad
+        nbytes = state_bytes(member, kept_weights(member).shape) * parameter.requires_grad
         numbers = rates[member.group], weight_decay_of(settings[member.group], member.rule)
         rows.append(PlanRow(*row, decision.role, decision.guess, nbytes, *numbers))
     return Plan(
         tuple(rows),
-        _bytes_by_rank([own for own in placements if own.member.parameter.requires_grad]),
+        _bytes_by_rank([p for p in placements if p.member.parameter.requires_grad]),
     )
 
 
-def _holders(own: Placement) -> list[int | None]:
+def _holders(placement: Placement) -> list[int | None]:
     """The rank of each matrix that is stepped where it lies, or of each part of a tensor."""
-    member, shape = own.member, tuple(own.member.parameter.shape)
+    member, shape = placement.member, tuple(placement.member.parameter.shape)
     if member.share is not None:
         lengths = np.diff(member.share.bounds)
         ranks: list[int | None] = np.flatnonzero(lengths).tolist()
         if member.cut is None or len(ranks) < 2:
-            return ranks * len(own.factors)
+            return ranks * len(placement.factors)
         depth = int(np.prod(shape[1:-2]))
         of_part: list[int | None] = np.repeat(np.arange(len(lengths)), lengths * depth).tolist()
-        return of_part * (len(own.factors) // len(of_part))
+        return of_part * (len(placement.factors) // len(of_part))
     if (
         member.cut is None
         or not is_dtensor(member.parameter)
-        or (own.exchanged and own.exchanged.mesh is own.mesh)
+        or (placement.exchanged and placement.exchanged.mesh is placement.mesh)
     ):
         return []
-    distributions = geometry_of(shape, member.cut, own.sharding).distributions
-    return [own.mesh.rank_at(where.workers[0]) for where in distributions]
+    distributions = geometry_of(shape, member.cut, placement.sharding).distributions
+    return [placement.mesh.rank_at(where.workers[0]) for where in distributions]
 
 
 def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
@@ -86,8 +88,8 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
     totals: Counter[int] = Counter()
     everywhere = 0
     alike: dict[tuple[object, ...], list[Placement]] = {}
-    for own in placements:
-        member = own.member
+    for placement in placements:
+        member = placement.member
         key = (
             member.parameter.shape,
             member.parameter.dtype,
@@ -95,19 +97,25 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
             id(member.rule),
             member.bits,
         )
-        alike.setdefault((*key, member.share, own.sharding, own.mesh), []).append(own)
-    for own, *others in alike.values():
-        member, shape, count = own.member, tuple(own.member.parameter.shape), 1 + len(others)
-        if own.mesh is ALONE:
+        alike.setdefault((*key, member.share, placement.sharding, placement.mesh), []).append(
+            placement
+        )
+    for placement, *others in alike.values():
+        member, shape, count = (
+            placement.member,
+            tuple(placement.member.parameter.shape),
+            1 + len(others),
+        )
+        if placement.mesh is ALONE:
             everywhere += count * state_bytes(member, shape)
             continue
         if member.share is not None:
             held = [(length, *shape[1:]) for length in np.diff(member.share.bounds).tolist()]
         else:
-            coordinates = itertools.product(*map(range, own.sharding.mesh))
-            held = [tuple(map(len, own.sharding.box(shape, at))) for at in coordinates]
+            coordinates = itertools.product(*map(range, placement.sharding.mesh))
+            held = [tuple(map(len, placement.sharding.box(shape, at))) for at in coordinates]
         sizes = {sides: count * state_bytes(member, sides) for sides in set(held)}
-        totals.update(dict(zip(own.mesh.ranks, map(sizes.__getitem__, held), strict=True)))
+        totals.update(dict(zip(placement.mesh.ranks, map(sizes.__getitem__, held), strict=True)))
     return {rank: totals[rank] + everywhere for rank in sorted(totals) or [0]}
 
 

@@ -121,7 +121,7 @@ def resident_pieces(
     elif share is None:
         pieces = [Piece(index, first_row, run(0, elements), placement.is_first_copy)]
     else:
-        own = share.length * (elements // shape[0])
-        runs = (-shift, shift, False), (0, own, True), (own, elements - shift - own, False)
+        kept = share.length * (elements // shape[0])
+        runs = (-shift, shift, False), (0, kept, True), (kept, elements - shift - kept, False)
         pieces = [Piece(index, first_row, run(at, size), mine) for at, size, mine in runs if size]
     return [piece for piece in pieces if piece.supplies or not (owners_only and share)]

@@ -157,12 +157,12 @@ class Layout:
         ]
         self.placements = sorted(placements, key=lambda placement: len(placement.mesh.ranks) == 1)
         """The shared ones come first, so that every rank numbers them alike."""
-        shared = [own for own in self.placements if len(own.mesh.ranks) > 1]
+        shared = [p for p in self.placements if len(p.mesh.ranks) > 1]
         self.shared = len(shared)
-        self.optional = frozenset(k for k, own in enumerate(self.placements) if own.is_optional)
+        self.optional = frozenset(k for k, p in enumerate(self.placements) if p.is_optional)
         self.comms = comms_of(shared)
-        self.groups = list(dict.fromkeys(own.member.group for own in shared))
-        self.needs_collectives = any(own.agreed for own in shared)
+        self.groups = list(dict.fromkeys(p.member.group for p in shared))
+        self.needs_collectives = any(p.agreed for p in shared)
         """Whether every step has collectives beyond its header."""
         self.has_replicas = any(placement.sharding.copies for placement in shared)
         wanted = options._replace(max_grad_norm=options.max_grad_norm is not None)._asdict()
@@ -201,17 +201,19 @@ class Layout:
             return Placement(member, mesh, sharding, fused, factors, shared, cut, (), (), exchanged)
 
         held = owned = geometry.matrices_in(holding)
-        own_cut, own_shape = geometry.local_cut(holding), tuple(weights.shape)
+        local_cut, local_shape = geometry.local_cut(holding), tuple(weights.shape)
         if member.share:
-            own_shape = member.share.length, *shape[1:]
+            local_shape = member.share.length, *shape[1:]
             box = range(shape[0])[member.share.rows], *map(range, shape[1:])
             owned = geometry.matrices_in(geometry.holding_of(box))
         agreed = shared and bool(member.share or self.options.wants_norms)
-        placement = Placement(member, mesh, sharding, fused, factors, agreed, own_cut, held, owned)
+        placement = Placement(
+            member, mesh, sharding, fused, factors, agreed, local_cut, held, owned
+        )
         if rule.selects(*parts[0]) and owned:  # only the exchange selects, if need be on one rank
-            own = geometry_of(own_shape, own_cut, _WHOLE)
+            local_geometry = geometry_of(local_shape, local_cut, _WHOLE)
             return placement._replace(
-                exchanged=self._exchanged(member, settings, backend, ALONE, own, owned)
+                exchanged=self._exchanged(member, settings, backend, ALONE, local_geometry, owned)
             )
         return placement
 
@@ -287,18 +289,20 @@ def is_channels_last(member: Member) -> bool:
     return not parameter.is_contiguous() and torch.movedim(parameter, 1, -1).is_contiguous()
 
 
-def _describe(own: Placement) -> str:
-    member, parameter = own.member, own.member.parameter
+def _describe(placement: Placement) -> str:
+    member, parameter = placement.member, placement.member.parameter
     facts = [f"{member.given_name or 'a parameter'} {tuple(parameter.shape)}", str(parameter.dtype)]
     if placements := getattr(parameter, "placements", None):
-        facts.append(f"placed as {tuple(placements)} on a mesh of {own.sharding.mesh}")
+        facts.append(f"placed as {tuple(placements)} on a mesh of {placement.sharding.mesh}")
     facts += ["frozen"] * (not parameter.requires_grad)
-    facts += ["channels last"] * is_channels_last(member) + ["on Triton"] * own.fused
+    facts += ["channels last"] * is_channels_last(member) + ["on Triton"] * placement.fused
     facts.append(f"for {rules.as_text(member.rule)} in {member.bits} bits")
     if member.cut:
-        facts.append(f"as {member.cut} with lr times {sorted(set(own.factors))}")
+        facts.append(f"as {member.cut} with lr times {sorted(set(placement.factors))}")
     if member.share:
         facts.append(f"owned as #{fingerprint(member.share.bounds) % 10**6}")
-    if own.exchanged and own.exchanged.mesh is own.mesh:
-        facts += dict.fromkeys(map(str, dict.fromkeys(task.method for task in own.exchanged.tasks)))
+    if placement.exchanged and placement.exchanged.mesh is placement.mesh:
+        facts += dict.fromkeys(
+            map(str, dict.fromkeys(task.method for task in placement.exchanged.tasks))
+        )
     return ", ".join(facts)

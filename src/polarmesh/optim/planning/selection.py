@@ -31,8 +31,8 @@ class Selector:
             batch = part.view(len(rows), slices, 2)
             positions = batch.new_zeros(len(rows), slices, dtype=torch.int32)
             self._batches.append((upload(np.array(rows), batch.device), count, batch, positions))
-            for row, own, places in zip(rows, batch, positions, strict=True):
-                self.slices[row] = Slices(selections[row], own, places)
+            for row, row_scores, places in zip(rows, batch, positions, strict=True):
+                self.slices[row] = Slices(selections[row], row_scores, places)
 
     def select(self, sums: Tensor) -> None:
         """Write the positions, and the squares of what is selected. Of equals, the first wins."""

@@ -42,11 +42,11 @@ class _Group:
             else:
                 self._tensors.append(part)
                 self._roots.append(root)
-        for (root, dtype), own in small.items():
-            sizes = [part.numel() for part in own]
-            self._tensors.append(flat := own[0].new_zeros(sum(sizes)))
+        for (root, dtype), parts in small.items():
+            sizes = [part.numel() for part in parts]
+            self._tensors.append(flat := parts[0].new_zeros(sum(sizes)))
             self._roots.append(root)
-            for part, slot in zip(own, flat.split_with_sizes(sizes), strict=True):
+            for part, slot in zip(parts, flat.split_with_sizes(sizes), strict=True):
                 if root == comm.rank:
                     slots, weights = self._packing[dtype]
                 else:
@@ -94,14 +94,14 @@ class WeightBroadcasts:
         capacity = max(total / _GROUPS, _LEAST_GROUP_BYTES) if order else total
         groups: list[list[Member]] = []
         nbytes = large = 0
-        for member in sorted(members, key=lambda own: order.get(id(own.parameter), len(order))):
+        for member in sorted(members, key=lambda m: order.get(id(m.parameter), len(order))):
             if not groups or nbytes >= capacity or large == _MOST_LARGE_A_GROUP:
                 groups.append([])
                 nbytes = large = 0
             groups[-1].append(member)
             nbytes += member.parameter.nbytes
             large += member.parameter.nbytes >= _ALONE_BYTES
-        self._groups = [_Group(own, comm) for own in groups]
+        self._groups = [_Group(group, comm) for group in groups]
 
     def start(self, on_failure: Callable[[BaseException], None]) -> None:
         """`on_failure` hears of weights that do not arrive, whoever was waiting for them."""

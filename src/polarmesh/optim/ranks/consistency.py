@@ -242,7 +242,9 @@ def _difference(comms: Sequence[Communicator], lines: Sequence[str]) -> str:
     index = next(index for index, (high, low) in enumerate(extremes) if high != low)
     holders = {lines[index]: _job_rank(comms)}
     for comm in comms:
-        holders = {line: rank for own in gather_json(comm, holders) for line, rank in own.items()}
+        holders = {
+            line: rank for theirs in gather_json(comm, holders) for line, rank in theirs.items()
+        }
     return _versus([*holders.values()][:2], [*holders][:2])
 
 

@@ -28,8 +28,8 @@ from polarmesh.optim.state.slots import (
 from polarmesh.optim.state.tensors import (
     AWAITS_WEIGHTS,
     encoded_state,
-    own_share,
-    own_weights,
+    kept_state,
+    kept_weights,
     placed,
 )
 from polarmesh.optim.tensors.dtensors import Box, box_of, is_dtensor, local, sharding_of
@@ -41,8 +41,8 @@ _OPTIONAL = ("residual", "skipped", "roundings")
 def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
     """With zeros for what is not there yet, which step as no state does."""
     # Weights that have 32 bits by now have no use for a residual.
-    saved, weights = {key: state[key] for key in state if key != "residual"}, own_weights(member)
-    large, device = own_share(member, state, weights), _saved_device(member, weights)
+    saved, weights = {key: state[key] for key in state if key != "residual"}, kept_weights(member)
+    large, device = kept_state(member, state, weights), _saved_device(member, weights)
     for slot in slots_of(member):
         value, dtype = state.get(slot.key), _saved_dtype(slot)
         if value is None:
@@ -160,7 +160,7 @@ def _encoded_without_loss(member: Member, parts: State) -> State:
 
     So does a residual, since its weights may not have been loaded yet.
     """
-    weights = own_weights(member)
+    weights = kept_weights(member)
     sources = encoded_state(member, parts, weights)
     sources.pop("residual", None)
     dtype = encodings.stored_dtype(member.bits, weights)
@@ -204,7 +204,7 @@ def _span(slot: Slot, share: Share) -> range:
 
 
 def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:
-    what, weights = f"the saved {slot.key} of {member.name}", own_weights(member)
+    what, weights = f"the saved {slot.key} of {member.name}", kept_weights(member)
     dtype = _saved_dtype(slot)
     if not slot.shape and slot.kind is None:
         return torch.as_tensor(local(value)).to(weights.device, dtype, copy=True)

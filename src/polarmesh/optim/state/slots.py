@@ -124,4 +124,4 @@ def small_views(tensor: Tensor, spec: StateSpec, cut: Cut, shape: Sequence[int])
     lengths = part_lengths(spec, cut, shape)
     parts = tensor.view(-1, sum(lengths)).split_with_sizes(lengths, 1)
     sides = part_shapes(cut, tuple(shape))
-    return [part.view(-1, *spec.shape_for(*own)) for part, own in zip(parts, sides, strict=True)]
+    return [part.view(-1, *spec.shape_for(*side)) for part, side in zip(parts, sides, strict=True)]

@@ -59,16 +59,16 @@ def prepare(
     ):
         gradient = _laid_like(weights, gradient)
     if member.share is not None:
-        own = member.share.rows
-        weights, original = weights[own], original[own]
-        gradient = None if gradient is None else gradient[own]
+        rows = member.share.rows
+        weights, original = weights[rows], original[rows]
+        gradient = None if gradient is None else gradient[rows]
     if gradient is not None and weights.itemsize >= 4:
         state.pop("residual", None)  # from when the weights had 16 bits
-    own_state = ready(member, weights, state, small_only=gradient is None)
-    return Work(member, weights, gradient, own_state, cut, original if copied else None)
+    local_state = ready(member, weights, state, small_only=gradient is None)
+    return Work(member, weights, gradient, local_state, cut, original if copied else None)
 
 
-def own_weights(member: Member) -> Tensor:
+def kept_weights(member: Member) -> Tensor:
     """The weights whose state this rank keeps."""
     weights = local(member.parameter).detach()
     return weights if member.share is None else weights[member.share.rows]
@@ -113,7 +113,7 @@ def encoded_state(
     return found
 
 
-def own_share(member: Member, state: Mapping[str, Tensor], weights: Tensor) -> dict[str, Encoded]:
+def kept_state(member: Member, state: Mapping[str, Tensor], weights: Tensor) -> dict[str, Encoded]:
     """State may have been made or loaded whole, before there were other ranks to share it with."""
     found = encoded_state(member, state, weights)
     if member.share is None or member.share.length == len(member.parameter):
@@ -144,7 +144,7 @@ def _large(member: Member, slots: Sequence[Slot], weights: Tensor, held: State) 
         return {}
     if any(slot.key not in held for slot in slots):
         _refuse_capture(member, weights.device)
-    found, tensors = own_share(member, held, weights), {}
+    found, tensors = kept_state(member, held, weights), {}
     for slot in slots:
         assert slot.kind is not None
         old = found.get(slot.key)

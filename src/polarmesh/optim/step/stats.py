@@ -11,7 +11,7 @@ from torch import Tensor
 from polarmesh.kernels.runtime import columns
 from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.state.encodings import wide_dtype
-from polarmesh.optim.state.tensors import own_weights
+from polarmesh.optim.state.tensors import kept_weights
 from polarmesh.optim.tensors.transfers import upload
 
 
@@ -27,10 +27,10 @@ class GradientNorm(NamedTuple):
     def wide(self) -> Tensor:
         """Of the rows that are finite, in float64."""
         first, *others = (
-            own[:, columns.GRADIENT].masked_fill(own[:, columns.MUST_SKIP] != 0, 0.0).sum()
-            for own in self.sums
+            sums[:, columns.GRADIENT].masked_fill(sums[:, columns.MUST_SKIP] != 0, 0.0).sum()
+            for sums in self.sums
         )
-        norm = sum((own.to(first.device) for own in others), first).sqrt()
+        norm = sum((total.to(first.device) for total in others), first).sqrt()
         return norm if self.scale is None else norm / self.scale.reshape(()).to(norm.device)
 
     def value(self) -> Tensor:
@@ -44,8 +44,8 @@ class StepStats:
         def mask(flags: list[bool]) -> Tensor:
             return upload(np.array(flags, dtype=bool), plan.device)[:, None]
 
-        self._counted = mask([bool(own.member.share) or own.is_first_copy for own in shared])
-        self._axes = [(c, mask([c in own.mesh.comms for own in shared])) for c in plan.bucket.comms]
+        self._counted = mask([bool(p.member.share) or p.is_first_copy for p in shared])
+        self._axes = [(c, mask([c in p.mesh.comms for p in shared])) for c in plan.bucket.comms]
         self._squares: Tensor | None = None
 
     def add_up(self, without_gradient: Sequence[int]) -> None:
@@ -54,29 +54,29 @@ class StepStats:
         The step never read the weights of placements `without_gradient`, so this measures them.
         """
         if self._axes:
-            self._squares = self._own_squares()
+            self._squares = self._local_squares()
             for index in without_gradient:
-                weights = own_weights(self.plan.placements[index].member)
+                weights = kept_weights(self.plan.placements[index].member)
                 norm = torch.linalg.vector_norm(weights, dtype=wide_dtype(weights))
                 self._squares[index, 1] = norm.square()
             shared = self._squares[: len(self._counted)].masked_fill_(~self._counted, 0.0)
             for comm, on_axis in self._axes:
                 shared.copy_(comm.all_reduce(shared.clone()).where(on_axis, shared))
 
-    def _own_squares(self) -> Tensor:
+    def _local_squares(self) -> Tensor:
         assert self.plan.stats is not None
         return self.plan.stats.sum(2, dtype=torch.float64)
 
     def read(self, loss_scale: Tensor | None) -> dict[str, dict[str, float]]:
-        squares = (self._own_squares() if self._squares is None else self._squares).tolist()
+        squares = (self._local_squares() if self._squares is None else self._squares).tolist()
         sums, found = self.plan.sums.cpu().numpy(), {}
         scale = 1.0 if loss_scale is None else float(loss_scale)
-        for index, own in enumerate(self.plan.placements):
+        for index, placement in enumerate(self.plan.placements):
             rows = self.plan.rows_of(index)
-            mine, elements = sums[rows.start : rows.stop], own.member.parameter.numel()
+            mine, elements = sums[rows.start : rows.stop], placement.member.parameter.numel()
             if mine[:, columns.PRESENT].any():
                 norm = math.sqrt(mine[:, columns.GRADIENT].sum()) / scale
-                found[own.member.name] = {
+                found[placement.member.name] = {
                     "grad_norm": math.nan if mine[:, columns.MUST_SKIP].any() else norm,
                     "update_rms": math.sqrt(squares[index][0] / elements),
                     "weight_rms": math.sqrt(squares[index][1] / elements),

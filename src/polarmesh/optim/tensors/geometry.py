@@ -82,8 +82,8 @@ class Geometry:
         whole = np.arange(len(columns)).reshape(self.shape[1:])
         for rank in itertools.product(*map(range, mesh)):
             block, box = self.holding(rank).block, self._sharding.box(self.shape, rank)
-            own = whole[tuple(slice(side.start, side.stop) for side in box[1:])]
-            columns[block.left : block.left + block.cols] = own.ravel().tolist()
+            held = whole[tuple(slice(side.start, side.stop) for side in box[1:])]
+            columns[block.left : block.left + block.cols] = held.ravel().tolist()
         return columns
 
     def offset(self, holding: Holding, matrix: int, block: Block) -> int:

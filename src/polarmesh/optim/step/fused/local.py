@@ -105,18 +105,23 @@ class FusedLocal:
     def _entries(
         self, index: int, spec: TensorSpec, settings: Sequence[Settings]
     ) -> Iterator[tuple[_Kind, Entry]]:
-        tables, own = self._tables, self._tables.plan.placements[index]
-        rule, first = own.member.rule, tables.plan.first_rows[index]
-        if own.cut is None:
+        tables, placement = self._tables, self._tables.plan.placements[index]
+        rule, first = placement.member.rule, tables.plan.first_rows[index]
+        if placement.cut is None:
             region = run(0, math.prod(spec.shape))
             kind = _Kind(triton_form_of(rule), *tables.accesses(index, spec, region.is_aligned))
             yield kind, tables.region_entry(index, first, region, spec)
             return
-        regions = matrix_regions(own.cut, spec.shape, spec.strides)
-        for number, (row, (region, flipped)) in enumerate(zip(own.owned, regions, strict=True)):
+        regions = matrix_regions(placement.cut, spec.shape, spec.strides)
+        for number, (row, (region, flipped)) in enumerate(
+            zip(placement.owned, regions, strict=True)
+        ):
             # The kernels read rows, so they take a matrix as it is stored.
-            shape, small = region[1:3], small_state_of(rule, own.cut, spec.shape, number, flipped)
-            plan = kernel_plan(settings[own.member.group].schedule, shape)
+            shape, small = (
+                region[1:3],
+                small_state_of(rule, placement.cut, spec.shape, number, flipped),
+            )
+            plan = kernel_plan(settings[placement.member.group].schedule, shape)
             assert plan is not None
             plan = plan.transposed() if flipped else plan
             accesses = tables.accesses(index, spec, region.is_aligned)

@@ -111,13 +111,13 @@ class FusedOwner:
 
         kinds: dict[_Kind, list[Entry]] = defaultdict(list)
         for batch in route.batches:
-            for own in batch.matrices:
-                index, task, row, exchanged = each.matrices[own]
+            for matrix in batch.matrices:
+                index, task, row, exchanged = each.matrices[matrix]
                 rule, geometry = plan.placements[index].member.rule, exchanged.geometry
                 small = small_state_of(
                     rule, geometry.cut, geometry.shape, task, geometry.cut.transposed
                 )
-                address, others = listed.data_ptr() + 8 * starts[own], {}
+                address, others = listed.data_ptr() + 8 * starts[matrix], {}
                 if small:
                     new = plan.new_small_state[index, small.key].data_ptr() + small.offset
                     others = {"SMALL_STATE": small.offset, "NEW_SMALL_STATE": new}
@@ -173,6 +173,8 @@ def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:
     """So many that the passes over memory take as long as the products."""
     if len(each.pieces) == 1:
         return 0
-    weights = sum(piece.region.rows * piece.region.cols for own in each.pieces for piece in own)
+    weights = sum(
+        piece.region.rows * piece.region.cols for pieces in each.pieces for piece in pieces
+    )
     share = min(memory_share(weights, each.flops), _MOST_IDLE)
     return max(GROUP, round(share * gpu_of(device).multiprocessors))

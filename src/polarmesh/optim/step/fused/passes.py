@@ -52,13 +52,13 @@ class FusedPasses:
         kinds = self._pieces_by_kind()
         parts = [[self._entry(kind, piece) for piece in pieces] for kind, pieces in kinds.items()]
         tiles = [
-            {s: tiles_of(part, plan.device, s) for s in {own.shape for own in TILINGS[kind.axis]}}
+            {s: tiles_of(part, plan.device, s) for s in {each.shape for each in TILINGS[kind.axis]}}
             for kind, part in zip(kinds, parts, strict=True)
         ]
         spans: dict[int, list[int]] = {}
         total = 0
-        for (kind, pieces), own in zip(kinds.items(), tiles, strict=True):
-            counts = own[TILINGS[kind.axis].measure.shape].counts
+        for (kind, pieces), by_shape in zip(kinds.items(), tiles, strict=True):
+            counts = by_shape[TILINGS[kind.axis].measure.shape].counts
             for piece, count in zip(pieces, counts, strict=True):
                 spans.setdefault(piece.row, [total, 0])[1] += count
                 total += count
@@ -71,10 +71,9 @@ class FusedPasses:
         packs: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
         unpacks: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
         first = 0
-        for kind, own_entries, own in zip(kinds, entries, tiles, strict=True):
+        for kind, part, by_shape in zip(kinds, entries, tiles, strict=True):
             measure_call, pack_call, unpack_call = (
-                partial(_call, own_entries, own[shape], warps)
-                for shape, warps in TILINGS[kind.axis]
+                partial(_call, part, by_shape[shape], warps) for shape, warps in TILINGS[kind.axis]
             )
             rule = kind.rule and kind.rule.direction
             reading = {
@@ -155,12 +154,14 @@ class FusedPasses:
         kinds: dict[_Kind, list[Piece]] = defaultdict(list)
         for key, pieces in groups:
             ordered = sorted((p for p in pieces if placements[p.member].fused), key=lambda p: p.row)
-            for _, of_row in itertools.groupby(ordered, lambda piece: piece.row):
-                own = list(of_row)
-                index, selection = own[0].member, own[0].slices and own[0].slices.selection
-                flat = not selection and all(piece.region.is_one_run for piece in own)
-                own = [p._replace(region=p.region.flattened()) for p in own] if flat else own
-                aligned = all(piece.region.is_aligned for piece in own)
+            for _, neighbours in itertools.groupby(ordered, lambda piece: piece.row):
+                of_row = list(neighbours)
+                index, selection = of_row[0].member, of_row[0].slices and of_row[0].slices.selection
+                flat = not selection and all(piece.region.is_one_run for piece in of_row)
+                of_row = (
+                    [p._replace(region=p.region.flattened()) for p in of_row] if flat else of_row
+                )
+                aligned = all(piece.region.is_aligned for piece in of_row)
                 source, target = self._tables.accesses(index, self._spec(index), aligned)
                 kind = _Kind(None, None, table.Access(source.dtype, source.aligned), None, flat)
                 if key is not None:
@@ -169,7 +170,7 @@ class FusedPasses:
                     )
                 if selection:
                     kind = kind._replace(axis=selection.axis, compact=selection.compact)
-                kinds[kind] += own
+                kinds[kind] += of_row
         return kinds
 
     def _entry(self, kind: _Kind, piece: Piece) -> Entry:
@@ -193,14 +194,14 @@ class FusedPasses:
     def _row_entries(self, spans: dict[int, list[int]]) -> dict[int, Entry]:
         plan, rows = self._tables.plan, {}
         for index, first in plan.first_rows.items():
-            own = plan.placements[index]
-            if own.fused and (index in self.specs or own.agreed or own.exchanged):
+            placement = plan.placements[index]
+            if placement.fused and (index in self.specs or placement.agreed or placement.exchanged):
                 expected = plan.expected_rows(index)
-                for row in range(len(own.factors)) if own.agreed else expected:
+                for row in range(len(placement.factors)) if placement.agreed else expected:
                     start, count = spans.get(first + row, (0, 0))
                     rows[first + row] = self._tables.entry(
                         index, first + row, FIRST_TILE=start, TILES=count, EXPECTED=row in expected,
-                        SHAPE_FACTOR=int(np.float64(own.factors[row]).view(np.int64)),
+                        SHAPE_FACTOR=int(np.float64(placement.factors[row]).view(np.int64)),
                     )  # fmt: skip
         return rows
 

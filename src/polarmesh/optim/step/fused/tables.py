@@ -43,7 +43,7 @@ class Tables:
 
     def __init__(self, plan: BucketPlan, settings: Sequence[Settings]) -> None:
         self.plan, self._members = plan, len(plan.placements)
-        self._cautious = [own.cautious_decay for own in settings]
+        self._cautious = [group.cautious_decay for group in settings]
         # The settings and then the addresses, so that one copy brings what most steps change.
         size = 2 * len(settings) * _SETTINGS_WIDTH
         self._host = np.zeros(size + 1 + (_ADDRESSES + 1) * self._members, dtype=np.int64)
@@ -84,16 +84,18 @@ class Tables:
 
     def send(self, buffers: int, settings: Sequence[Settings]) -> None:
         self._values[0] = buffers
-        self._numbers[:] = [n for own in settings for r in own.rules for n in _numbers(own, r)]
+        self._numbers[:] = [
+            n for group in settings for r in group.rules for n in _numbers(group, r)
+        ]
         target = self._changing if self._is_sent else self._device
         upload(self._host[: target.shape[0]], self.plan.device, target)
         self._is_sent = True
 
     def copy_tensors(self, settings: Sequence[Settings], scaling: Scaling) -> None:
         """The settings that are on the device already."""
-        for k, own in enumerate(settings):
-            if isinstance(own.lr, Tensor):
-                self.settings[2 * k : 2 * k + 2, int(table.LR)].copy_(own.lr.reshape(()))
+        for k, group in enumerate(settings):
+            if isinstance(group.lr, Tensor):
+                self.settings[2 * k : 2 * k + 2, int(table.LR)].copy_(group.lr.reshape(()))
         if scaling.scale is not None:
             self.settings[:, int(table.LOSS_SCALE)].copy_(scaling.scale.reshape(()))
         if scaling.overflowed is not None:
@@ -150,7 +152,9 @@ class Tables:
         return [*entries.split_with_sizes([len(part) for part in parts])], call
 
 
-_COLUMNS = {name: own.value for name, own in vars(table).items() if type(own) is type(table.SOURCE)}
+_COLUMNS = {
+    name: column.value for name, column in vars(table).items() if type(column) is type(table.SOURCE)
+}
 
 
 def in_buffers(*names: str) -> int:
@@ -192,10 +196,17 @@ def _addresses_of(work: Work, shift: int) -> list[int]:
     ]
 
 
-def _numbers(own: Settings, rule: Rule | None) -> tuple[float, ...]:
+def _numbers(settings: Settings, rule: Rule | None) -> tuple[float, ...]:
     """In the order of the table's columns, for a step without loss scaling."""
     row: tuple[float, ...] = ()
     if rule is not None:
-        lr = 0.0 if isinstance(own.lr, Tensor) else own.lr
-        row = lr, weight_decay_of(own, rule), own.eps, 1.0, 0.0, *rule.kernel_numbers(own)
+        lr = 0.0 if isinstance(settings.lr, Tensor) else settings.lr
+        row = (
+            lr,
+            weight_decay_of(settings, rule),
+            settings.eps,
+            1.0,
+            0.0,
+            *rule.kernel_numbers(settings),
+        )
     return row + (0.0,) * (_SETTINGS_WIDTH - len(row))

@@ -137,16 +137,16 @@ class TorchExecutor:
         settings = [inputs.settings[member.group] for member in members]
         numbers = [
             (
-                0.0 if isinstance(own.lr, Tensor) else own.lr,
-                weight_decay_of(own, member.rule),
-                own.eps,
+                0.0 if isinstance(group.lr, Tensor) else group.lr,
+                weight_decay_of(group, member.rule),
+                group.eps,
             )
-            for member, own in zip(members, settings, strict=True)
+            for member, group in zip(members, settings, strict=True)
         ]
         options = upload(np.array(numbers, dtype=np.float64), plan.device)
-        for k, own in enumerate(settings):
-            if isinstance(own.lr, Tensor):
-                options[k, 0] = own.lr
+        for k, group in enumerate(settings):
+            if isinstance(group.lr, Tensor):
+                options[k, 0] = group.lr
         lr, weight_decay, eps = options[self._owners].unbind(1)
         wanted, bad = sums[:, columns.PRESENT] != 0, sums[:, columns.MUST_SKIP] != 0
         if inputs.scaling.overflowed is not None:

@@ -89,11 +89,11 @@ def _step(
             for part in _parts(job):
                 batches[group, part.weights.shape, part.weights.dtype].append(part)
     for (group, shape, _), parts in batches.items():
-        own, device = settings[group], parts[0].weights.device
-        rule, size = own.rules[0], batch_size(len(parts), shape, device)
+        options, device = settings[group], parts[0].weights.device
+        rule, size = options.rules[0], batch_size(len(parts), shape, device)
         assert rule is not None
         is_twin = rule.traits.triton_form is not None
-        context = stages.context_of(own, device, shape_factor(own.adjust_lr_fn, *shape[1:]))
+        context = stages.context_of(options, device, shape_factor(options.adjust_lr_fn, *shape[1:]))
         for start in range(0, len(parts), size):
             batch = parts[start : start + size]
             plain = device.type == "cpu" and all(has_own_memory(p.weights) for p in batch)
@@ -123,10 +123,12 @@ def _parts(job: Job) -> Iterator[_Part]:
     weights, gradients = cut.matrices(work.weights), cut.matrices(work.gradient)
     residuals = None if work.residual is None else cut.matrices(work.residual)
     wanted = _wanted(job, len(weights) * len(weights[0])).view(len(weights), -1, 1, 1)
-    for k, own in enumerate(weights):
+    for k, part in enumerate(weights):
         views = {key: views[k] for key, views in state.items()}
-        residual = residuals and residuals[k]
-        yield _Part(own, gradients[k], views, residual, work.state["skipped"], wanted[k], job.stats)  # type: ignore[arg-type]
+        residual = None if residuals is None else residuals[k]
+        yield _Part(
+            part, gradients[k], views, residual, work.state["skipped"], wanted[k], job.stats
+        )
 
 
 def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
@@ -188,16 +190,16 @@ def _matrices(
     decay, change = stages.unless_skipped(live, decay, change)
     count, cautious = len(parts[0].weights), settings.cautious_decay
     for index, part in enumerate(parts):
-        own = slice(index * count, (index + 1) * count)
+        span = slice(index * count, (index + 1) * count)
         stages.commit(
-            part.state, {key: new[own] for key, new in (large | small).items()}, live[own]
+            part.state, {key: new[span] for key, new in (large | small).items()}, live[span]
         )
-        part.skipped.add_(skipped[own].sum() if count > 1 else skipped[index, 0, 0])
+        part.skipped.add_(skipped[span].sum() if count > 1 else skipped[index, 0, 0])
         stages.descend(
             part.weights,
             part.residual,
-            decay[own],
-            change[own],
+            decay[span],
+            change[span],
             cautious=cautious,
             stats=part.stats,
         )

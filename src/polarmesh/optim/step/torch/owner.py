@@ -48,7 +48,7 @@ def _transform(
 ) -> None:
     first, placement = matrices[0], plan.placements[matrices[0].member]
     member, turned = placement.member, first.exchanged.geometry.cut.transposed
-    rule, own, wide = member.rule, inputs.settings[member.group], wide_dtype(member.parameter)
+    rule, settings, wide = member.rule, inputs.settings[member.group], wide_dtype(member.parameter)
     decisions = torch.stack([plan.decisions[matrix.row] for matrix in matrices])
     decisions = decisions.to(wide).to(x.device)[..., None, None]
 
@@ -67,9 +67,9 @@ def _transform(
     iterate = partial(_orthogonalize_normalised, task, turned, wide)
     if task.transform and task.transform.inbound:
         floor, backend = decisions[:, columns.FLOOR], plan.options.backend
-        iterate = partial(orthogonalize_with_floor, own.schedule, backend, floor)
+        iterate = partial(orthogonalize_with_floor, settings.schedule, backend, floor)
     context = stages.context_of(
-        own, x.device, placement.factors[first.row - plan.first_rows[first.member]]
+        settings, x.device, placement.factors[first.row - plan.first_rows[first.member]]
     )
 
     small = {key: spec for key, spec in rule.state.items() if spec.extent != "weight"}
