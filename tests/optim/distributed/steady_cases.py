@@ -8,11 +8,12 @@ import torch
 import traffic
 from models import whole
 from option_cases import FEW, REPLICAS, pair_for
-from pairs import case
+from pairs import FP16_ROUNDING, case
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import polarmesh as pm
+from polarmesh.optim.planning import buckets
 from polarmesh.optim.ranks import participation
 from polarmesh.optim.step import prepare, run
 from polarmesh.ortho.sharded import rounds
@@ -154,6 +155,22 @@ def several_rounds_overlap_on_streams_and_replay(world):
             pair.run([1])
         assert sum(call.name != "all_reduce" for call in calls) >= (8 if placements else 4), calls
         pair.run([2, 3] if side > 16 else []).check(world.exact[1])
+
+
+@case
+def several_buckets_step_as_one_does(world):
+    measured = {"max_grad_norm": 1.0, "track_stats": True}
+    for specs, options in (SPECS, {"rule": "normuon"}), (REPLICAS[:4], {"shard_state": True}):
+        pair = pair_for(world, specs, **options, **measured)
+        for step in range(3):
+            pair.give_gradients(step)
+            with mock.patch.object(buckets, "MAX_BUCKET_WEIGHTS", 200):
+                pair.optimizer.step()
+            pair.reference.step()
+        pair.check(world.exact[1])
+        assert all(len(plan.buckets) > 1 for plan in pair.optimizer._runtime.cache.plans.values())
+        for name, stats in pair.reference.stats().items():
+            assert pair.optimizer.stats()[name] == pytest.approx(stats, rel=FP16_ROUNDING)
 
 
 @case

@@ -44,7 +44,7 @@ def test_every_case_on_2_then_3_then_4_ranks(tmp_path):
 def test_the_kernels_and_nccls_protocol_in_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     wanted = "every_rule_(un|sk)|clipping|narrow|sharded_state|after_steady|every_rank_takes"
-    wanted += "|returns_on|partial_gradient_|rounds_overlap|without_kernels"
+    wanted += "|returns_on|partial_gradient_|rounds_overlap|without_kernels|several_buckets"
     wanted += "|without_the_gradient|differ_later|sends_checksums"
     run(2, "interpreter", tmp_path, POLARMESH_TEST_CASES=wanted, TRITON_INTERPRET="1")
 

@@ -56,6 +56,10 @@ def _check(status: int, task: str) -> None:
         raise RuntimeError(f"CUDA could not {task}: error {status}")
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -115,7 +119,7 @@ class Replay:
     def __init__(self, stages: Sequence[Branches], device: torch.device) -> None:
         self.stages = [own for stage in stages if (own := [branch for branch in stage if branch])]
         self._device = device
-        self._may_capture: bool | None = None if device.type == "cuda" else False
+        self._may_capture: bool | None = None if has_graphs(device) else False
         self._graph: Graph | None = None
 
     @property

@@ -177,4 +177,5 @@ def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:
         piece.region.rows * piece.region.cols for pieces in each.pieces for piece in pieces
     )
     share = min(memory_share(weights, each.flops), _MOST_IDLE)
-    return max(GROUP, round(share * gpu_of(device).multiprocessors))
+    # The driver sets multiprocessors aside in whole groups.
+    return GROUP * max(1, int(share * gpu_of(device).multiprocessors) // GROUP)

@@ -1,6 +1,7 @@
 """A step that repeats the last one skips the checks, so every change must be noticed."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -9,6 +10,14 @@ from matrices import error
 from optim_helpers import give_gradients, parameters
 
 import polarmesh as pm
+from polarmesh.kernels.runtime import graphs
+from polarmesh.optim import muon
+from polarmesh.optim.groups import OPTIONS
+from polarmesh.optim.options import Options
+from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.step import run
+
+SHORT = [(1.5, -0.5, 0.0)]
 
 
 def transposed(tensor):
@@ -39,7 +48,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_steps_is_noticed(kernel_device, change):
+def test_a_change_between_steps_is_noticed(kernel_device, captured, change):
     results = []
     for backend in "triton", "torch":
         params = parameters((8, 16), (8,), device=kernel_device)
@@ -51,6 +60,75 @@ def test_a_change_between_steps_is_noticed(kernel_device, change):
             optimizer.step()
         results.append(torch.cat([(params[0] - start).flatten(), params[1]]))
     assert error(*results) < 1e-2
+
+
+def test_every_option_is_in_the_keys_unless_each_step_uploads_it(kernel_device):
+    params = parameters((8, 16), (8,), device=kernel_device)
+    optimizer = pm.Muon(params, schedule=SHORT, backend="triton")
+    give_gradients(params, 0)
+    with mock.patch.object(muon, "run_step", wraps=run.run_step) as spy:
+        optimizer.step()
+    inputs, runtime = spy.call_args.args
+    (group,), members = inputs.settings, runtime.peers.members(inputs.groups, inputs.options)
+    (device,) = runtime.cache.layouts
+
+    def reused(changed):
+        """Whether the tensors are, and whether the layout is."""
+        tensors, layouts = copy.copy(runtime.cache), copy.copy(runtime.cache)
+        layouts.layouts = dict(layouts.layouts)
+        with mock.patch("polarmesh.optim.step.cache.Layout") as new_layout:
+            layouts.layout_for(device, members, changed.settings, changed.options)
+        return tensors.begin_step(changed, capturing=False) is not None, not new_layout.called
+
+    for name in Options._fields:
+        changed = inputs._replace(options=inputs.options._replace(**{name: object()}))
+        assert reused(changed) == (False, False), name
+    for name in Settings._fields:
+        is_uploaded = name in OPTIONS and not OPTIONS[name].replans
+        changed = inputs._replace(settings=[group._replace(**{name: object()})])
+        assert reused(changed) == (is_uploaded, is_uploaded), name
+
+
+@pytest.fixture
+def captured(kernel_device, monkeypatch):
+    """Counts the steps that are one graph. On a CPU, a graph is the launches that it was given."""
+    if kernel_device == "cpu":
+
+        def capture(stages, device):
+            branches = [list(branch) for stage in stages for branch in stage]
+            return mock.Mock(replay=functools.partial(graphs.run_in_turn, branches))
+
+        monkeypatch.setattr(graphs, "has_graphs", lambda device: True)
+        monkeypatch.setattr(graphs, "capture", capture)
+    with mock.patch.object(run.phases, "replay", wraps=run.phases.replay) as spy:
+        yield spy
+
+
+def other_value(value):
+    if isinstance(value, tuple):
+        return tuple(map(other_value, value))
+    return not value if isinstance(value, bool) else value / 2
+
+
+def test_a_step_that_is_one_graph_takes_up_every_number(kernel_device, captured):
+    numbers = [name for name, option in OPTIONS.items() if not option.replans]
+    results = []
+    for keeps in True, False:
+        params = parameters((8, 16), (8,), device=kernel_device)
+        options = {"eps": 10.0, "adamw_eps": 0.5, "track_stats": True}
+        optimizer = pm.Muon(params, 0.1, schedule=SHORT, backend="triton", **options)
+        for step, name in enumerate([None, None, *numbers]):
+            give_gradients(params, step, scale=name != "eps")  # `eps` acts on a zero gradient.
+            if name:
+                optimizer.param_groups[0][name] = other_value(optimizer.param_groups[0][name])
+            if not keeps:
+                optimizer._runtime.cache = type(optimizer._runtime.cache)()
+            versions = [param._version for param in params]
+            optimizer.step()
+            assert all(p._version > old for p, old in zip(params, versions, strict=True))
+        results.append((torch.cat([p.flatten() for p in params]), optimizer.grad_norm))
+        assert captured.call_count == len(numbers)
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize("copied", [False, True])
