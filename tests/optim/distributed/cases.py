@@ -167,7 +167,9 @@ def work_is_divided_and_the_plan_says_how(world):
     pair.give_gradients(0)
     with pytest.MonkeyPatch.context() as patch:
         computed, run = [], torch_path.run
-        patch.setattr(torch_path, "run", lambda p, x: computed.append(len(x)) or run(p, x))
+        patch.setattr(
+            torch_path, "run", lambda p, x, tall: computed.append(len(x)) or run(p, x, tall)
+        )
         pair.optimizer.step()
     assert sum(computed) == 2
     pair.give_gradients(1)
