@@ -17,7 +17,7 @@ import polarmesh.comm
 from polarmesh import cli
 from polarmesh.doctor.checks import CHECKS
 from polarmesh.doctor.findings import Finding, Status
-from polarmesh.doctor.report import Report
+from polarmesh.doctor.report import DoctorReport
 from polarmesh.launch import Launch
 
 # Types that users are handed, though they never name them.
@@ -31,9 +31,9 @@ PRINTED = {
     "polarmesh report": "monitor.summary:Summary",
     "polarmesh bench ortho": "bench.muon.report:Report",
     "polarmesh bench step": "bench.muon.report:Report",
-    "polarmesh bench comm": "bench.comm:Report",
-    "polarmesh bench ddp": "bench.ddp:Report",
-    "polarmesh bench sampler": "bench.sampler:Report",
+    "polarmesh bench comm": "bench.comm:CommReport",
+    "polarmesh bench ddp": "bench.ddp:DdpReport",
+    "polarmesh bench sampler": "bench.sampler:SamplerReport",
 }
 # The docs show these types only as something that users are handed, so anything may build them.
 NEVER_BUILT = {
@@ -152,7 +152,7 @@ def _keys(hint, prefix=""):
 
 
 def _doctor_keys():
-    report = Report(Launch(), dict.fromkeys(CHECKS, Finding(Status.OK, ""))).to_json()
+    report = DoctorReport(Launch(), dict.fromkeys(CHECKS, Finding(Status.OK, ""))).to_json()
     checks = report["checks"]
     fields = [f"checks.*.{field}" for field in checks["torch"]]
     return [*report, *(f"checks.{name}" for name in checks), *fields]

@@ -304,7 +304,7 @@ def gradients_in_16_bits_are_the_mean_on_their_owners(world):
                 parameter.backward(torch.full_like(parameter, value))
             averager.finish()
         for parameter in model:
-            assert ((parameter.grad.own_part() - value).abs() <= value / 128).all()
+            assert ((parameter.grad.local_part() - value).abs() <= value / 128).all()
         optimizer.step()  # which needs no open averager
         assert all(parameter.isfinite().all() for parameter in model)
         world.check_identical(model)

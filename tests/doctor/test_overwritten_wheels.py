@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from polarmesh.doctor.findings import Context
+from polarmesh.doctor.findings import CheckContext
 from polarmesh.doctor.overwrites import check_wheels
 from polarmesh.launch import Launch
 from polarmesh.native import fixes, wheels
@@ -35,7 +35,7 @@ def unpack(root, name, content, path=LIBRARY):
 
 
 def check():
-    return check_wheels(Context(Launch(), "auto", 60.0))
+    return check_wheels(CheckContext(Launch(), "auto", 60.0))
 
 
 @pytest.mark.parametrize("content", [b"twelve", b"12 again"])  # the second has cu13's size

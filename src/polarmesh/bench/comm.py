@@ -32,7 +32,7 @@ _MOST_CALLS_A_ROUND = 100
 
 
 @dataclass(frozen=True)
-class Row:
+class CommRow:
     """One library at one size. Times are medians over the rounds of the slowest rank's mean."""
 
     collective: str
@@ -52,14 +52,16 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
+class CommReport:
+    """The result of `polarmesh bench comm`. Its fields are the keys of the JSON."""
+
     backend: str
     world_size: int
     device: str
     check: bool
     rounds: int
     torch: str
-    rows: list[Row]
+    rows: list[CommRow]
 
 
 def parse_size(text: str) -> int:
@@ -95,7 +97,7 @@ def run(
     dtype: str,
     rounds: int,
     check: bool,
-) -> Report | None:
+) -> CommReport | None:
     """Every rank calls this; rank 0 gets the report. No `collectives` means all of them."""
     if unknown := [name for name in collectives if name not in COLLECTIVES]:
         raise ValueError(f"unknown collective {unknown[0]!r}: choose from {', '.join(COLLECTIVES)}")
@@ -121,7 +123,7 @@ def run(
     if comm.rank != 0:
         return None
     where = torch.cuda.get_device_name(timed_on) if timed_on.type == "cuda" else "cpu"
-    return Report(comm.backend, comm.size, where, check, rounds, str(torch.__version__), rows)
+    return CommReport(comm.backend, comm.size, where, check, rounds, str(torch.__version__), rows)
 
 
 class _Case:
@@ -140,7 +142,7 @@ class _Case:
         self._target = self._source if in_place else self._source.new_zeros(target_length or 0)
         self._finish = torch.get_device_module(device).synchronize
 
-    def measure(self, binders: dict[str, Binder], rounds: int) -> list[Row]:
+    def measure(self, binders: dict[str, Binder], rounds: int) -> list[CommRow]:
         bound = {
             name: bind(self._name, self._source, self._target) for name, bind in binders.items()
         }
@@ -156,12 +158,12 @@ class _Case:
         slowest = {name: self._largest(samples[name]) for name in calls}
         return [self._row(name, slowest[name], slowest["polarmesh"], wrong[name]) for name in calls]
 
-    def _row(self, library: str, samples: Tensor, ours: Tensor, wrong: int) -> Row:
+    def _row(self, library: str, samples: Tensor, ours: Tensor, wrong: int) -> CommRow:
         seconds, host_seconds = (statistics.median(column) for column in samples.T.tolist())
         size_bytes = max(self._source.nbytes, self._target.nbytes)
         algbw = size_bytes / seconds / 1e9
         ratio = statistics.median((ours[:, 0] / samples[:, 0]).tolist())
-        return Row(
+        return CommRow(
             collective=self._name,
             library=library,
             size_bytes=size_bytes,

@@ -27,7 +27,7 @@ _WARM_UP_STEPS = 4  # both sides regroup their buckets after the first step
 
 
 @dataclass(frozen=True)
-class Row:
+class DdpRow:
     """Median step times. `ratio` is ours over the quicker of DistributedDataParallel's two."""
 
     preset: str
@@ -41,15 +41,17 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
+class DdpReport:
+    """The result of `polarmesh bench ddp`. Its fields are the keys of the JSON."""
+
     backend: str
     device: str
     world_size: int
     rounds: int
-    rows: list[Row]
+    rows: list[DdpRow]
 
 
-def run(backend: str, presets: list[str], rounds: int) -> Report | None:
+def run(backend: str, presets: list[str], rounds: int) -> DdpReport | None:
     """Run on every rank of the job. Rank 0 gets the report, and the others None."""
     if backend not in ("auto", "nccl", "gloo"):
         raise ValueError(
@@ -69,7 +71,7 @@ def run(backend: str, presets: list[str], rounds: int) -> Report | None:
         largest = list(cases.values())[-1]
         rows = [_compare(name, cases.get(name, largest), comm, rounds) for name in presets or cases]
         device = torch.cuda.get_device_name() if comm.device.type == "cuda" else "cpu"
-        return Report(comm.backend, device, comm.size, rounds, rows) if comm.rank == 0 else None
+        return DdpReport(comm.backend, device, comm.size, rounds, rows) if comm.rank == 0 else None
 
 
 class _Variant:
@@ -93,7 +95,7 @@ class _Variant:
         return torch.cat([p.grad.flatten() for p in self._model.parameters() if p.grad is not None])
 
 
-def _compare(name: str, batch: tuple[int, int], comm: Communicator, rounds: int) -> Row:
+def _compare(name: str, batch: tuple[int, int], comm: Communicator, rounds: int) -> DdpRow:
     preset, device = PRESETS[name], comm.device
     sequences, length = batch[0], min(batch[1], preset.context)
     generator = torch.Generator().manual_seed(comm.rank)
@@ -112,7 +114,7 @@ def _compare(name: str, batch: tuple[int, int], comm: Communicator, rounds: int)
     ours, ddp, ddp_view = (1e3 * statistics.median(times) for times in slowest_rank)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     ratio = ours / min(ddp, ddp_view)
-    return Row(name, parameters, sequences * length, ours, ddp, ddp_view, ratio, difference)
+    return DdpRow(name, parameters, sequences * length, ours, ddp, ddp_view, ratio, difference)
 
 
 def _gradient_difference(

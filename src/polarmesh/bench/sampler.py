@@ -23,7 +23,7 @@ _WARM_UP_STEPS = 10
 
 
 @dataclass(frozen=True)
-class Row:
+class SamplerRow:
     """Mean step times, and the slowdown with the half-width of its 95% confidence interval."""
 
     preset: str
@@ -36,18 +36,20 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
-    """`core_percent` is the processor time of a process that sleeps while its sampler records."""
+class SamplerReport:
+    """The sampler's cost. `core_percent` is the processor time of a process that only sleeps."""
 
     device: str
     interval: float
     sampled: list[str]
     samples: int
     core_percent: float
-    rows: list[Row]
+    rows: list[SamplerRow]
 
 
-def run(presets: list[str], seconds: float, interval: float, categories: list[str]) -> Report:
+def run(
+    presets: list[str], seconds: float, interval: float, categories: list[str]
+) -> SamplerReport:
     """Sleep for a third of `seconds`, then train each preset for `seconds`.
 
     Without presets, that is two on a GPU and none on a CPU, whose steps vary too much.
@@ -72,12 +74,12 @@ def run(presets: list[str], seconds: float, interval: float, categories: list[st
             ]
     name = torch.cuda.get_device_name() if on_gpu else "cpu"
     sampled = [each.info.identification for each in devices]
-    return Report(name, interval, sampled, samples, 100 * share, rows)
+    return SamplerReport(name, interval, sampled, samples, 100 * share, rows)
 
 
 def _compare(
     name: str, device: torch.device, sampler: Sampler, seconds: float, interval: float
-) -> Row:
+) -> SamplerRow:
     """Blocks of steps in pairs, one sampled and one paused, so that drift falls on both alike."""
     step = _training_step(name, device)
 
@@ -106,7 +108,7 @@ def _compare(
     extra = [on - off for on, off in zip(times[True], times[False], strict=True)]
     margin = _student_95(pairs - 1) * statistics.stdev(extra) / math.sqrt(pairs)
     slowdown = sampled / paused - 1
-    return Row(
+    return SamplerRow(
         name, pairs, steps, 1e3 * paused, 1e3 * sampled, 100 * slowdown, 100 * margin / paused
     )
 

@@ -9,7 +9,7 @@ from polarmesh.cli.output import JsonFlag, console, print_json
 from polarmesh.errors import CommunicationError
 
 if TYPE_CHECKING:
-    from polarmesh.bench.comm import Report
+    from polarmesh.bench.comm import CommReport
 
 # Each column's heading, unit and width. Fixed widths, because launchers hide the terminal's.
 _COLUMNS = (
@@ -76,7 +76,7 @@ def comm(
         )
 
 
-def _table(report: "Report") -> list[str]:
+def _table(report: "CommReport") -> list[str]:
     def line(*cells: object) -> str:
         widths = (width for _, _, width in _COLUMNS)
         return "".join(f" {c!s:>{w - 1}}" for c, w in zip(cells, widths, strict=True)).rstrip()

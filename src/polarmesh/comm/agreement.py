@@ -36,7 +36,8 @@ class Call(NamedTuple):
         lengths = [str(length) for length in self.shape]
         if self.sent is not None:
             lengths[0] = "*"
-        parts = [f"{self.dtype} of shape ({', '.join(lengths)}{',' * (len(lengths) == 1)})"]
+        shape = f"{lengths[0]}," if len(lengths) == 1 else ", ".join(lengths)
+        parts = [f"{self.dtype} of shape ({shape})"]
         if self.op is not None:
             parts.append(f"op={self.op!r}")
         if self.root is not None:
@@ -89,7 +90,7 @@ def fingerprint(value: object) -> int:
 
 
 def name_ranks(ranks: list[int]) -> str:
-    """Such as "rank 1" or "ranks 0, 2-7"."""
+    """Returns a text such as "rank 1" or "ranks 0, 2-7"."""
     runs: list[list[int]] = []
     for rank in ranks:
         if runs and runs[-1][-1] == rank - 1:
@@ -97,11 +98,12 @@ def name_ranks(ranks: list[int]) -> str:
         else:
             runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts)}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(parts)}"
 
 
 def by_rank(values: list[str], verb: str) -> str:
-    """Such as "ranks 0, 2 called this; rank 1 called that"."""
+    """Returns a text such as "ranks 0, 2 called this; rank 1 called that"."""
     ranks_of: dict[str, list[int]] = {}
     for rank, value in enumerate(values):
         ranks_of.setdefault(value, []).append(rank)

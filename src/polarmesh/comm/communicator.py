@@ -284,10 +284,10 @@ class Communicator:
             name = f"polarmesh/split/{nonces[members[0]]}"
             subgroup = Subgroup(members, name, len({hosts[rank] for rank in members}) == 1)
         transport = self._transport.split(subgroup)
-        own_control = None if control is self._transport else control.split(subgroup)
+        split_control = None if control is self._transport else control.split(subgroup)
         if transport is None:
             return None
-        return Communicator(transport, self._device, self._check, own_control)
+        return Communicator(transport, self._device, self._check, split_control)
 
     def close(self) -> None:
         """Finish outstanding operations and release the back end. A second call does nothing."""

@@ -33,13 +33,15 @@ Outcome = Tensor | Handle[Tensor]
 
 
 class Operations:
+    """Checks and stages the tensors of a `Communicator`'s calls, and hands them to its runner."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._transport = transport = runner.transport
         self._reductions = reductions(transport.reducible, transport.size)
 
     def reduce(self, tensor: Tensor, op: str, root: int | None, async_op: bool) -> Outcome:
-        """`all_reduce` if there is no root."""
+        """Reduce onto `root`, or onto every rank if it is None."""
         runner, transport = self._runner, self._transport
         name = "all_reduce" if root is None else "reduce"
         if runner.stopped:
@@ -241,7 +243,7 @@ class Operations:
 
 
 def _scale_then(start: Start, scale: float, buffer: Tensor, *args: Any) -> Work | None:
-    """In place, which saves a copy, and so not until the ranks have agreed on the call."""
+    """Scale in place to save a copy. That must wait until the ranks have agreed on the call."""
     with torch.inference_mode():
         buffer.mul_(scale)
     return start(buffer, *args)

@@ -118,7 +118,7 @@ class Runner:
             self._fail(name, error)
 
     def exclusive(self, name: str, step: Callable[[], T]) -> T:
-        """`guarded`, for a step that starts collectives."""
+        """Works as `guarded` does, for a step that starts collectives."""
         return self._alone(name, partial(self.guarded, name, step))
 
     def _alone(self, name: str, step: Callable[[], T], lock: "threading.RLock | None" = None) -> T:
@@ -351,7 +351,7 @@ def _await_streams(args: tuple[object, ...]) -> None:
 
 
 def exiting_on_exception() -> bool:
-    """In an exit handler: whether an uncaught exception is what ends the process."""
+    """Tells an exit handler whether an uncaught exception is what ends the process."""
     return getattr(sys, "last_value", None) is not None
 
 
@@ -373,6 +373,6 @@ class _PendingWork:
         return work is None or work.done()
 
     def refusal(self) -> Exception | None:
-        """Once done: an error that does not show by breaking the communicator."""
+        """Returns the error of a finished call, if it leaves the communicator usable."""
         error = self._started.exception()
         return error if isinstance(error, Disagreement | TooLarge) else None

@@ -11,7 +11,7 @@ from polarmesh.comm.backends.probes import BACKENDS, probe
 from polarmesh.comm.backends.process_group import DeviceGroupTransport, GlooTransport
 from polarmesh.comm.bootstrap import devices, rendezvous
 from polarmesh.comm.bootstrap.rendezvous import Rendezvous
-from polarmesh.comm.bootstrap.selection import RankInfo, choose, describe_rank
+from polarmesh.comm.bootstrap.selection import Introduction, choose, describe_rank
 from polarmesh.comm.communicator import (
     Communicator,
     Device,
@@ -86,7 +86,7 @@ def _connect(
 
         device = devices.select(wanted, devices.default_index(peers, launch, current))
         me = asdict(describe_rank(backend, check, device))
-        members = [RankInfo(**fields) for fields in peers.gather(me)]
+        members = [Introduction(**fields) for fields in peers.gather(me)]
         chosen = choose(backend, members, has_mpi=host_side is not None)
         on_one_host = len({member.host for member in members}) == 1
         check = chosen != "nccl" if check is None else check

@@ -106,7 +106,7 @@ class Transport(ABC):
         return _Several([work for pair in pairs if (work := self.broadcast(*pair, overlap))])
 
     def await_peers(self) -> None:  # noqa: B027
-        """On a borrowed group that allows it, a barrier that none of the user's calls can match."""
+        """Pass a barrier that none of the user's calls can match, if a borrowed group allows it."""
 
     @abstractmethod
     def all_gather(self, source: Tensor, target: Tensor, overlap: bool) -> Work | None: ...
@@ -130,7 +130,7 @@ class Transport(ABC):
 
     @abstractmethod
     def barrier(self, overlap: bool) -> Work | None:
-        """Its work holds the host, not just a stream, until every rank has arrived."""
+        """Start a barrier. Waiting for it holds the host, not just a stream, until all arrive."""
 
     @abstractmethod
     def split(self, subgroup: Subgroup | None) -> "Transport | None":
@@ -138,7 +138,7 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Let go in good order."""
+        """Release the back end after its calls have finished."""
 
     @abstractmethod
     def abort(self) -> None:

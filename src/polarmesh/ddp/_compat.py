@@ -16,7 +16,7 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable`, which would import the compiler at once."""
+    """Works as `torch.compiler.disable` does, without importing the compiler at once."""
     return _disable_dynamo(function)
 
 
@@ -93,8 +93,8 @@ def use_count(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def own_members(module: nn.Module) -> tuple[Any, Any, Any]:
-    """Its children, parameters and buffers, by name. Any of them may be None."""
+def direct_members(module: nn.Module) -> tuple[Any, Any, Any]:
+    """Returns the module's children, parameters and buffers by name. Any of them may be None."""
     return module._modules, module._parameters, module._buffers
 
 

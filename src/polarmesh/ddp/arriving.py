@@ -28,6 +28,8 @@ _TOO_EARLY = (
 
 
 class _Arriving:
+    """The base class that makes every torch function wait for a parameter's weights."""
+
     __slots__ = ()
 
     @classmethod
@@ -72,7 +74,7 @@ class Arrival:
 
 def wait_before_forward(module: nn.Module, inputs: object) -> None:
     """A forward pre-hook, since a compiled extension may read weights without torch's knowing."""
-    _wait_for_any(_compat.own_members(module)[1].values())
+    _wait_for_any(_compat.direct_members(module)[1].values())
 
 
 @functools.cache

@@ -251,7 +251,7 @@ class GradientAverager:
         buffers: dict[int, Tensor] = {}
         modules, seen = [self._model], {id(self._model)}
         for module in modules:
-            children, parameters, own_buffers = _compat.own_members(module)
+            children, parameters, named_buffers = _compat.direct_members(module)
             for child in children.values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
@@ -261,7 +261,7 @@ class GradientAverager:
                     continue
                 if p.requires_grad or id(p) not in self._frozen:
                     new[id(p)] = p
-            for name, buffer in own_buffers.items():
+            for name, buffer in named_buffers.items():
                 if buffer is not None and name not in _compat.non_persistent_buffers(module):
                     buffers[id(buffer)] = buffer
         return list(new.values()), list(buffers.values()) if self._broadcast_buffers else []
@@ -335,7 +335,7 @@ class _Hooks:
 
     def wait_in(self, model: nn.Module) -> None:
         for module in model.modules():
-            if module not in self._waiting and _compat.own_members(module)[1]:
+            if module not in self._waiting and _compat.direct_members(module)[1]:
                 self._waiting.add(module)
                 hook = module.register_forward_pre_hook(wait_before_forward, prepend=True)
                 self._handles.append(hook)

@@ -54,12 +54,12 @@ class Bucket:
         ]
         self._flags = self._buffer[self._offsets[-1] : size]
         del window
-        self._own_users = use_count(self._slot_storage)
+        self._usual_users = use_count(self._slot_storage)
 
     @torch.no_grad()
     def start(self, flags: Sequence[bool] = ()) -> None:
         """Start averaging the gradients as they are now."""
-        if self._slots_become_gradients and use_count(self._slot_storage) > self._own_users:
+        if self._slots_become_gradients and use_count(self._slot_storage) > self._usual_users:
             # The last result is still held: the user kept it, or zeroes gradients in place.
             # Leave it to them, and hand over copies from now on.
             self._slots_become_gradients = False
@@ -102,7 +102,7 @@ class Bucket:
             )
 
     def watch_for_edits(self) -> None:
-        """After an early `start`: make `is_current` see edits through `.grad.data` as well."""
+        """Make `is_current` see edits through `.grad.data` too. Call it after an early `start`."""
         for gradient, _ in self._copied:
             mark_sent(gradient)
 
@@ -131,12 +131,12 @@ class Bucket:
             self._waits.pop(0)()
 
     def flags(self) -> list[bool]:
-        """After `wait`: which flags any rank has set. On a GPU this waits for the device."""
+        """Returns which flags any rank has set. Call `wait` first. This waits for the GPU."""
         return [bool(mean) for mean in self._flags.tolist()]
 
     @torch.no_grad()
     def deliver(self, unused: Container[int]) -> None:
-        """After `wait`: hand the means to the parameters, except those whose id is in `unused`."""
+        """Hand the means to the parameters whose id is not in `unused`. Call `wait` first."""
         self._copied = []
         targets, slots = [], []
         for parameter, slot in zip(self.parameters, self._slots, strict=True):

@@ -24,7 +24,7 @@ def is_worth_exchanging(comm: Communicator, sizes: Sequence[int]) -> bool:
 
 
 class OwnerBucket(Bucket):
-    """Its slots lie in *runs*, each with a part for every rank in turn.
+    """A bucket whose slots lie in *runs*, each with a part for every rank in turn.
 
     The parameters that have one owner make the first run, and each divided one makes another.
     Those without an owner come last, and are averaged on all ranks together with the flags.
@@ -82,12 +82,12 @@ class OwnerBucket(Bucket):
             waits.append(comm.all_reduce(rest, op, async_op=True).wait)
         return waits
 
-    def _add_up(self, handle: Handle[Tensor], own: Tensor, op: str) -> None:
-        first, *others = handle.wait().view(self._comm.size, len(own))
-        total = first.to(torch.promote_types(own.dtype, torch.float32))
+    def _add_up(self, handle: Handle[Tensor], part: Tensor, op: str) -> None:
+        first, *others = handle.wait().view(self._comm.size, len(part))
+        total = first.to(torch.promote_types(part.dtype, torch.float32))
         for term in others:
             total += term
-        own.copy_(total.div_(self._comm.size) if op == "avg" else total)
+        part.copy_(total.div_(self._comm.size) if op == "avg" else total)
 
     def deliver(self, unused: Container[int]) -> None:
         super().deliver(unused)

@@ -14,8 +14,10 @@ Owners = Mapping[int, Bounds]
 
 
 class OptimizerLink(Protocol):
+    """The calls that a `GradientAverager` makes to the optimizer that it was given."""
+
     def owners(self) -> Owners:
-        """Those of the next step. It involves no other rank."""
+        """Returns the owners in the next step. It involves no other rank."""
 
     def expect_sharded_gradients(self) -> None:
         """From now on, a `.grad` may be a `ShardedGradient`."""

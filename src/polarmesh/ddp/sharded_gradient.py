@@ -19,7 +19,7 @@ class ShardedGradient(Tensor):
     """Stands for the whole mean, and refuses whatever would need more than this rank's part."""
 
     values_here: Tensor
-    """Of the parameter's shape. Outside this rank's part they mean nothing."""
+    """This rank's values, in the parameter's shape. Outside its part they mean nothing."""
     bounds: Bounds
     comm: Communicator
     is_sharded: bool
@@ -33,7 +33,7 @@ class ShardedGradient(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedGradient(shape={tuple(self.shape)}, rows by rank={self.bounds})"
 
-    def own_part(self) -> Tensor:
+    def local_part(self) -> Tensor:
         return self.values_here[self.bounds[self.comm.rank] : self.bounds[self.comm.rank + 1]]
 
     def unshard(self) -> Tensor:
@@ -42,7 +42,7 @@ class ShardedGradient(Tensor):
             self.is_sharded = False
             self.values_here[: self.bounds[self.comm.rank]].zero_()
             self.values_here[self.bounds[self.comm.rank + 1] :].zero_()
-            self.own_part().mul_(self.comm.size)
+            self.local_part().mul_(self.comm.size)
         return self.values_here
 
     @classmethod
@@ -57,7 +57,7 @@ class ShardedGradient(Tensor):
         elif name == "detach" and targets:
             return cls(first.values_here, first.bounds, first.comm)
         elif name == "_amp_foreach_non_finite_check_and_unscale_" and targets:
-            parts = [g.own_part() if _sharded_in(g) else _plain(g) for g in first]
+            parts = [g.local_part() if _sharded_in(g) else _plain(g) for g in first]
             if parts := [part for part in parts if part.numel()]:
                 func(parts, *args[1:])
             # Each rank's GradScaler must see every overflow, or their scales would part.

@@ -5,6 +5,6 @@ This process loads neither torch, MPI nor a native library. A child does, and ma
 
 from polarmesh.doctor.checks import title
 from polarmesh.doctor.findings import Finding, Status
-from polarmesh.doctor.report import Report, run_checks
+from polarmesh.doctor.report import DoctorReport, run_checks
 
-__all__ = ["Finding", "Report", "Status", "run_checks", "title"]
+__all__ = ["DoctorReport", "Finding", "Status", "run_checks", "title"]

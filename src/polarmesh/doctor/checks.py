@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from polarmesh.doctor import collective, mpi, nvidia, overwrites, pytorch, sensors
-from polarmesh.doctor.findings import Context, Finding
+from polarmesh.doctor.findings import CheckContext, Finding
 from polarmesh.native.libraries import CUSOLVERMP, NCCL
 
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the report, with the function that tests it."""
+
     title: str
-    run: Callable[[Context], Finding]
+    run: Callable[[CheckContext], Finding]
     remedy: Callable[[], str]  # the fix when the check raises, crashes or hangs
 
 

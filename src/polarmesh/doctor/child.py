@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from polarmesh.doctor.checks import CHECKS
 from polarmesh.doctor.collective import lost_the_ranks, time_limit
-from polarmesh.doctor.findings import Context, Finding, Status, describe
+from polarmesh.doctor.findings import CheckContext, Finding, Status, describe
 from polarmesh.doctor.isolation import MARKER
 from polarmesh.launch import Launch
 
@@ -18,7 +18,9 @@ _ORPHAN_MARGIN = 30.0
 def main() -> None:
     request = json.loads(sys.argv[1])
     findings = {name: Finding.from_json(fields) for name, fields in request["findings"].items()}
-    context = Context(Launch(**request["launch"]), request["backend"], request["timeout"], findings)
+    context = CheckContext(
+        Launch(**request["launch"]), request["backend"], request["timeout"], findings
+    )
     _expect_crashes()
     # A copy of the pipe, in case a library redirects or closes standard output.
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers:
@@ -34,7 +36,7 @@ def main() -> None:
         os._exit(0)
 
 
-def _run(name: str, context: Context) -> Finding:
+def _run(name: str, context: CheckContext) -> Finding:
     try:
         return CHECKS[name].run(context)
     except (Exception, SystemExit) as error:  # a broken install raises anything

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import polarmesh
 from polarmesh.doctor.findings import (
     NOT_WITHOUT_TORCH,
-    Context,
+    CheckContext,
     Finding,
     Status,
     describe,
@@ -35,7 +35,7 @@ def time_limit(name: str, timeout: float) -> float:
     return timeout * TOGETHER_LIMIT if name in TOGETHER[1:] else timeout
 
 
-def check_all_reduce(context: Context) -> Finding:
+def check_all_reduce(context: CheckContext) -> Finding:
     if not context.torch_works:
         return NOT_WITHOUT_TORCH
     try:
@@ -58,7 +58,7 @@ def check_all_reduce(context: Context) -> Finding:
     return found
 
 
-def check_together(function: str, context: Context) -> Finding:
+def check_together(function: str, context: CheckContext) -> Finding:
     """Run a check of `polarmesh.doctor.cluster`, unless an earlier one has lost the ranks."""
     if not context.torch_works:
         return NOT_WITHOUT_TORCH
@@ -86,7 +86,7 @@ def lost_the_ranks(findings: Mapping[str, Finding]) -> bool:
     return any(findings[name].failure for name in TOGETHER if name in findings)
 
 
-def try_alone(backend: str, found: Finding, context: Context, fix: str) -> Finding:
+def try_alone(backend: str, found: Finding, context: CheckContext, fix: str) -> Finding:
     """Add the back end's probe to `found` and, without a launcher, a job of one rank."""
     from polarmesh.comm import probe
 
@@ -155,7 +155,7 @@ def _cause_and_fix(error: Exception, otherwise: str) -> tuple[str, str]:
     return cause, fix or otherwise
 
 
-def _open(backend: str, context: Context, check: bool | None = True) -> "Communicator":
+def _open(backend: str, context: CheckContext, check: bool | None = True) -> "Communicator":
     from polarmesh import comm
 
     mpi = sys.modules.get("mpi4py.MPI")  # the MPI check loads it without starting it
@@ -165,7 +165,7 @@ def _open(backend: str, context: Context, check: bool | None = True) -> "Communi
     return comm.init(backend=backend, timeout=context.timeout * 0.7, check=check)
 
 
-def _report(context: Context, wrong: int) -> dict[str, Any]:
+def _report(context: CheckContext, wrong: int) -> dict[str, Any]:
     findings = context.findings
     versions = {name: findings[name].version for name in _MUST_AGREE}
     return {

@@ -12,6 +12,8 @@ _PROBLEMS_SHOWN = 8
 
 
 class Status(enum.StrEnum):
+    """How a check ended."""
+
     OK = "ok"
     WARNING = "warning"  # it works, but probably not as the user intends
     UNAVAILABLE = "unavailable"  # optional, and absent or of no use on this machine
@@ -39,7 +41,9 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Context:
+class CheckContext:
+    """What every check is given: the command's options, and the findings so far."""
+
     launch: Launch
     backend: str  # for the checks of several ranks
     timeout: float  # for one check

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import IO
 
-from polarmesh.doctor.findings import Context, Finding
+from polarmesh.doctor.findings import CheckContext, Finding
 
 # Marks a finding on the child's standard output, where a sitecustomize may have written too.
 MARKER = b"polarmesh-finding:"
@@ -36,7 +36,7 @@ class ChildLostError(Exception):
 class Child:
     """A process that runs the checks `names`. Leaving the `with` block ends it."""
 
-    def __init__(self, names: Sequence[str], context: Context) -> None:
+    def __init__(self, names: Sequence[str], context: CheckContext) -> None:
         self._timeout = context.timeout
         self._unanswered = len(names)
         self._findings: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from polarmesh.doctor import collective
-from polarmesh.doctor.findings import Context, Finding, Status, describe
+from polarmesh.doctor.findings import CheckContext, Finding, Status, describe
 from polarmesh.native import fixes, linker
 
 # An mpiexec starts the libraries of its own family only. MPICH's includes Intel MPI and MVAPICH.
@@ -21,7 +21,7 @@ _FAMILIES = {
 _LAUNCHERS = {"openmpi": "Open MPI", "mpich": "MPICH"}
 
 
-def check_mpi(context: Context) -> Finding:
+def check_mpi(context: CheckContext) -> Finding:
     if importlib.util.find_spec("mpi4py") is None:
         return Finding(Status.UNAVAILABLE, "mpi4py is not installed", fix=_install())
     try:
@@ -35,24 +35,25 @@ def check_mpi(context: Context) -> Finding:
     return collective.try_alone("mpi", found, context, remedy()) if context.torch_works else found
 
 
-def check_mpiexec(context: Context) -> Finding:
+def check_mpiexec(context: CheckContext) -> Finding:
     mpi = context.findings["mpi"]
-    own = _mpiexec_beside(mpi.path)
+    matching = _mpiexec_beside(mpi.path)
     # The job's own launcher counts before whichever happens to be on PATH.
     launcher = _LAUNCHERS.get(context.launch.launcher or "")
     if launcher and mpi.version and _family(mpi.version):
         started = f"{launcher}'s mpiexec started this job"
         if _family(mpi.version) == launcher:
             return Finding(Status.OK, f"{started}, and matches the MPI library")
-        fix = f"start the job with {shlex.quote(str(own)) if own else _its_own(mpi)}"
+        command = shlex.quote(str(matching)) if matching else _describe_matching(mpi)
+        fix = f"start the job with {command}"
         return Finding(Status.WARNING, f"{started}, but mpi4py loads {mpi.version}", fix=fix)
 
     program = shutil.which("mpiexec") or shutil.which("mpirun")
     if program is None:
-        fix = _put_on_path(own) if own else ""
+        fix = _put_on_path(matching) if matching else ""
         return Finding(Status.UNAVAILABLE, "there is no mpiexec on PATH", fix=fix or None)
 
-    fix = _put_on_path(own) if own else f"use {_its_own(mpi)}"
+    fix = _put_on_path(matching) if matching else f"use {_describe_matching(mpi)}"
     try:
         banner = _banner(program, context.timeout / 2)
     except (OSError, subprocess.SubprocessError) as error:
@@ -136,7 +137,7 @@ def _mpiexec_beside(library: str | None) -> Path | None:
     return next((program for program in programs if os.access(program, os.X_OK)), None)
 
 
-def _its_own(mpi: Finding) -> str:
+def _describe_matching(mpi: Finding) -> str:
     return f"the mpiexec that came with {mpi.path or 'your MPI'}"
 
 

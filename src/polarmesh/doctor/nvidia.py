@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 
 from polarmesh.doctor import collective
-from polarmesh.doctor.findings import Context, Finding, Status, describe
+from polarmesh.doctor.findings import CheckContext, Finding, Status, describe
 from polarmesh.native import driver, fixes, linker, loader, wheels
 from polarmesh.native.failures import Failure, LibraryError
 from polarmesh.native.libraries import CUSOLVERMP, NCCL, LibrarySpec, dotted
@@ -18,7 +18,7 @@ _NVML = "libnvidia-ml.so.1"
 _NCCL_LOG = "run again with NCCL_DEBUG=INFO to see NCCL's own log"
 
 
-def check_driver(context: Context) -> Finding:
+def check_driver(context: CheckContext) -> Finding:
     if sys.platform == "darwin":
         return Finding(Status.UNAVAILABLE, "macOS has no CUDA")
     try:
@@ -42,7 +42,7 @@ def check_driver(context: Context) -> Finding:
     return _with_torch(found, cuda, context) if context.torch_works else found
 
 
-def _with_torch(found: Finding, cuda: driver.Driver, context: Context) -> Finding:
+def _with_torch(found: Finding, cuda: driver.Driver, context: CheckContext) -> Finding:
     import torch
 
     other_torch = f"install a build of torch for CUDA {cuda.cuda_version[0]}"
@@ -66,7 +66,7 @@ def _with_torch(found: Finding, cuda: driver.Driver, context: Context) -> Findin
     return replace(found, detail=f"{found.detail}; torch sees {gpus}")
 
 
-def check_nvml(context: Context) -> Finding:
+def check_nvml(context: CheckContext) -> Finding:
     try:
         import pynvml
     except ImportError as error:
@@ -91,7 +91,7 @@ def check_nvml(context: Context) -> Finding:
     return Finding(Status.OK, f"driver {release}; GPUs: {count}", str(version), path, "system")
 
 
-def check_nccl(context: Context) -> Finding:
+def check_nccl(context: CheckContext) -> Finding:
     if not context.torch_works:
         return _load(NCCL, context)
     import torch
@@ -110,7 +110,7 @@ def check_nccl(context: Context) -> Finding:
     return collective.try_alone("nccl", found, context, _NCCL_LOG)
 
 
-def check_cusolvermp(context: Context) -> Finding:
+def check_cusolvermp(context: CheckContext) -> Finding:
     if context.findings["nccl"].failure in ("crashed", "timed_out"):
         return Finding(Status.UNAVAILABLE, "not checked, because NCCL does not work")
     found = _load(CUSOLVERMP, context)
@@ -134,7 +134,7 @@ def library_remedy(spec: LibrarySpec) -> str:
     return fixes.provide(spec, wheels.torch_cuda_major())
 
 
-def _load(spec: LibrarySpec, context: Context) -> Finding:
+def _load(spec: LibrarySpec, context: CheckContext) -> Finding:
     if context.torch_works:  # this may be a new child, and torch must load its NCCL first
         importlib.import_module("torch")
     try:

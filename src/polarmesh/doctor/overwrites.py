@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from polarmesh.doctor.findings import Context, Finding, Status
+from polarmesh.doctor.findings import CheckContext, Finding, Status
 from polarmesh.native import fixes, wheels
 
 
@@ -34,7 +34,7 @@ class _Record:
         return self.package + (wheels.torch_pin(self.package) or f"=={self.version}")
 
 
-def check_wheels(context: Context) -> Finding:
+def check_wheels(context: CheckContext) -> Finding:
     packages: set[str] = set()
     problems: dict[str, Finding] = {}  # by fix: a wheel with ten libraries is one problem
     for root in wheels.roots():

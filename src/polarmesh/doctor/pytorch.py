@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 
 from polarmesh.doctor import collective
-from polarmesh.doctor.findings import NOT_WITHOUT_TORCH, Context, Finding, Status, describe
+from polarmesh.doctor.findings import NOT_WITHOUT_TORCH, CheckContext, Finding, Status, describe
 from polarmesh.native import fixes, wheels
 from polarmesh.native.libraries import NCCL
 
@@ -16,7 +16,7 @@ _TORCH = "torch>=2.11"
 _FOUND_VIA = "sys.path"
 
 
-def check_torch(context: Context) -> Finding:
+def check_torch(context: CheckContext) -> Finding:
     path = _origin("torch")
     if path is None:
         return Finding(Status.BROKEN, "torch is not installed", fix=fixes.install(_TORCH))
@@ -42,7 +42,7 @@ def check_torch(context: Context) -> Finding:
     return finding(Status.OK, f"built for CUDA {cuda}" if cuda else "built without CUDA")
 
 
-def check_triton(context: Context) -> Finding:
+def check_triton(context: CheckContext) -> Finding:
     if not context.torch_works:
         return NOT_WITHOUT_TORCH
     import torch
@@ -80,7 +80,7 @@ def _device_name(index: int | None) -> str:
     return "the CPU" if other is None else f"the {other.type} device"
 
 
-def check_gloo(context: Context) -> Finding:
+def check_gloo(context: CheckContext) -> Finding:
     if not context.torch_works:
         return NOT_WITHOUT_TORCH
     torch = context.findings["torch"]

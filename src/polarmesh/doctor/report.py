@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 import polarmesh
 from polarmesh.doctor.checks import CHECKS
 from polarmesh.doctor.collective import TOGETHER, lost_the_ranks, time_limit
-from polarmesh.doctor.findings import Context, Finding, Status
+from polarmesh.doctor.findings import CheckContext, Finding, Status
 from polarmesh.doctor.isolation import Child, ChildLostError
 from polarmesh.doctor.verdict import without_useless_advice
 from polarmesh.launch import Launch, detect_any
@@ -21,7 +21,9 @@ _LONGEST_TIMEOUT = 86400.0
 
 
 @dataclass(frozen=True)
-class Report:
+class DoctorReport:
+    """The findings of all checks, by their JSON names."""
+
     launch: Launch
     findings: dict[str, Finding]
 
@@ -31,7 +33,7 @@ class Report:
 
     @property
     def world_size(self) -> int:
-        """As the ranks counted themselves, since not every launcher tells."""
+        """The number of ranks as they counted themselves, since not every launcher tells."""
         data = self.findings["all_reduce"].data if "all_reduce" in self.findings else None
         return len(data["ranks"]) if data else self.launch.size
 
@@ -64,7 +66,7 @@ def run_checks(
     backend: str | None = None,
     timeout: float = 60.0,
     on_finding: Callable[[Launch, str, Finding], None] = lambda launch, name, finding: None,
-) -> Report:
+) -> DoctorReport:
     """Run every check, giving each `timeout` seconds, and pass each finding on as it comes.
 
     Those of several ranks run under a launcher, or when `backend` names one to try. After the
@@ -76,7 +78,7 @@ def run_checks(
         raise ValueError(f"the timeout must be above 0 and at most 86400 seconds, not {timeout}")
 
     launch, launcher_finding = _launcher()
-    context = Context(launch, backend or "auto", timeout)
+    context = CheckContext(launch, backend or "auto", timeout)
     names = [name for name in CHECKS if name not in TOGETHER or launch.launcher or backend]
 
     def record(name: str, finding: Finding) -> None:
@@ -98,7 +100,7 @@ def run_checks(
                 except ChildLostError as lost:
                     record(name, _lost(name, lost, timeout))
                     break
-    return Report(launch, context.findings)
+    return DoctorReport(launch, context.findings)
 
 
 def _launcher() -> tuple[Launch, Finding]:

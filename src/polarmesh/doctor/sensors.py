@@ -2,11 +2,11 @@
 
 import warnings
 
-from polarmesh.doctor.findings import Context, Finding, Status
+from polarmesh.doctor.findings import CheckContext, Finding, Status
 from polarmesh.native import fixes
 
 
-def check_sensors(context: Context) -> Finding:
+def check_sensors(context: CheckContext) -> Finding:
     """Take two samples, and tell for each device how many metrics came and whether energy did."""
     if context.findings["nvml"].failure in ("crashed", "timed_out"):
         return Finding(Status.UNAVAILABLE, "not checked, because NVML does not work")
@@ -28,5 +28,5 @@ def check_sensors(context: Context) -> Finding:
 
 
 def remedy() -> str:
-    """For a check that raised, which a sensor's failure never makes it do."""
+    """Returns the fix if the check raises, which a sensor's failure never makes it do."""
     return fixes.reinstall("psutil")

@@ -47,7 +47,7 @@ def without_useless_advice(name: str, finding: Finding, earlier: Mapping[str, Fi
 
 
 def _has_nvidia_gpu() -> bool:
-    """On the bus, which a container sees even when it was started without the GPUs."""
+    """Looks on the bus, which a container sees even when it was started without the GPUs."""
     return any(
         read_text(device / "vendor") == _NVIDIA
         and read_text(device / "class").startswith(_DISPLAY_CONTROLLER)

@@ -20,7 +20,7 @@ class Notices:
 
     @property
     def texts(self) -> list[str]:
-        """All so far, in order."""
+        """All notices so far, in order."""
         return list(self._seen)
 
     def note(self, text: str) -> bool:
@@ -33,7 +33,7 @@ class Notices:
         return True
 
     def warn(self, text: str) -> None:
-        """Also tell the user now, as for a fault that they can mend."""
+        """Note the text and also warn the user now, as for a fault that they can mend."""
         if self.note(text):
             tell(text)
 
@@ -58,12 +58,12 @@ def tell(text: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """An exception in one line."""
+    """Describes an exception in one line."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
 
 
 def printable(text: str) -> str:
-    """`text` with control characters shown as escapes, so that a name stays one line of text."""
+    """Shows control characters as escapes, so that a name stays one line of text."""
     return _UNSAFE.sub(lambda char: ascii(char[0])[1:-1], text)
 
 

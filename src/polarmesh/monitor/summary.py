@@ -19,7 +19,7 @@ from polarmesh.monitor.analysis.figures import (
 from polarmesh.monitor.analysis.passes import Passes, passes_by_rank
 from polarmesh.monitor.analysis.slow_ranks import slow_ranks
 from polarmesh.monitor.analysis.spans import Spans
-from polarmesh.monitor.analysis.totals import WHOLE_RUN, DeviceTotals, JobPower, Windows
+from polarmesh.monitor.analysis.totals import WHOLE_RUN, DeviceTotals, JobPower, RowStretches
 from polarmesh.monitor.recording.model import Floats, Rank, Recording
 from polarmesh.monitor.recording.runs import date
 from polarmesh.monitor.report.tables import as_text
@@ -35,7 +35,7 @@ class Summary(JobFigures):
     """A job's figures. `str` gives the tables; the fields are the keys of `report --json`."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, fit for JSON."""
+        """Returns the summary as plain data, fit for JSON."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
@@ -51,12 +51,16 @@ def summarize(recording: Recording) -> Summary:
     job_power = JobPower(active, min(rank.info.interval for rank in ranks))
     all_totals = _add_up(ranks, devices, rows, job_power)
 
-    windows = Windows.of(ranks, rows).within(active)
+    windows = RowStretches.of(ranks, rows).within(active)
     is_gpu = [not device.info.is_cpu for device in devices]
     combined = _combine(all_totals, is_gpu, windows.seconds(), windows.peak(job_power.signal()))
-    own = [_combine([totals], [True], totals.seconds, totals.peak_power) for totals in all_totals]
-    summaries = list(map(_device_summary, devices, all_totals, own))
-    joules = {d.label: columns["energy_joules"] for d, columns in zip(devices, own, strict=True)}
+    by_device = [
+        _combine([totals], [True], totals.seconds, totals.peak_power) for totals in all_totals
+    ]
+    summaries = list(map(_device_summary, devices, all_totals, by_device))
+    joules = {
+        d.label: columns["energy_joules"] for d, columns in zip(devices, by_device, strict=True)
+    }
     regions = [
         RegionSummary(
             **_figures(combined, row),
@@ -108,11 +112,11 @@ def _add_up(
     ranks: list[Rank], devices: list[JobDevice], rows: dict[tuple[str, ...], int], job: JobPower
 ) -> list[DeviceTotals]:
     all_totals = []
-    host, windows = None, Windows.of([], rows)
+    host, windows = None, RowStretches.of([], rows)
     for device in devices:
         if device.info.host != host:
             host = device.info.host
-            windows = Windows.of((rank for rank in ranks if rank.info.host == host), rows)
+            windows = RowStretches.of((rank for rank in ranks if rank.info.host == host), rows)
         totals = DeviceTotals(windows.rows)
         for signals, spans in device.segments():
             power = signals.power()
@@ -127,7 +131,7 @@ def _add_up(
 def _combine(
     all_totals: list[DeviceTotals], is_gpu: list[bool], seconds: Floats, peak_power: Floats
 ) -> dict[str, Floats]:
-    """By row, the figures of some devices together, with NaN for "not measured"."""
+    """Returns each row's figures for these devices together, with NaN for "not measured"."""
     counted, integrated, busy = (np.zeros((2, len(seconds))) for _ in range(3))
     mean_power = np.zeros(len(seconds))
     highest, memory, throttled = (np.full(len(seconds), np.nan) for _ in range(3))

@@ -16,6 +16,8 @@ _STUB_LIBRARY = 34
 
 @dataclass(frozen=True)
 class Driver:
+    """NVIDIA's driver library, once it has been opened."""
+
     cdll: ctypes.CDLL
     path: str
     cuda_version: tuple[int, int]  # the newest CUDA that it runs

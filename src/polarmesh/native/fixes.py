@@ -43,7 +43,7 @@ def provide(spec: LibrarySpec, cuda_major: int | None) -> str:
 
 
 def pip_manages(root: Path) -> bool:
-    """False for a folder made by `pip install --target`, where pip can uninstall nothing."""
+    """Returns False for a folder made by `pip install --target`, where pip cannot uninstall."""
     folders = [*site.getsitepackages(), site.getusersitepackages()]
     return str(root) in map(os.path.realpath, folders)
 

@@ -15,6 +15,8 @@ _NUMBERED_LIKE_CUDA = re.compile(r"lib(?:cudart|cublas|cublasLt)\.so\.(\d+)")
 
 @dataclass(frozen=True)
 class Identity:
+    """A library's version, and the major version of CUDA that it was built for."""
+
     version: Version  # empty if nothing tells
     cuda_major: int | None
 

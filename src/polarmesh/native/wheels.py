@@ -29,7 +29,7 @@ def find(soname: str, cuda_major: int | None) -> list[Path]:
 
 
 def suits(path: Path, cuda_major: int | None) -> bool:
-    """False if the name of a wheel's folder says that it is for another CUDA major."""
+    """Returns False if the name of a wheel's folder says that it is for another CUDA major."""
     named = re.fullmatch(r"cu(\d+)", path.parent.parent.name)
     return named is None or cuda_major in (None, int(named[1]))
 

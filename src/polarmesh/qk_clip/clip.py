@@ -23,9 +23,9 @@ from polarmesh.qk_clip.finding import Layer, find_layers
 from polarmesh.qk_clip.layouts import is_a
 from polarmesh.qk_clip.masks import mask_from
 from polarmesh.qk_clip.master_weights import has_master_copy
-from polarmesh.qk_clip.notices import FROZEN, MASTER_WEIGHTS, Notices
+from polarmesh.qk_clip.notices import FROZEN, MASTER_WEIGHTS, LayerWarnings
 from polarmesh.qk_clip.observer import Observer
-from polarmesh.qk_clip.ranks import Ranks, Replicas, check_same
+from polarmesh.qk_clip.ranks import Ranks, ReplicasArgument, check_same
 from polarmesh.qk_clip.scaling import Scaling, targets_of
 from polarmesh.qk_clip.torch_attention import observe_multihead
 
@@ -58,7 +58,7 @@ class QKClip:
         self,
         model: nn.Module,
         threshold: float = 100.0,
-        comm: Replicas = None,
+        comm: ReplicasArgument = None,
         *,
         exclude: Iterable[str] = (),
         layouts: Mapping[str, Mapping[str, Any]] | None = None,
@@ -79,7 +79,7 @@ class QKClip:
         self._model, self._comm = model, comm
         self._scaling: Scaling | None = None
         self._ranks: Ranks | None = None
-        self._notices = Notices([name for name, _, _ in self._layers])
+        self._notices = LayerWarnings([name for name, _, _ in self._layers])
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_looked_for_masters = False
 
@@ -226,7 +226,7 @@ class QKClip:
         return spared
 
     def _current_scaling(self) -> Scaling:
-        """Made as late as can be, since trainers move and shard a model after they are given it."""
+        """Makes the scaling late, since trainers move and shard a model that they are given."""
         targets = targets_of(self._layers)
         devices = [it.maxima.device for it in self._observers if not it.maxima.is_meta]
         devices.append(targets[0].parameter.device)
@@ -241,7 +241,7 @@ class QKClip:
         return self._scaling
 
     def _optimizers_of(self, parameters: list[Tensor]) -> list[Muon]:
-        """Those that have stepped, or else the newest: GradScaler may skip the first steps."""
+        """Returns the Muons that have stepped, or else the newest: GradScaler may skip steps."""
         muons = (it for it in self._optimizers if isinstance(it, Muon))
         if stepped := [it for it in muons if _holds(it, parameters)]:
             return stepped

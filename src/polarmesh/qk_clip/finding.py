@@ -8,17 +8,25 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from polarmesh.integrations import hf_attention
-from polarmesh.qk_clip.layouts import FIELDS, Layout, UnclippableError, layout_of, projections_of
+from polarmesh.qk_clip.layouts import (
+    FIELDS,
+    HeadLayout,
+    UnclippableError,
+    layout_of,
+    projections_of,
+)
 
 _ATTENTION = re.compile(r"(Attention|Attn|MHA|MLA|GQA)\d*$")
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class Layer(NamedTuple):
+    """An attention layer that was found in the model."""
+
     name: str
     module: nn.Module
-    layout: Layout | None
-    """None if the user excluded it."""
+    layout: HeadLayout | None
+    """The layout is None if the user excluded the layer."""
     guessed: bool = False
     """Whether the layout rests on the names in a class that we do not know."""
 
@@ -93,14 +101,14 @@ def _has_projections(module: nn.Module) -> bool:
 def _only_holds(
     module: nn.Module, attending: set[nn.Module], described: Mapping[nn.Module, Any]
 ) -> bool:
-    """As BertAttention holds BertSelfAttention."""
+    """Whether the module merely wraps attention, as BertAttention wraps BertSelfAttention."""
     if module in described or _has_projections(module):
         return False
     return any(inner in attending for inner in module.modules() if inner is not module)
 
 
 def _named(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """Without the wrappers of torch.compile, checkpointing and data parallelism."""
+    """Names the modules without the wrappers of torch.compile, checkpointing and DDP."""
     children = dict(module.named_children())
     if len(children) == 1 and (
         children.keys() <= {*_WRAPPED} or ("module" in children and not name)

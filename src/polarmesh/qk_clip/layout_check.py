@@ -16,17 +16,19 @@ from torch.utils.hooks import RemovableHandle
 
 from polarmesh.optim.tensors.dtensors import is_dtensor
 from polarmesh.qk_clip._compat import is_data_parallel_replica
-from polarmesh.qk_clip.layouts import Layout
+from polarmesh.qk_clip.layouts import HeadLayout
 
 TOLERANCE = 0.03
 """Rounding to bf16 moves a length by under 1%. Unrelated heads of 128 differ by about 9%."""
 
 
 class LayoutCheck:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    """Compares the lengths of one layer's projected heads with those that attention is given."""
+
+    def __init__(self, layout: HeadLayout, device: torch.device) -> None:
         self.layout = layout
         self.active = True
-        """Until the first step. Compiled code goes on, since stopping would compile it again."""
+        """It is True until the first step. Compiled code ignores it, to avoid compiling again."""
         self.lengths = torch.zeros(2, layout.heads + layout.kv_heads, device=device).float()
         self.outcome = torch.zeros(2, device=device).float()
         """Whether they have ever differed, and whether they have ever agreed."""
@@ -87,6 +89,8 @@ class LayoutCheck:
 
 
 class _Hook:
+    """Shows a projection's output to the check. A copy or a pickle of it does nothing."""
+
     def __init__(
         self,
         check: LayoutCheck | None = None,

@@ -35,8 +35,10 @@ class UnclippableError(ValueError):
 
 
 class Projection(NamedTuple):
+    """A linear layer that makes queries or keys, and how clipping scales each of its rows."""
+
     weight: str
-    """Its name within the attention layer."""
+    """The weight's name within the attention layer."""
     bias: str | None
     dim: int
     """The weight's dimension of outputs, which are called rows here."""
@@ -46,12 +48,14 @@ class Projection(NamedTuple):
     """For each row, twice the power of that factor: 0, 1 or 2."""
 
 
-class Layout(NamedTuple):
+class HeadLayout(NamedTuple):
+    """How an attention layer divides its projections into heads."""
+
     heads: int
     kv_heads: int
     head_dim: int
     projections: tuple[Projection, ...]
-    """The queries' is the first."""
+    """The projection of the queries comes first."""
     divisible: bool
     """Whether equal runs of the first projection's rows hold equally many query heads."""
     latent: bool = False
@@ -70,7 +74,7 @@ def projections_of(module: nn.Module) -> dict[str, str]:
     return found
 
 
-def layout_of(module: nn.Module, given: Mapping[str, Any]) -> Layout:
+def layout_of(module: nn.Module, given: Mapping[str, Any]) -> HeadLayout:
     """What the user has not `given` is read from the layer's names and attributes."""
     names = {part: given[part] for part in _PROJECTIONS if part in given} or projections_of(module)
     if not given:
@@ -89,7 +93,7 @@ def layout_of(module: nn.Module, given: Mapping[str, Any]) -> Layout:
 
 def _separate(
     module: nn.Module, names: Mapping[str, str], sizes: Mapping[str, int | None]
-) -> Layout:
+) -> HeadLayout:
     query, key = (_Rows(module, name) for name in (names["query"], names.get("key") or names["kv"]))
     size = sizes["head_dim"] or (query.count // sizes["heads"] if sizes["heads"] else None)
     if not size:
@@ -100,12 +104,12 @@ def _separate(
         raise _misfit(f"{query.count} rows of queries and {key.count} of keys", f"size {size}")
     queries = query.repeating(kv_heads, [(heads // kv_heads * size, 1)])
     keys = key.in_runs([(kv_heads, size, 1), (kv_heads, size * (parts - 1), 0)])
-    return Layout(heads, kv_heads, size, (queries, keys), divisible=True)
+    return HeadLayout(heads, kv_heads, size, (queries, keys), divisible=True)
 
 
 def _fused(
     module: nn.Module, name: str, sizes: Mapping[str, int | None], interleaved: bool | None
-) -> Layout:
+) -> HeadLayout:
     if is_a(module, "CodeGenAttention"):
         raise UnclippableError(f"keeps queries, values and keys in an order of its own in {name}")
     rows = _Rows(module, name)
@@ -131,10 +135,10 @@ def _fused(
         projection = rows.repeating(kv_heads, [(group + size, 1), (size, 0)])
     else:
         projection = rows.in_runs([(kv_heads, group, 1), (kv_heads, size, 1), (kv_heads, size, 0)])
-    return Layout(heads, kv_heads, size, (projection,), divisible=interleaved)
+    return HeadLayout(heads, kv_heads, size, (projection,), divisible=interleaved)
 
 
-def _latent(module: nn.Module, names: Mapping[str, str]) -> Layout:
+def _latent(module: nn.Module, names: Mapping[str, str]) -> HeadLayout:
     plain, rotary, value = (getattr(module, name, None) for name in _LATENT_SIZES)
     query_name = names.get("latent_query") or names.get("query")
     if plain is None or rotary is None or value is None or query_name is None:
@@ -149,7 +153,7 @@ def _latent(module: nn.Module, names: Mapping[str, str]) -> Layout:
     # All heads share the rotary key, so the rotary query takes the whole factor.
     queries = query.repeating(heads, [(plain, 1), (rotary, 2)])
     keys = kv.repeating(heads, [(plain, 1), (value, 0)])
-    return Layout(heads, heads, plain + rotary, (queries, keys), divisible=True, latent=True)
+    return HeadLayout(heads, heads, plain + rotary, (queries, keys), divisible=True, latent=True)
 
 
 def _refuse_other_terms(module: nn.Module, names: Mapping[str, str]) -> None:
@@ -175,14 +179,14 @@ class _Rows:
         weight: Tensor
         self.dim = 0
         if isinstance(member, nn.Module):
-            own = dict(member.named_parameters())
-            if not own.keys() <= {"weight", "bias"} or "weight" not in own:
+            parameters = dict(member.named_parameters())
+            if not parameters.keys() <= {"weight", "bias"} or "weight" not in parameters:
                 raise UnclippableError(
                     f"has a {type(member).__name__} as {name}, with an adapter, a parametrisation "
                     "or a quantised weight"
                 )
-            weight, self.weight = own["weight"], f"{name}.weight"
-            self.bias = f"{name}.bias" if "bias" in own else None
+            weight, self.weight = parameters["weight"], f"{name}.weight"
+            self.bias = f"{name}.bias" if "bias" in parameters else None
             self.dim = int(is_a(member, "Conv1D"))  # Hugging Face's, stored transposed
         elif member is None:
             raise UnclippableError(f"has no {name}")
@@ -216,7 +220,7 @@ class _Rows:
 
 
 def is_a(module: nn.Module, name: str) -> bool:
-    """By the class's name, so that its library need not be imported."""
+    """Compares the class's name, so that its library need not be imported."""
     return any(base.__name__ == name for base in type(module).__mro__)
 
 

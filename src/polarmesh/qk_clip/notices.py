@@ -21,7 +21,7 @@ MASTER_WEIGHTS = (
 )
 
 
-class Notices:
+class LayerWarnings:
     """It reports on the first step, and later on those layers that it had no logits of."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -35,7 +35,7 @@ class Notices:
         return bool(self.unseen) and self._pending is None
 
     def post(self, flags: Tensor) -> None:
-        """`flags` is (reasons, layers)."""
+        """Report `flags`, which has a row for each reason and a column for each layer."""
         if flags.is_cuda:
             copy = flags.to("cpu", non_blocking=True)
             self._pending = copy, torch.cuda.current_stream(flags.device).record_event()
@@ -55,7 +55,7 @@ class Notices:
         self.say(REASONS[1], spared, stacklevel=6)
 
     def say(self, reason: str, names: Sequence[str], stacklevel: int) -> None:
-        """Once for each layer."""
+        """Warn of these layers, leaving out those that were already named for this reason."""
         if new := [name for name in names if (reason, name) not in self._said]:
             self._said.update((reason, name) for name in new)
             warnings.warn(reason.format(", ".join(map(repr, new))), stacklevel=stacklevel)

@@ -10,7 +10,7 @@ from polarmesh.kernels.attention.masks import Mask
 from polarmesh.optim.tensors.dtensors import is_dtensor
 from polarmesh.qk_clip._compat import is_data_parallel_replica
 from polarmesh.qk_clip.layout_check import LayoutCheck
-from polarmesh.qk_clip.layouts import Layout
+from polarmesh.qk_clip.layouts import HeadLayout
 from polarmesh.qk_clip.max_logits import raise_max_logits
 
 
@@ -19,12 +19,12 @@ class Observer:
     raise an error: otherwise every layer would need a graph of its own.
     """
 
-    def __init__(self, name: str, layout: Layout, device: torch.device, check: bool) -> None:
+    def __init__(self, name: str, layout: HeadLayout, device: torch.device, check: bool) -> None:
         self.name = name
         self.layout = layout
         self.maxima = torch.full((layout.heads,), -math.inf, dtype=torch.float32, device=device)
         self.replicas_maxima: dict[torch.device, Tensor] = {}
-        """Those of nn.DataParallel's replicas, which run at the same time on other devices."""
+        """The maxima of nn.DataParallel's replicas, which run at the same time on other devices."""
         self.check = LayoutCheck(layout, device) if check else None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from polarmesh.comm import Communicator
 from polarmesh.errors import CommunicationError
 from polarmesh.optim.tensors.dtensors import is_dtensor
 
-Replicas = Communicator | Literal["auto", False] | None
+ReplicasArgument = Communicator | Literal["auto", False] | None
 
 
 def check_same(comm: Communicator, description: str) -> None:
@@ -27,7 +27,11 @@ def check_same(comm: Communicator, description: str) -> None:
 
 
 class Ranks:
-    def __init__(self, parameters: Iterable[Any], replicas: Replicas, ddp_group: Any) -> None:
+    """The process groups and the communicator over which the heads' maxima are taken."""
+
+    def __init__(
+        self, parameters: Iterable[Any], replicas: ReplicasArgument, ddp_group: Any
+    ) -> None:
         meshes = list(dict.fromkeys(p.device_mesh for p in parameters if is_dtensor(p)))
         self.replicas = replicas
         self._comm = replicas if isinstance(replicas, Communicator) else None

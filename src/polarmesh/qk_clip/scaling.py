@@ -15,7 +15,7 @@ from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import residuals
 from polarmesh.optim.state.widening import wide_residual
 from polarmesh.optim.tensors.dtensors import box_of, local
-from polarmesh.qk_clip.layouts import Layout
+from polarmesh.qk_clip.layouts import HeadLayout
 from polarmesh.qk_clip.owned_weights import OwnedWeights
 
 
@@ -27,7 +27,7 @@ class Target(NamedTuple):
     projection: int
 
 
-def targets_of(layers: Sequence[tuple[str, nn.Module, Layout]]) -> list[Target]:
+def targets_of(layers: Sequence[tuple[str, nn.Module, HeadLayout]]) -> list[Target]:
     """The weights and biases as they are now: sharding a model replaces them."""
     return [
         Target(f"{name}.{path}", module.get_parameter(path), dim, layer, index)
@@ -42,7 +42,7 @@ class Scaling:
     """Indices that give every layer's factors in a few operations."""
 
     def __init__(
-        self, layouts: Sequence[Layout], targets: list[Target], device: torch.device
+        self, layouts: Sequence[HeadLayout], targets: list[Target], device: torch.device
     ) -> None:
         self.targets, self.device = targets, device
         self._owned: weakref.WeakKeyDictionary[Muon, OwnedWeights] = weakref.WeakKeyDictionary()

@@ -8,12 +8,12 @@ import torch
 import polarmesh as pm
 from polarmesh.comm import probe
 from polarmesh.comm.bootstrap import devices
-from polarmesh.comm.bootstrap.selection import RankInfo, choose, describe_rank
+from polarmesh.comm.bootstrap.selection import Introduction, choose, describe_rank
 from polarmesh.launch import detect
 
 
 def members(*places, problem=""):
-    return [RankInfo("", host, gpu, host, problem) for host, gpu in places]
+    return [Introduction("", host, gpu, host, problem) for host, gpu in places]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from polarmesh.doctor.findings import Context, Finding, Status
+from polarmesh.doctor.findings import CheckContext, Finding, Status
 from polarmesh.doctor.pytorch import check_triton
 from polarmesh.kernels.runtime import probe
 from polarmesh.launch import Launch
@@ -32,7 +32,9 @@ def outcome(index):
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         answers = [probe.prefers_kernels(device) for _ in range(2)]
-        context = Context(Launch(local_rank=index), "auto", 60.0, {"torch": Finding(Status.OK, "")})
+        context = CheckContext(
+            Launch(local_rank=index), "auto", 60.0, {"torch": Finding(Status.OK, "")}
+        )
         finding = check_triton(context)
     said = [str(each.message) for each in caught if each.category is RuntimeWarning]
     return {"answers": answers, "warnings": said, "status": finding.status, "fix": finding.fix}

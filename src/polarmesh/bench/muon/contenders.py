@@ -27,12 +27,14 @@ Factory = Callable[[Job], Optimizer]
 
 @dataclass(frozen=True)
 class Contender:
+    """An implementation that the benchmark times: polarmesh, a variant of it, or a peer."""
+
     name: str
     optimizer: Factory
     schedule: Callable[[int, int], ScheduleLike] | None = None
-    """Its polynomials for a short x long matrix, to repeat in float64."""
+    """Gives its polynomials for a short x long matrix, so that float64 can repeat them."""
     flops: Callable[[int, int], float] | None = None
-    """For a short x long matrix, with a mirrored product at half price."""
+    """Counts the operations for a short x long matrix, with a mirrored product at half price."""
     function: Callable[[], Callable[[Tensor], Tensor | list[Tensor]]] | None = None
     takes_stacks: bool = True
     rule: str = "muon"

@@ -24,17 +24,21 @@ _TRIAL_SECONDS, _MOST_TRIAL_BYTES = 2e-3, 2**28
 
 
 class Work(Protocol):
+    """A simulated collective that has started, with the methods of torch's `Work`."""
+
     def wait(self, timeout: object = None) -> bool: ...
     def is_completed(self) -> bool: ...
 
 
 class Link(Protocol):
+    """A simulated connection to the other ranks, which takes the time that a real one would."""
+
     def start(self, pairs: Pairs, nbytes: float) -> Work:
         """Deliver `pairs`, in a collective that takes `nbytes` over the link."""
 
 
 class HostLink:
-    """On a CPU. The data arrives at once, and waiting takes until the link would be done."""
+    """A link on a CPU. The data arrives at once, and waiting takes until the link would be done."""
 
     def __init__(self, gb_s: float | None) -> None:
         self._bytes_per_second, self._free_at = 1e9 * (gb_s or math.inf), 0.0

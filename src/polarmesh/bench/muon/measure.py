@@ -37,7 +37,7 @@ def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int) -> 
     samples: list[list[float]] = [[] for _ in calls]
     for index in interleaved(len(calls), rounds):
         samples[index].append(seconds(calls[index], device, repeats[index]))
-    return [statistics.median(own) for own in samples]
+    return [statistics.median(timings) for timings in samples]
 
 
 def warm_up(first: Call, call: Call, device: torch.device) -> tuple[float, int | None]:

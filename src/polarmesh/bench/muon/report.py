@@ -11,12 +11,14 @@ from polarmesh.bench.muon.timing import Timing
 
 @dataclass(frozen=True)
 class Row:
+    """One contender's figures for one case."""
+
     case: str
     name: str
     milliseconds: float | None = None
-    """For a step, from an idle device."""
+    """The time of a step that starts on an idle device."""
     ratio: float | None = None
-    """Its time over polarmesh's."""
+    """This row's time over polarmesh's."""
     tflops: float | None = None
     peak_bytes: int | None = None
     """Beyond the inputs, and for a step beyond the optimizer's state too."""
@@ -28,20 +30,20 @@ class Row:
     failure: str | None = None
     host_milliseconds: float | None = None
     queued_milliseconds: float | None = None
-    """None without a GPU."""
+    """It is None without a GPU."""
     queued_ratio: float | None = None
     runs_ahead: bool | None = None
     dion_ratio: float | None = None
-    """For polarmesh and its variants: the time of the fastest dion with that rule, over its own.
+    """In polarmesh's rows, the time of the fastest dion with that rule over this row's time.
 
     These are queued times on a GPU.
     """
     rank: int | None = None
-    """The one that was simulated."""
+    """The rank that was simulated."""
     transfer_bytes: int | None = None
     """A step's: for each collective, the larger of what the rank sends and receives."""
     transfer_milliseconds: float | None = None
-    """Those bytes' time on the simulated link."""
+    """The time that those bytes take on the simulated link."""
     warning: str | None = None
 
     def timed(self, timing: Timing | str) -> "Row":
@@ -58,6 +60,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `polarmesh bench muon`."""
+
     device: str
     backend: str
     torch: str

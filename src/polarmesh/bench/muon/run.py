@@ -100,7 +100,7 @@ def _step_trial(job: Job, contender: Contender, inputs: Sequence[Tensor]) -> _Tr
         return change / (LR * 0.2 * math.sqrt(max(before.shape)))
 
     def state_bytes() -> int:
-        values = (value for own in optimizer.state.values() for value in own.values())
+        values = (value for state in optimizer.state.values() for value in state.values())
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
     # Some peers make their state at once, where it is not counted as new memory.
@@ -165,11 +165,11 @@ def _compare(
             if contender.name == "polarmesh":
                 raise
             failed.append(Row(case, contender.name, failure=describe_failure(error)))
-    if steps := {name: Step(own.setup, own.call) for name, own in ready.items() if own.setup}:
+    if steps := {name: Step(each.setup, each.call) for name, each in ready.items() if each.setup}:
         for name, timing in time_steps(steps, device, rounds).items():
             rows[name] = rows[name].timed(timing)
     else:
-        times = measure.median_seconds([own.call for own in ready.values()], device, rounds)
+        times = measure.median_seconds([each.call for each in ready.values()], device, rounds)
         for name, time in zip(ready, times, strict=True):
             rows[name] = replace(rows[name], milliseconds=1e3 * time)
     for contender in chosen:

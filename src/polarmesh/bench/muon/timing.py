@@ -19,19 +19,21 @@ _QUEUE_SIDE = 8192
 
 
 class Step(NamedTuple):
+    """An optimizer's step to time, with what prepares it."""
+
     setup: Call
-    """Not timed."""
+    """This runs before each call, and is not timed."""
     call: Call
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Medians, in seconds."""
+    """The median times of a step, in seconds."""
 
     idle: float
-    """From an idle device until it has finished."""
+    """The time from an idle device until the step has finished on it."""
     host: float
-    """Until the call returns, in the same runs."""
+    """The time until the call returns, in the same runs."""
     queued: float | None = None
     """What the step adds to a GPU's queue when the host is ahead, as after a backward pass."""
     runs_ahead: bool | None = None
@@ -87,8 +89,8 @@ def time_steps(
             for _ in range(repeats[name]):
                 samples[name] += sample(name, timer)
         return {
-            name: [statistics.median(column) for column in zip(*own, strict=True)]
-            for name, own in samples.items()
+            name: [statistics.median(column) for column in zip(*timings, strict=True)]
+            for name, timings in samples.items()
             if name not in failures
         }
 

@@ -22,7 +22,7 @@ _LOAD_MPI_WITHOUT_STARTING_IT = (
 
 @dataclass(frozen=True)
 class Probe:
-    """`reason` says why a back end is not usable and `fix` what mends it; else both are empty."""
+    """Whether a back end is usable here. If not, `reason` says why and `fix` what mends it."""
 
     usable: bool
     reason: str = ""

@@ -307,6 +307,8 @@ class DeviceGroupTransport(GroupTransport):
 
 
 class _GroupWork:
+    """An operation that a torch process group has started."""
+
     __slots__ = ("_is_message", "_started", "_transport", "_work", "then")
 
     def __init__(self, transport: GroupTransport, work: Any, is_message: bool) -> None:

@@ -35,6 +35,8 @@ class Rendezvous(Protocol):
 
 
 class StoreRendezvous:
+    """Lets the ranks exchange small JSON values through a store, before they have a back end."""
+
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.store = store
         self.rank = rank
@@ -191,7 +193,7 @@ def connect(host: str, port: int, timeout: float) -> Store:
 
 
 def _bind(host: str, port: int) -> socket.socket | None:
-    """None if that fails, as it does when a store in this process already has the port."""
+    """Returns None if binding fails, as when a store in this process already has the port."""
     try:
         return socket.create_server((host, port), backlog=socket.SOMAXCONN)
     except OSError:

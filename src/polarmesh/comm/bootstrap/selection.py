@@ -12,7 +12,7 @@ from polarmesh.errors import BackendUnavailableError, CommunicationError
 
 
 @dataclass(frozen=True)
-class RankInfo:
+class Introduction:
     """What a rank tells the others."""
 
     request: str
@@ -24,17 +24,19 @@ class RankInfo:
     """Whether its GPU is a slice of one. NCCL joins those only in an experimental mode."""
 
 
-def describe_rank(backend: str, check: bool | None, device: torch.device) -> RankInfo:
+def describe_rank(backend: str, check: bool | None, device: torch.device) -> Introduction:
     host = socket.gethostname()
     gpu, nccl, is_mig = "", Probe(False, f"it computes on {device}"), False
     if device.type == "cuda" and backend in ("auto", "nccl"):
         properties = torch.cuda.get_device_properties(device)
         gpu, nccl, is_mig = str(properties.uuid), probe("nccl"), " MIG " in properties.name
     request = f"backend={backend!r}, check={check}"
-    return RankInfo(request, host, gpu, os.environ.get("NCCL_HOSTID", host), nccl.reason, is_mig)
+    return Introduction(
+        request, host, gpu, os.environ.get("NCCL_HOSTID", host), nccl.reason, is_mig
+    )
 
 
-def choose(backend: str, members: list[RankInfo], has_mpi: bool) -> str:
+def choose(backend: str, members: list[Introduction], has_mpi: bool) -> str:
     """The back end for this job. Every rank has the same `members`, so gets the same answer."""
     requests = [member.request for member in members]
     if len(set(requests)) > 1:

@@ -24,12 +24,12 @@ class Failures:
         self._hosts = gather_json(comm, socket.gethostname())
 
     def share(self, error: Exception, seconds: float) -> list[str]:
-        """On rank 0, a line for each rank that stays silent for `seconds` or had its own error."""
+        """Gives rank 0 a line for each rank that stays silent for `seconds` or had an error."""
         if (store := self._store) is None:
             return []
         with contextlib.suppress(dist.DistError):  # the store's host has ended
-            own = "" if isinstance(error, CommunicationError) else describe(error)
-            store.set(f"error/{self._rank}", own.partition("\n")[0])
+            message = "" if isinstance(error, CommunicationError) else describe(error)
+            store.set(f"error/{self._rank}", message.partition("\n")[0])
             if self._rank == 0:
                 keys = [f"error/{rank}" for rank in range(len(self._hosts))]
                 deadline = time.monotonic() + min(max(seconds, _LEAST_WAIT), _LONGEST_WAIT)

@@ -20,7 +20,7 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
 
 
 def slow(seconds: Mapping[Any, float], healthy: float = 0.5) -> dict[Any, float]:
-    """Those that take several times as long as the quickest `healthy` share, with the factor."""
+    """Returns the keys that are far slower than the quickest `healthy` share, with the factor."""
     times = sorted(seconds.values()) or [0.0]
     usual = times[max(int(healthy * len(times)) - 1, 0)]
     return {key: time / usual for key, time in seconds.items() if time > _SLOWDOWN * usual}

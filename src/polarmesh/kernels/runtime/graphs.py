@@ -151,7 +151,9 @@ def _run_side_by_side(stages: Sequence[Branches], device: torch.device, purpose:
     """On a stream for each branch, so that one fills the gaps that another leaves."""
     first = torch.cuda.current_stream(device)
     for branches in stages:
-        others = [own_stream(device, (purpose, k)) for k in range(min(len(branches), _MOST_STREAMS) - 1)]
+        others = [
+            own_stream(device, (purpose, k)) for k in range(min(len(branches), _MOST_STREAMS) - 1)
+        ]
         streams = [first, *others]
         try:
             for stream in others:

@@ -19,7 +19,7 @@ class JobDevice:
 
     @property
     def name(self) -> str:
-        """Its label without its host."""
+        """The device's label without its host."""
         return self.label.removeprefix(f"{self.info.host} ")
 
     def coverage(self) -> Iterator[tuple[Rank, Device, Spans]]:
@@ -37,12 +37,12 @@ class JobDevice:
                 covered = Spans.union(covered.pairs() + spans.pairs())
 
     def segments(self) -> Iterator[tuple[Signals, Spans]]:
-        """`coverage`, with each view's samples read."""
+        """Yields what `coverage` does, but with each view's samples read."""
         return ((Signals(rank, device), spans) for rank, device, spans in self.coverage())
 
 
 def job_devices(recording: Recording) -> list[JobDevice]:
-    """By host, with each host's CPU first."""
+    """Returns the job's devices in the order of their hosts, with each host's CPU first."""
     views: dict[tuple[str, str], list[tuple[Rank, Device]]] = {}
     for rank in recording.ranks:
         for device in rank.devices:

@@ -16,7 +16,7 @@ from polarmesh.monitor.recording.model import Floats
 
 @dataclass(frozen=True)
 class Energy:
-    """For each step from one sample to the next: its joules, and whether and how they are known."""
+    """The joules between each sample and the next, and whether and how they are known."""
 
     times: Floats
     joules: Floats

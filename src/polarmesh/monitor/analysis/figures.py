@@ -7,7 +7,7 @@ MIXED = "mixed"
 
 @dataclass(frozen=True)
 class Figures:
-    """Of a device, a region or the job, pauses left out. None means "not measured", never 0.
+    """The figures of a device, a region or the job, without pauses. None means "not measured".
 
     Attributes:
         energy_source: "counter", "integrated" (from power) or "mixed".
@@ -59,7 +59,7 @@ class Throttling:
 
 @dataclass(frozen=True)
 class DeviceSummary(Figures):
-    """A device.
+    """One device's figures, with what identifies the device.
 
     Attributes:
         energy_coverage: The share of its seconds for which energy was measured.

@@ -17,12 +17,12 @@ class Passes:
     seconds: Floats
 
     def pairs(self) -> list[tuple[float, float]]:
-        """Each one's start and end."""
+        """Returns the start and end of each pass."""
         return list(zip(self.starts.tolist(), self.ends.tolist(), strict=True))
 
 
 def passes_by_rank(ranks: list[Rank]) -> dict[tuple[str, ...], dict[int, Passes]]:
-    """By path, in the order of `region_passes`, and by rank. Several runs of a rank are joined."""
+    """Groups the passes by path, ordered as in `region_passes`, and by rank, over all its runs."""
     found: dict[tuple[str, ...], dict[int, Passes]] = {path: {} for path in region_passes(ranks)}
     for number in sorted({rank.info.rank for rank in ranks}):
         runs = [rank for rank in ranks if rank.info.rank == number]

@@ -142,7 +142,7 @@ class Signals:
         return Signal(counter.times[at], watts, counter.stretch[at], window, since)
 
     def throttled(self) -> Signal | None:
-        """1 while power or heat holds the clocks down, else 0."""
+        """A signal that is 1 while power or heat holds the clocks down, and otherwise 0."""
         causes = self.throttle_causes
         return causes and replace(causes, values=np.minimum(causes.values, 1.0))
 

@@ -100,7 +100,7 @@ def _used_by(rank: Rank, ranks: list[Rank], devices: list[JobDevice]) -> list[st
 def _means(
     devices: list[JobDevice], used: dict[int, list[str]], regions: _Regions
 ) -> dict[tuple[str, ...], dict[str, dict[str, float]]]:
-    """By region, device and metric, the mean while the device's own ranks were in the region."""
+    """Returns each metric's mean by region and device, while the device's ranks were in it."""
     means: dict[tuple[str, ...], dict[str, dict[str, float]]] = {path: {} for path in regions}
     for device in devices:
         users = [rank for rank, labels in used.items() if device.label in labels]

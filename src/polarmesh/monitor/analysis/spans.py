@@ -49,7 +49,7 @@ class Spans:
 
     @classmethod
     def sampled_by(cls, rank: Rank) -> "Spans":
-        """From the rank's start to its end, less its pauses."""
+        """Returns the time from the rank's start to its end, less its pauses."""
         pairs = []
         since: float | None = rank.start
         for event in rank.events:
@@ -69,19 +69,19 @@ class Spans:
 
     @property
     def seconds(self) -> float:
-        """Their total length."""
+        """The total length of the stretches."""
         return float((self.ends - self.starts).sum())
 
     def pairs(self) -> list[tuple[float, float]]:
-        """Each one's start and end."""
+        """Returns the start and end of each stretch."""
         return list(zip(self.starts.tolist(), self.ends.tolist(), strict=True))
 
     def holds(self, times: Floats) -> Mask:
-        """Which of `times` lie within one, edges included."""
+        """Returns which of `times` lie within a stretch, its edges included."""
         return np.searchsorted(self.starts, times, "right") > np.searchsorted(self.ends, times)
 
     def nearest(self, times: Floats) -> Indices:
-        """For each of `times`, its stretch. One just past a pause's edge closes the one before."""
+        """Returns the stretch of each time. A time just past a pause's edge gets the one before."""
         return np.searchsorted((self.ends[:-1] + self.starts[1:]) / 2, times)
 
     def without(self, other: "Spans", shortest: float) -> "Spans":

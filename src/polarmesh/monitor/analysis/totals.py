@@ -16,7 +16,7 @@ WHOLE_RUN = 0
 
 
 @dataclass(frozen=True)
-class Windows:
+class RowStretches:
     """Stretches by ascending start, each owned by one of `rows` rows. One row's never overlap."""
 
     rows: int
@@ -25,29 +25,29 @@ class Windows:
     ends: Floats
 
     @classmethod
-    def of(cls, ranks: Iterable[Rank], rows: Mapping[tuple[str, ...], int]) -> "Windows":
+    def of(cls, ranks: Iterable[Rank], rows: Mapping[tuple[str, ...], int]) -> "RowStretches":
         """All time as row WHOLE_RUN, and as its row the time that any rank is in a region."""
         spans = {WHOLE_RUN: Spans.union([(-np.inf, np.inf)])}
         spans |= {rows[path]: Spans.union(pairs) for path, pairs in region_passes(ranks).items()}
         table = np.array([(row, *pair) for row, each in spans.items() for pair in each.pairs()])
         return cls(len(rows) + 1, table[:, 0].astype(np.intp), table[:, 1], table[:, 2])
 
-    def within(self, spans: Spans) -> "Windows":
+    def within(self, spans: Spans) -> "RowStretches":
         """The parts that lie in `spans`."""
         source, starts, ends = spans.clip(self.starts, self.ends)
         order = np.argsort(starts, kind="stable")
-        return Windows(self.rows, self.row[source][order], starts[order], ends[order])
+        return RowStretches(self.rows, self.row[source][order], starts[order], ends[order])
 
     def total(self, amounts: Floats) -> Floats:
-        """By row, the sum of an amount for each stretch."""
+        """Takes an amount for each stretch, and returns each row's sum."""
         return np.bincount(self.row, amounts, self.rows).astype(float)
 
     def seconds(self) -> Floats:
-        """By row, the length of its stretches."""
+        """Returns the total length of each row's stretches."""
         return self.total(self.ends - self.starts)
 
     def peak(self, signal: Signal) -> Floats:
-        """By row, the highest reading, or NaN."""
+        """Returns each row's highest reading, or NaN if it has none."""
         highest = np.full(self.rows, np.nan)
         np.fmax.at(highest, self.row, signal.peaks(self.starts, self.ends))
         # The run's first and last readings can be of nothing but the run.
@@ -81,7 +81,7 @@ class DeviceTotals:
                 known = self.throttling.get(cause)
                 self.throttling[cause] = throttling.joined(cause, known, spells)
 
-    def add(self, signals: Signals, power: Signal | None, windows: Windows) -> None:
+    def add(self, signals: Signals, power: Signal | None, windows: RowStretches) -> None:
         """Add what `signals`, and their `power`, say of `windows`."""
         self.seconds += windows.seconds()
         amounts = []

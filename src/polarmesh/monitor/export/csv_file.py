@@ -22,6 +22,6 @@ def write_csv(stream: Stream, file: str | os.PathLike[str]) -> None:
 
 
 def _inert(text: str) -> str:
-    """`text` on one line, with an apostrophe in front if a spreadsheet would compute it."""
+    """Puts the text on one line, behind an apostrophe if a spreadsheet would compute it."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

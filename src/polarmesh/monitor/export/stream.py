@@ -32,7 +32,7 @@ class Stream:
             yield from part.pieces(self.outline.started)
 
     def metrics(self) -> list[metrics.Metric]:
-        """Those that `samples` gives for any device."""
+        """Returns the metrics that `samples` gives for any device."""
         found = {
             name: column.metric
             for piece in self.marks()
@@ -77,7 +77,7 @@ class _Energy:
         self._stretch: tuple[int, int] | None = None
 
     def replace(self, samples: Samples, view: int, spans: Spans) -> Samples:
-        """`samples` with the running total in place of the counter."""
+        """Returns the samples with the running total in place of the counter."""
         names = metrics.ENERGY, metrics.POWER
         if not samples.columns.keys() & names:
             return samples

@@ -110,7 +110,7 @@ def _categories(device: Device, signals: Signals, kept: Mask) -> dict[str, dict[
 
 
 def _energy(used: energy.Energy, signals: Signals) -> tuple[Floats, np.ndarray[Any, Any]]:
-    """For each sample, the joules from 0 and how their last rise was measured."""
+    """Returns each sample's joules from 0, and how their last rise was measured."""
     total = np.append(0.0, np.cumsum(used.joules))
     known = used.counted | used.integrated
     read = np.append(False, known) | np.append(known, False)

@@ -12,7 +12,7 @@ import numpy as np
 from polarmesh.monitor.hws import parser
 from polarmesh.monitor.hws.dump import VERSION
 from polarmesh.monitor.hws.truncation import Truncation
-from polarmesh.monitor.hws.values import Node, read_metrics
+from polarmesh.monitor.hws.values import YamlNode, read_metrics
 from polarmesh.monitor.recording.model import (
     STOPPED,
     Device,
@@ -74,7 +74,7 @@ def read_yaml(path: Path) -> tuple[list[YamlRank], list[str]]:
     ranks: list[YamlRank] = []
     truncation = Truncation()
     for number, document in enumerate(parser.documents(path), 1):
-        keys = set(Node(document, "").names())
+        keys = set(YamlNode(document, "").names())
         if document is None or keys == {"device_correlation_hints"}:
             continue
         if not keys & {"device_identification", "rank"}:
@@ -82,7 +82,7 @@ def read_yaml(path: Path) -> tuple[list[YamlRank], list[str]]:
         truncation.trim(document)
         try:
             if document:
-                _add_document(Node(document, ""), ranks, path)
+                _add_document(YamlNode(document, ""), ranks, path)
         except RecordingError:
             raise
         except (ValueError, OverflowError) as error:
@@ -112,7 +112,7 @@ def _foreign(path: Path, reason: str) -> RecordingError:
     )
 
 
-def _add_document(document: Node, ranks: list[YamlRank], path: Path) -> None:
+def _add_document(document: YamlNode, ranks: list[YamlRank], path: Path) -> None:
     if "device_identification" in document:
         _check_version(document, path)
         _add_device(document, ranks)
@@ -136,7 +136,7 @@ def _add_document(document: Node, ranks: list[YamlRank], path: Path) -> None:
     ranks += parts[:1]
 
 
-def _add_device(document: Node, ranks: list[YamlRank]) -> None:
+def _add_device(document: YamlNode, ranks: list[YamlRank]) -> None:
     """hws appends to its files, so a device that comes again starts another rank or run."""
     last = ranks[-1] if ranks else None
     part = _device(document, last.info.rank if last else 0, last)
@@ -154,7 +154,7 @@ def _add_device(document: Node, ranks: list[YamlRank]) -> None:
         ranks.append(part)
 
 
-def _check_version(document: Node, path: Path) -> None:
+def _check_version(document: YamlNode, path: Path) -> None:
     if "polarmesh" in document:
         version = document["polarmesh"]["format_version"].whole()
         if version > VERSION:
@@ -164,7 +164,7 @@ def _check_version(document: Node, path: Path) -> None:
             )
 
 
-def _device(document: Node, rank: int, previous: YamlRank | None) -> YamlRank:
+def _device(document: YamlNode, rank: int, previous: YamlRank | None) -> YamlRank:
     ours = "polarmesh" in document
     identification = document["device_identification"].text()
     times = document["time_points"].seconds()
@@ -197,7 +197,7 @@ def _device(document: Node, rank: int, previous: YamlRank | None) -> YamlRank:
     return YamlRank(Rank(who, 0.0, end, complete, [device], events, [], {}, []), started)
 
 
-def _start_time(document: Node) -> float:
+def _start_time(document: YamlNode) -> float:
     text = document["start_time"].text()
     try:
         moment = datetime.fromisoformat(text)
@@ -206,14 +206,16 @@ def _start_time(document: Node) -> float:
     return checked_date(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 
-def _events(events: Node) -> list[Event]:
+def _events(events: YamlNode) -> list[Event]:
     times, names = events["time_points"].seconds().tolist(), events["names"].texts()
     if len(times) != len(names):
         raise ValueError(f"events has {len(times)} time points and {len(names)} names")
     return sorted(map(Event, times, names), key=lambda event: event.time)
 
 
-def _our_rank(added: Node, events: list[Event], interval: float, devices: list[Device]) -> YamlRank:
+def _our_rank(
+    added: YamlNode, events: list[Event], interval: float, devices: list[Device]
+) -> YamlRank:
     info = RankInfo(
         rank=added["rank"].whole(),
         world_size=added["world_size"].whole(),
@@ -235,7 +237,7 @@ def _our_rank(added: Node, events: list[Event], interval: float, devices: list[D
     return YamlRank(rank, checked_date(added["unix_time"].number()))
 
 
-def _regions(added: Node) -> Iterator[Region]:
+def _regions(added: YamlNode) -> Iterator[Region]:
     for region in added["regions"].items():
         path = tuple(region["path"].texts()) or ("",)
         starts, ends = region["starts"].times().tolist(), region["ends"].times().tolist()
@@ -244,7 +246,7 @@ def _regions(added: Node) -> Iterator[Region]:
         yield from (Region(path, a, max(a, b)) for a, b in zip(starts, ends, strict=True))
 
 
-def _series(added: Node) -> Iterator[tuple[str, Series]]:
+def _series(added: YamlNode) -> Iterator[tuple[str, Series]]:
     for series in added["series"].items():
         points = (
             series["time_points"].times(),

@@ -7,7 +7,7 @@ file holds. Files of release 0.1.0 lack both, so there only a missing part of a 
 from typing import Any
 
 from polarmesh.monitor.hws.dump import OUR_VERSIONS
-from polarmesh.monitor.hws.values import Node
+from polarmesh.monitor.hws.values import YamlNode
 
 
 class Truncation:
@@ -46,12 +46,12 @@ class Truncation:
         self._ranks.add(rank)
         for key, last in (("regions", "ends"), ("series", "steps")):
             entries = added.get(key)
-            if isinstance(entries, list) and entries and last not in Node(entries[-1], key):
+            if isinstance(entries, list) and entries and last not in YamlNode(entries[-1], key):
                 entries.pop()
             elif not has_marks or entries is not None:
                 continue
             added[key], self.found = entries or [], True
-        if "rank" in device and "names" not in Node(added.get("events"), "events"):
+        if "rank" in device and "names" not in YamlNode(added.get("events"), "events"):
             self.found = True  # a rank without devices has its events here
             return False
         if "devices_after" in added:
@@ -60,7 +60,7 @@ class Truncation:
 
 
 def _lacks_only_ours(added: Any) -> bool:
-    """False for a later format, which is refused as that."""
+    """Returns False for a later format, so that it is refused for its version."""
     return not isinstance(added, dict) or added.get("format_version") == "1"
 
 

@@ -24,7 +24,7 @@ _NOT_CATEGORIES = ("events", "sampling_interval", "time_points", "polarmesh")
 _COMPUTED = (metrics.POWER, metrics.ENERGY, metrics.UTILIZATION, metrics.MEMORY)
 
 
-class Node:
+class YamlNode:
     """A part of a document. Asking it for the wrong type raises a ValueError that says where."""
 
     def __init__(self, value: Any, where: str) -> None:
@@ -33,28 +33,28 @@ class Node:
     def __contains__(self, key: str) -> bool:
         return isinstance(self.value, dict) and key in self.value
 
-    def __getitem__(self, key: str) -> "Node":
+    def __getitem__(self, key: str) -> "YamlNode":
         where = f"{self.where}.{key}".lstrip(".")
         if key not in self:
             raise ValueError(f"{where!r} is missing")
-        return Node(self.value[key], where)
+        return YamlNode(self.value[key], where)
 
     def names(self) -> list[str]:
         """A mapping's keys; anything else has none."""
         return list(self.value) if isinstance(self.value, dict) else []
 
-    def items(self) -> list["Node"]:
-        """A list's items."""
-        return [Node(item, f"{self.where}[{n}]") for n, item in enumerate(self._list())]
+    def items(self) -> list["YamlNode"]:
+        """Reads this node as a list."""
+        return [YamlNode(item, f"{self.where}[{n}]") for n, item in enumerate(self._list())]
 
     def text(self) -> str:
-        """A scalar as it was written."""
+        """Reads this node as a scalar, just as it was written."""
         if isinstance(self.value, list | dict):
             raise ValueError(f"{self.where!r} is not a single value")
         return str(self.value or "")
 
     def texts(self) -> list[str]:
-        """A list of scalars."""
+        """Reads this node as a list of scalars."""
         return [item.text() for item in self.items()]
 
     def number(self) -> float:
@@ -66,14 +66,14 @@ class Node:
             raise ValueError(f"{self.where!r} is {self.text()[:40]!r}, not a number") from None
 
     def whole(self) -> int:
-        """A count."""
+        """Reads this node as a count."""
         number = self.number()
         if not (0 <= number < 2**53 and number.is_integer()):
             raise ValueError(f"{self.where!r} is {self.text()[:40]!r}, not a whole number")
         return int(number)
 
     def numbers(self) -> Floats:
-        """A list of numbers."""
+        """Reads this node as a list of numbers."""
         try:
             return np.array(list(map(float, self._list())))
         except (ValueError, TypeError):
@@ -91,7 +91,9 @@ class Node:
         unit, values = self["unit"].text() if "unit" in self else "s", self["values"]
         if unit not in _SECONDS:
             raise ValueError(f"{self.where!r} is in {unit[:40]!r}, not in s or ms")
-        return (Node([values.value], values.where) if scalar else values).times() * _SECONDS[unit]
+        return (YamlNode([values.value], values.where) if scalar else values).times() * _SECONDS[
+            unit
+        ]
 
     def _list(self) -> list[Any]:
         if not isinstance(self.value, list):
@@ -100,7 +102,7 @@ class Node:
 
 
 def read_metrics(
-    device: Node, count: int, *, from_hws: bool
+    device: YamlNode, count: int, *, from_hws: bool
 ) -> tuple[dict[str, Fixed], dict[str, Metric], dict[str, Column]]:
     """A device's fixed values, their metrics, and its columns of `count` samples."""
     fixed, fixed_metrics, columns = {}, {}, {}
@@ -128,7 +130,7 @@ def read_metrics(
     return fixed, fixed_metrics, columns
 
 
-def _check_computed(metric: Metric, values: Node, count: int) -> None:
+def _check_computed(metric: Metric, values: YamlNode, count: int) -> None:
     expected = metrics.metric(metric.name).unit
     if metric.unit not in (expected, "") and (metric.unit, expected) != ("%", "percentage"):
         raise ValueError(f"{values.where!r} is in {metric.unit[:40]!r}, not in {expected}")
@@ -136,14 +138,14 @@ def _check_computed(metric: Metric, values: Node, count: int) -> None:
         raise ValueError(f"{values.where!r} has {found} values for {count} time points")
 
 
-def _is_sampled(name: str, values: Node, count: int) -> bool:
+def _is_sampled(name: str, values: YamlNode, count: int) -> bool:
     # A few fixed values are lists too, and may be as long as the samples by chance.
     if not isinstance(values.value, list) or name == "flags" or name.startswith("available_"):
         return False
     return abs(len(values.value) - count) <= 1
 
 
-def _column(metric: Metric, values: Node, count: int) -> Column | None:
+def _column(metric: Metric, values: YamlNode, count: int) -> Column | None:
     texts = None
     try:
         if metric.unit == "string" and any(isinstance(item, Quoted) for item in values.value):
@@ -164,8 +166,8 @@ def _column(metric: Metric, values: Node, count: int) -> Column | None:
     return None if np.isnan(numbers).all() else Column(metric, numbers, texts)
 
 
-def _fixed(values: Node, unit: str) -> Any:
-    """None for a table, such as the clocks that go with each memory clock: no report uses it."""
+def _fixed(values: YamlNode, unit: str) -> Any:
+    """Returns None for a table, such as the clocks for each memory clock. No report uses it."""
     if values.value is None or values.value == [] or isinstance(values.value, dict):
         return None
     if isinstance(values.value, list):

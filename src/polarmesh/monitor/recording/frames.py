@@ -27,6 +27,6 @@ def is_recording(path: Path) -> bool:
 
 
 def frame(kind: int, payload: bytes) -> bytes:
-    """`payload` with its head."""
+    """Returns the payload with its head in front."""
     head_check = zlib.crc32(KIND_AND_LENGTH.pack(kind, len(payload)))
     return HEAD.pack(kind, len(payload), head_check, zlib.crc32(payload)) + payload

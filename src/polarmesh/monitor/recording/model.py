@@ -38,7 +38,7 @@ SIZE_UNKNOWN = "size unknown"
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Who records.
+    """The rank that made a recording, and how it sampled.
 
     Attributes:
         rank: This process's rank, of `world_size`.
@@ -64,7 +64,7 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """Which device. Two with equal `host` and `uuid` are one, and count once in every total.
+    """What identifies a device. Two with equal `host` and `uuid` count once in every total.
 
     Attributes:
         identification: hws's name: `cpu_device`, `gpu_nvidia_device_<pci device>_<pci bus>`,
@@ -87,7 +87,7 @@ class DeviceInfo:
 
     @property
     def short_name(self) -> str:
-        """Such as "cpu" or "gpu0"."""
+        """A name such as "cpu" or "gpu0"."""
         if self.is_cpu:
             return "cpu"
         return self.identification if self.index is None else f"gpu{self.index}"
@@ -210,7 +210,7 @@ class Recording:
 
 
 def checked_date(unix_time: float) -> float:
-    """`unix_time`, if a calendar can show it."""
+    """Returns `unix_time`, or raises if a calendar cannot show it."""
     if not -1e9 < unix_time < 1e11:
         raise ValueError(f"a Unix time of {unix_time}")
     return unix_time

@@ -83,5 +83,5 @@ def join(parts: Sequence[Part], notes: list[str]) -> Recording:
 
 
 def date(unix_time: float) -> str:
-    """As "YYYY-MM-DD HH:MM:SS UTC"."""
+    """Formats a time as "YYYY-MM-DD HH:MM:SS UTC"."""
     return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

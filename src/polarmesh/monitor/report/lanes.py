@@ -17,7 +17,7 @@ Bar = tuple[float, float, int, float]
 
 
 def region_lanes(recording: Recording, end: float, omitted: list[str]) -> list[dict[str, Any]]:
-    """For each of the longest regions, the time that any rank is in it."""
+    """Returns a lane for each of the longest regions, with the time that any rank is in it."""
     passes = {path: [*found.values()] for path, found in passes_by_rank(recording.ranks).items()}
     longest = sorted(passes, key=lambda path: -sum(each.seconds.sum() for each in passes[path]))
     if len(longest) > _MOST_LANES:

@@ -48,7 +48,7 @@ class Table:
 
 
 def duration(seconds: float) -> str:
-    """Such as "12 ms", "4.20 s" or "3 h 05 min"."""
+    """Formats a duration, such as "12 ms", "4.20 s" or "3 h 05 min"."""
     if 0 < seconds < 0.9995:
         return f"{_three_digits(seconds * 1000)} ms"
     if seconds < 120:
@@ -59,12 +59,12 @@ def duration(seconds: float) -> str:
 
 
 def joules(value: float) -> str:
-    """With a metric prefix."""
+    """Formats an energy with a metric prefix."""
     return _scaled(value * 1e6, 1000, ["µJ", "mJ", "J", "kJ", "MJ", "GJ"]) if value else "0 J"
 
 
 def watts(value: float) -> str:
-    """With a metric prefix."""
+    """Formats a power with a metric prefix."""
     return _scaled(value, 1000, ["W", "kW", "MW"])
 
 

@@ -21,7 +21,7 @@ from polarmesh.monitor.report.thinning import slice_width, thin
 
 @dataclass(frozen=True)
 class _Chart:
-    """`worst` is the extreme that a heat map's cell shows: "highest" or "lowest"."""
+    """One chart. Its heat map's cells show the `worst` extreme, "highest" or "lowest"."""
 
     title: str
     worst: str = "highest"
@@ -187,7 +187,7 @@ def _series(recording: Recording, omitted: list[str]) -> list[dict[str, Any]]:
 
 
 def _series_line(series: Series) -> dict[str, Any]:
-    """Its finite values, and as `breaks` each time and step at which it stops being finite."""
+    """Returns the finite values, and in `breaks` each time and step at which they stop being so."""
     finite = np.isfinite(series.values)
     firsts = np.flatnonzero(~finite & np.append(True, finite[:-1]))[:_MOST_BREAKS]
     breaks = [

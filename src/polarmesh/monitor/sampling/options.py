@@ -14,7 +14,7 @@ _MOST_STEPS = 2**62
 
 
 def as_mode(mode: str) -> str:
-    """One of `MODES`."""
+    """Checks that the value is one of `MODES`."""
     if mode not in MODES:
         raise ValueError(f'mode must be "whole_node" or "per_rank", not {mode!r}')
     return mode

@@ -295,7 +295,7 @@ class Sampler:
         coordinator.confirm(None)
 
     def _note_gpu(self, recorder: Recorder, uuid: str | None) -> None:
-        """So that the report of a slow rank can name its GPU, which another rank may sample."""
+        """Record this rank's GPU, so that a report can name it even if another rank samples it."""
         if uuid is not None:
             self._knows_gpu = True
             recorder.set_gpu(uuid)

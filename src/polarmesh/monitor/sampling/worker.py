@@ -54,7 +54,7 @@ class Worker:
         self._ask(job)
 
     def begin(self, recorder: Recorder, interval: float, latest: list[LatestSample]) -> None:
-        """Once `open` is done: take a sample, and one at each multiple of `interval` after it."""
+        """Take a sample now, and one at each multiple of `interval`. Call `open` first."""
         # On the caller's thread, so that the devices' order in a recording is no race.
         targets: list[_Target] = [
             (poller, partial(recorder.add_sample, recorder.add_device(poller.info)), newest)

@@ -11,7 +11,7 @@ from polarmesh.monitor.sources.machine import Machine
 def find(machine: Machine) -> list[LiveDevice]:
     """The GPUs that ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES leave."""
     in_sysfs = amd_sysfs.gpus(machine)
-    gpus: Sequence[amd_smi.SmiGpu | amd_sysfs.SysfsGpu] = in_sysfs
+    gpus: Sequence[amd_smi.SmiGpu | amd_sysfs.AmdSysfsGpu] = in_sysfs
     # Without ROCm, importing amdsmi prints to standard output, so try only where the driver is.
     if in_sysfs or (machine.root / "dev/kfd").exists():
         try:

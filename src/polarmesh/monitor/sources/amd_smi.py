@@ -61,11 +61,11 @@ class SmiGpu(LiveDevice):
             self.number_in_hip = _number(known_as["hip_id"])
 
     def is_unsupported(self, error: Exception) -> bool:
-        """By amdsmi's status code."""
+        """Whether amdsmi's status code says that the GPU lacks this reading."""
         return super().is_unsupported(error) or getattr(error, "err_code", None) in _ABSENT
 
     def facts(self) -> Facts:
-        """What amdsmi tells once."""
+        """Returns the values that never change."""
         smi, entry = self._smi, self._entry
         graphics = partial(entry, "get_clock_info", argument=smi.AmdSmiClkType.GFX)
         memory = partial(entry, "get_clock_info", argument=smi.AmdSmiClkType.MEM)

@@ -22,9 +22,9 @@ _VENDOR = 0x1002
 _FULL_FAN = 255
 
 
-def gpus(machine: Machine) -> list["SysfsGpu"]:
+def gpus(machine: Machine) -> list["AmdSysfsGpu"]:
     """A GPU for each of ROCm's numbers, or in the order of the bus where ROCm has none."""
-    found = [SysfsGpu(card, i, machine) for i, card in enumerate(drm.cards(machine, _VENDOR))]
+    found = [AmdSysfsGpu(card, i, machine) for i, card in enumerate(drm.cards(machine, _VENDOR))]
     by_address = {gpu.address.partition(".")[0]: gpu for gpu in found}
     numbered = [by_address[address] for address in _rocm_order(machine) if address in by_address]
     return numbered + [gpu for gpu in found if gpu not in numbered]
@@ -38,7 +38,7 @@ def _rocm_order(machine: Machine) -> Iterator[str]:
             yield f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 0x1F:02x}"
 
 
-class SysfsGpu(LiveDevice):
+class AmdSysfsGpu(LiveDevice):
     """The `index`-th AMD card on the bus."""
 
     def __init__(self, card: drm.Card, index: int, machine: Machine) -> None:

@@ -15,11 +15,13 @@ _THERMOMETERS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 
 
 def find(machine: Machine) -> list[LiveDevice]:
-    """Every machine has one."""
+    """Returns the host's CPU device, which every machine has."""
     return [_Cpu(machine)]
 
 
 class _Cpu(LiveDevice):
+    """All of a host's processors and main memory, as one device."""
+
     identification = "cpu_device"
     uuid = "cpu"
 

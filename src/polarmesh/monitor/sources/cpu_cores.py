@@ -51,16 +51,16 @@ def clock(cpus: Path) -> Sensor:
 
 
 def idle_states(cpus: Path) -> Iterator[Sensor]:
-    """For each idle state, how often the cores entered it and their share of time in it."""
+    """Reads how often the cores entered each idle state, and their share of time in it."""
     cores = [
-        [_State(folder) for folder in entries(cpuidle, r"state\d+")]
+        [_IdleState(folder) for folder in entries(cpuidle, r"state\d+")]
         for cpuidle in _online(cpus, "cpuidle")
     ]
     if cores := [states for states in cores if states]:
         yield _IdleStates(cores).sensor()
 
 
-class _State:
+class _IdleState:
     """One idle state of one core."""
 
     def __init__(self, folder: Path) -> None:
@@ -86,9 +86,9 @@ class _State:
 
 
 class _IdleStates:
-    def __init__(self, cores: list[list[_State]]) -> None:
+    def __init__(self, cores: list[list[_IdleState]]) -> None:
         self._turn = itertools.cycle(cores)
-        self._by_metric: dict[str, list[_State]] = {}
+        self._by_metric: dict[str, list[_IdleState]] = {}
         for state in itertools.chain.from_iterable(cores):
             self._by_metric.setdefault(state.metric, []).append(state)
         self._restart()

@@ -21,7 +21,7 @@ class Card:
 
     @property
     def address(self) -> str:
-        """Its place on the bus, such as `0000:03:00.0`."""
+        """The card's place on the bus, such as `0000:03:00.0`."""
         return self.device.name
 
 
@@ -46,7 +46,7 @@ def link_facts(device: Path) -> Facts:
 
 
 def link_sensors(machine: Machine, device: Path) -> Iterator[Sensor]:
-    """What its link does now."""
+    """Returns the sensors of the card's PCIe link."""
     width = machine.watch(device / "current_link_width")
     speed = machine.watch(device / "current_link_speed")
     yield gauge("num_pcie_lanes", lambda: _lanes(int(width())), SELDOM)

@@ -13,7 +13,7 @@ def find(machine: Machine) -> list[LiveDevice]:
     in_sysfs = intel_sysfs.gpus(machine)
     if not in_sysfs:
         return []
-    gpus: Sequence[intel_zes.ZesGpu | intel_sysfs.SysfsGpu] = in_sysfs
+    gpus: Sequence[intel_zes.ZesGpu | intel_sysfs.IntelSysfsGpu] = in_sysfs
     try:
         gpus = intel_zes.gpus(machine) or in_sysfs
     except Exception as error:  # an OSError, without its library

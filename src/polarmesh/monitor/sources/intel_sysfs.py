@@ -11,17 +11,17 @@ from polarmesh.monitor.sources.machine import Machine, entries, read_number, rea
 _VENDOR = 0x8086
 
 
-def gpus(machine: Machine) -> list["SysfsGpu"]:
-    """In Level Zero's order: cards by their place on the bus, then the processor's own GPU."""
+def gpus(machine: Machine) -> list["IntelSysfsGpu"]:
+    """Lists the GPUs as Level Zero does: cards in bus order, then the integrated GPU."""
     cards = sorted(drm.cards(machine, _VENDOR), key=_is_integrated)
-    return [SysfsGpu(card, index, machine) for index, card in enumerate(cards)]
+    return [IntelSysfsGpu(card, index, machine) for index, card in enumerate(cards)]
 
 
 def _is_integrated(card: drm.Card) -> bool:
     return card.address == "0000:00:02.0"
 
 
-class SysfsGpu(LiveDevice):
+class IntelSysfsGpu(LiveDevice):
     """Level Zero's `index`-th card."""
 
     def __init__(self, card: drm.Card, index: int, machine: Machine) -> None:

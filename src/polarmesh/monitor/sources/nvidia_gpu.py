@@ -60,7 +60,7 @@ class NvidiaGpu(LiveDevice):
         self.identification = f"gpu_nvidia_device_{self.address[2]}_{self.address[1]}"
 
     def is_unsupported(self, error: Exception) -> bool:
-        """By NVML's return code."""
+        """Whether NVML's return code says that the GPU lacks this reading."""
         nvml = self._nvml
         absent = (
             nvml.NVML_ERROR_NOT_SUPPORTED,
@@ -70,7 +70,7 @@ class NvidiaGpu(LiveDevice):
         return isinstance(error, nvml.NVMLError) and error.value in absent
 
     def facts(self) -> Facts:
-        """What NVML tells once."""
+        """Returns the values that never change."""
         nvml, get = self._nvml, self._getter
         memory_clocks = get("SupportedMemoryClocks")
         threshold = partial(get, "TemperatureThreshold")
@@ -139,7 +139,7 @@ class NvidiaGpu(LiveDevice):
             yield from nvidia_gpm.sensors(nvml, self.handle, self._machine)
 
     def _getter(self, what: str, *arguments: object) -> Callable[[], Any]:
-        """`nvmlDeviceGet<what>` for this GPU, which is unsupported if the binding lacks it."""
+        """Binds `nvmlDeviceGet<what>` to this GPU. It is unsupported if the binding lacks it."""
         nvml = self._nvml
 
         def missing(*_: object) -> None:

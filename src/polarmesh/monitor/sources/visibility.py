@@ -64,5 +64,5 @@ def by_level_zero(
 
 
 def once(gpus: Sequence[T]) -> list[T]:
-    """Without repeats, as when two entries are parts of one card."""
+    """Drops repeats, which occur when two entries are parts of one card."""
     return list(dict.fromkeys(gpus))

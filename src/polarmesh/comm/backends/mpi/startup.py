@@ -69,7 +69,7 @@ def join_world(launch: Launch, timeout: float) -> MpiTransport:
 
 
 def _refuse_mpich_without_pmix(timeout: float) -> None:
-    """Its MPI_Init would abort the process, so another process asks how it was built."""
+    """MPI_Init would abort with such an MPICH, so another process asks how it was built."""
     has_own_pmi = os.environ.keys() & {"PMI_FD", "PMI_PORT", "MPIR_CVAR_PMI_VERSION"}
     if has_own_pmi or rank_variable(os.environ) != "PMIX_RANK":
         return

@@ -37,6 +37,8 @@ _OUTPUT_SECONDS = 0.5
 
 
 class MpiTransport(Transport):
+    """Runs collectives on one MPI communicator, and the barriers before them on a second."""
+
     name = "mpi"
     # Narrower types are missing, wrong or saturating in one MPI or another.
     reducible = frozenset((torch.float32, torch.float64, torch.int32, torch.int64))
@@ -156,11 +158,11 @@ class MpiTransport(Transport):
         self._flags[_TOO_LARGE] = max(source.numel(), target.numel()) > self._most_elements
         (outgoing, word), (incoming, _) = self._bits(source), self._bits(target)
         from_offsets, to_offsets = [0, *accumulate(sent[:-1])], [0, *accumulate(received[:-1])]
-        if source.is_cpu and target.is_cpu and (own := sent[self.rank] * source.itemsize):
+        if source.is_cpu and target.is_cpu and (kept_bytes := sent[self.rank] * source.itemsize):
             # MPICH's Alltoallv would send this rank its own part, which takes twice as long.
             start = from_offsets[self.rank] * source.itemsize
             goal = to_offsets[self.rank] * source.itemsize
-            incoming[goal : goal + own] = outgoing[start : start + own]
+            incoming[goal : goal + kept_bytes] = outgoing[start : start + kept_bytes]
             sent, received = sent.copy(), received.copy()
             sent[self.rank] = received[self.rank] = 0
         messages = (outgoing, sent, from_offsets, word), (incoming, received, to_offsets, word)
@@ -297,6 +299,8 @@ def _exit_handler(mpi: Any) -> _Exit:
 
 
 class _Requests:
+    """An operation that MPI has started, as its non-blocking requests."""
+
     __slots__ = ("_buffer", "_requests", "_transport")
 
     def __init__(self, transport: MpiTransport, requests: list[Any], buffer: Tensor) -> None:

@@ -41,7 +41,7 @@ class CudaStreams:
         (tensor.detach() if tensor.requires_grad else tensor).record_stream(stream)
 
     def is_finished(self, event: Any) -> bool:
-        """For background threads: a query can block in the driver, and torch's would hold the GIL.
+        """Ask from a background thread. A query can block, and torch's would hold the GIL.
 
         After a CUDA error this is true, since the user's next CUDA call raises it.
         """

@@ -48,6 +48,8 @@ Transfer = tuple[Any, int, int, int]
 
 
 class NcclTransport(Transport):
+    """Queues collectives on one NCCL communicator, and has a watchdog follow them."""
+
     name = "nccl"
     reducible = frozenset(_TYPES)
     stages = False

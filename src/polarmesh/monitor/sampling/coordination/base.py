@@ -29,7 +29,7 @@ class Coordinator:
         self.is_first_on_host = self.launch.local_rank == 0
 
     def assign(self, host: str, mode: str, uuids: list[str], notices: Notices) -> list[str]:
-        """Of the `uuids` that this rank sees, those that it is to sample."""
+        """Returns which of the devices that this rank sees it is to sample."""
         return uuids
 
     def clock_offset(self) -> float | None:
@@ -47,4 +47,4 @@ class Coordinator:
         return []
 
     def close(self) -> None:
-        """Release what it holds."""
+        """Release whatever the coordinator holds."""

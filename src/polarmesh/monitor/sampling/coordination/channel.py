@@ -26,7 +26,7 @@ _DOUBLE = struct.Struct("<d")
 
 
 class ChannelCoordinator(Coordinator):
-    """Once the ranks lose each other, each goes on alone, with a warning."""
+    """Coordinates over a channel. If the ranks lose each other, each warns and goes on alone."""
 
     def __init__(self, rank: int, size: int, connect: Callable[[], Channel]) -> None:
         super().__init__()
@@ -153,7 +153,7 @@ def _gather_json(channel: Channel, value: object) -> list[Any]:
 
 
 def _first_rank_ahead(channel: Channel) -> float:
-    """By how much rank 0's steady clock is ahead of this one's.
+    """Returns how far rank 0's steady clock is ahead of this rank's.
 
     Rank 0 reads its clock between two gathers: so after this rank entered the first, and before
     it left the second. Each round narrows the answer from both sides.

@@ -56,7 +56,7 @@ class TensorChannel:
         return _bytes(self._comm.recv(self._tensor(bytes(length)), rank))
 
     def barrier(self) -> bool:
-        """This raises if a rank has left."""
+        """Wait for all ranks, and raise if one has left."""
         self._comm.barrier()
         return True
 
@@ -67,7 +67,7 @@ class TensorChannel:
             self._comm.__exit__(type(reason), reason, None)
 
     def close(self) -> None:
-        """Close what is ours."""
+        """Close what this channel opened."""
         if self._owned:
             self._comm.close()
 
