@@ -204,7 +204,7 @@ def test_adamws_second_moment_does_not_stall(bits, spread):
 
 @pytest.mark.parametrize(("bits", "dtype"), [(16, "bfloat16"), (8, "bfloat16"), (8, "float16")])
 def test_the_kernels_store_what_torch_does(kernel_device, bits, dtype):
-    states = []
+    states, true_weights = [], []
     for backend in "triton", "torch":
         params = parameters(
             (8, 64), (300,), (70,), device=kernel_device, dtype=getattr(torch, dtype)
@@ -212,10 +212,24 @@ def test_the_kernels_store_what_torch_does(kernel_device, bits, dtype):
         options = {"split": 2, "lr": 0.0}, {}, {"rule": "lion"}
         groups = [{"params": [param], **more} for param, more in zip(params, options, strict=True)]
         run(optimizer := pm.Muon(groups, backend=backend, state_bits=bits), params, 2)
-        states.append([t for p in params for t in (p, *optimizer.state[p].values()) if t.ndim])
-    assert len(states[0]) == 10
+        found = [{"weights": p, **optimizer.state[p]} for p in params]
+        states.append(
+            [t for each in found for key, t in each.items() if t.ndim and key != "residual"]
+        )
+        saved = optimizer.state_dict()["state"].values()
+        residuals = torch.cat([state["residual"].flatten().cpu() for state in saved])
+        true_weights.append(
+            torch.cat([p.detach().flatten().cpu() for p in params]).double() + residuals
+        )
+    assert len(states[0]) == 7
     for ours, theirs in zip(*states, strict=True):
         assert (ours != theirs).float().mean() < 0.02  # fp32's own rounding can tip a code
+    # A residual's last place is as few as 32 of fp32's, so a GPU's fused multiply-add tips it too.
+    ours, theirs = true_weights
+    last_places = theirs.abs().clamp(min=0.01) * torch.finfo(params[0].dtype).eps / 256
+    assert ((ours - theirs).abs() > last_places).float().mean() < 0.02
+    if kernel_device == "cpu":
+        assert (ours != theirs).float().mean() < 0.02
 
 
 @pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations([32, 16, 8], 2)))

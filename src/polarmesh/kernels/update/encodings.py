@@ -47,16 +47,19 @@ def _decode_roots(codes: tl.tensor, headers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _encode_roots(values: tl.tensor, dither: tl.tensor, header_dither: tl.tensor) -> tl.tuple:
+    """It flushes whole blocks, which costs far less than flushing each value."""
     sizes = tl.abs(values)
     largest = tl.max(sizes, 2)
-    top = rounding.to_bf16(largest, header_dither)
-    squares = sizes * (1.0 / tl.maximum(top, _NEGLIGIBLE))[:, :, None] * 16129.0
+    kept = (largest < _NEGLIGIBLE) == 0
+    top = rounding.to_bf16(tl.where(kept, largest, 0.0), header_dither)
+    squares = sizes * tl.where(kept, 1.0 / top, 0.0)[:, :, None] * 16129.0
     # This is the twin's shift less a half, so that rounding to nearest takes the floor's place.
     shift = rounding.one_plus(dither) * (1 - 2.0**-11) - 1.5 * (1 - 2.0**-11)
     roots = tl.sqrt(tl.maximum(squares - 0.25 + shift * shift, 0.0)) + shift
-    is_top = sizes == tl.maximum(largest, _NEGLIGIBLE / 2)[:, :, None]
+    is_top = sizes == tl.where(kept, largest, -1.0)[:, :, None]
     roots = tl.where(is_top, 127.0, tl.minimum(roots, 127.0))
-    return rounding.nearest_int8(tl.where(values < 0, -roots, roots)), bits_of(top) >> 16
+    signed = float_of(bits_of(roots) ^ (bits_of(values) & -0x80000000))
+    return rounding.nearest_int8(signed), bits_of(top) >> 16
 
 
 @triton.jit
@@ -134,7 +137,8 @@ def store_state(
     if access.bits == 16:
         stored = rounding.to_bf16(values, rounding.dither_for(entry, offsets, kind))
     elif access.bits == 8:
-        values = _flushed(values)
+        if kind != "momentum":
+            values = _flushed(values)
         if squares is not None:
             values = _flushed(values * float_of((254 - _root_exponent(squares)) << 23))
         dither = _blocks(rounding.dither_for(entry, offsets, kind))

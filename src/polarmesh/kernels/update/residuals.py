@@ -63,26 +63,33 @@ def load(
 
 
 @triton.jit
+def _split_in_8_bits(whole: tl.tensor, dither: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """The weights and their codes. The chain's tensor cores wait for this, so it is kept short."""
+    nearest = _nearest(whole, dtype)
+    # With this shift, rounding to nearest is rounding down after the dither.
+    shift, unit = rounding.one_plus(dither) - (1.5 - 2.0**-17), _unit(nearest, dtype)
+    # The low byte of this sum is the code plus 128, and the bits above it hold the carry.
+    bits = bits_of(_in_units(whole - nearest, unit) + shift + (rounding.NO_FRACTION + 128))
+    weights = nearest + (float_of(bits & -256) - rounding.NO_FRACTION) * float_of(unit)
+    # A carry into the next power of two doubles the unit, so its code of -128 becomes -64.
+    next_power = float_of(unit + ((19 if dtype == tl.float16 else 16) << 23))
+    return weights.to(dtype), (tl.where(weights >= next_power, 64, bits) ^ 128).to(tl.int8)
+
+
+@triton.jit
 def split(
     entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, whole: tl.tensor, access: tl.constexpr
 ) -> tl.tensor:
     """Store the residual of the true weights `whole`. Returns the weights that go with it."""
     if access.bits != 32:
-        nearest = _nearest(whole, access.dtype)
         dither = rounding.dither_for(entry, offsets, "residual")
-    if access.bits == 16:
-        whole = nearest + rounding.to_bf16(whole - nearest, dither)
-    if access.bits != 8:
+    if access.bits == 8:
+        weights, residual = _split_in_8_bits(whole, dither, access.dtype)
+    else:
+        if access.bits == 16:
+            nearest = _nearest(whole, access.dtype)
+            whole = nearest + rounding.to_bf16(whole - nearest, dither)
         weights = whole.to(access.dtype)
         residual = whole - weights.to(tl.float32)
-    else:
-        # With this shift, rounding to nearest is rounding down after the dither.
-        shift, unit = rounding.one_plus(dither) - (1.5 - 2.0**-17), _unit(nearest, access.dtype)
-        rest = rounding.nearest_whole(_in_units(whole - nearest, unit) + shift) * float_of(unit)
-        whole = nearest + rest
-        # An int8 holds -128 but not 128, so a weight that lies half way takes the upper one.
-        raised = whole + tl.abs(rest) * 2.0**-9
-        weights, nearest = raised.to(access.dtype), _nearest(raised, access.dtype)
-        residual = rounding.nearest_int8(_in_units(whole - nearest, _unit(nearest, access.dtype)))
     tl.store(_addresses(entry, offsets, access), residual, mask)
     return weights

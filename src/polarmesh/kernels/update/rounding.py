@@ -11,7 +11,7 @@ _MOMENTUM_TURN, _SQUARES_TURN, _RESIDUAL_TURN = (
     tl.constexpr(narrow.TURNS[kind]) for kind in ("momentum", "squares", "residual")
 )
 # Adding this rounds an fp32 to a whole number, in its low bits. A conversion is 8 times as slow.
-_NO_FRACTION = tl.constexpr(1.5 * 2**23)
+NO_FRACTION = tl.constexpr(1.5 * 2**23)
 ROUNDINGS = tl.constexpr(columns.ROUNDINGS)
 
 
@@ -59,13 +59,8 @@ def one_plus(dither: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def nearest_whole(values: tl.tensor) -> tl.tensor:
-    return values + _NO_FRACTION - _NO_FRACTION
-
-
-@triton.jit
 def nearest_int8(values: tl.tensor) -> tl.tensor:
-    return bits_of(values + _NO_FRACTION).to(tl.int8)
+    return bits_of(values + NO_FRACTION).to(tl.int8)
 
 
 @triton.jit
