@@ -13,6 +13,8 @@ from polarmesh.optim.groups import Group
 
 
 class _Shared(NamedTuple):
+    """A rate that several groups share."""
+
     tensors: list[Tensor]
     """The user's, and then the groups' copies."""
     seen: list[Tensor]

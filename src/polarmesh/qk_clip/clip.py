@@ -26,7 +26,7 @@ from polarmesh.qk_clip.master_weights import has_master_copy
 from polarmesh.qk_clip.notices import FROZEN, MASTER_WEIGHTS, LayerWarnings
 from polarmesh.qk_clip.observer import Observer
 from polarmesh.qk_clip.ranks import Ranks, ReplicasArgument, check_same
-from polarmesh.qk_clip.scaling import Scaling, targets_of
+from polarmesh.qk_clip.scaling import RowScaling, targets_of
 from polarmesh.qk_clip.torch_attention import observe_multihead
 
 
@@ -77,7 +77,7 @@ class QKClip:
             sizes = [(name, *layout[:3]) for name, _, layout in self._layers]
             check_same(comm, repr((self.threshold, sizes)))
         self._model, self._comm = model, comm
-        self._scaling: Scaling | None = None
+        self._scaling: RowScaling | None = None
         self._ranks: Ranks | None = None
         self._notices = LayerWarnings([name for name, _, _ in self._layers])
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -225,7 +225,7 @@ class QKClip:
                 spared[layer].fill_(True)
         return spared
 
-    def _current_scaling(self) -> Scaling:
+    def _current_scaling(self) -> RowScaling:
         """Makes the scaling late, since trainers move and shard a model that they are given."""
         targets = targets_of(self._layers)
         devices = [it.maxima.device for it in self._observers if not it.maxima.is_meta]
@@ -237,7 +237,7 @@ class QKClip:
                 if is_a(module, "FSDPModule"):
                     module.reshard()  # type: ignore[operator]
             layouts = [layout for _, _, layout in self._layers]
-            self._scaling, self._ranks = Scaling(layouts, targets_of(self._layers), device), None
+            self._scaling, self._ranks = RowScaling(layouts, targets_of(self._layers), device), None
         return self._scaling
 
     def _optimizers_of(self, parameters: list[Tensor]) -> list[Muon]:
@@ -248,7 +248,7 @@ class QKClip:
         holders = (it for it in live.newest_first() if _holds(it, parameters))
         return list(itertools.islice(holders, 1))
 
-    def _current_ranks(self, scaling: Scaling, optimizers: list[Muon]) -> Ranks:
+    def _current_ranks(self, scaling: RowScaling, optimizers: list[Muon]) -> Ranks:
         parameters = [target.parameter for target in scaling.targets]
         comm = self._comm
         if comm is None:

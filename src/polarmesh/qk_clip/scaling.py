@@ -38,8 +38,8 @@ def targets_of(layers: Sequence[tuple[str, nn.Module, HeadLayout]]) -> list[Targ
     ]
 
 
-class Scaling:
-    """Indices that give every layer's factors in a few operations."""
+class RowScaling:
+    """The indices that give every layer's factors in a few operations."""
 
     def __init__(
         self, layouts: Sequence[HeadLayout], targets: list[Target], device: torch.device

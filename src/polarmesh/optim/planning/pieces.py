@@ -15,6 +15,8 @@ from polarmesh.optim.tensors.dtensors import local
 
 
 class Region(NamedTuple):
+    """A rectangle in a tensor's memory."""
+
     offset: int
     """In elements, from the first of the weights whose state this rank keeps."""
     rows: int
@@ -47,7 +49,7 @@ def run(offset: int, length: int) -> Region:
 
 
 class Slices(NamedTuple):
-    """Those of a matrix, or of a piece of it, among which a rule selects."""
+    """The rows or columns of a matrix, or of a piece of it, among which a rule selects."""
 
     selection: Selection
     scores: Tensor
@@ -61,7 +63,7 @@ class Piece(NamedTuple):
 
     member: int
     row: int
-    """Its matrix's or tensor's, in the sums and the decisions."""
+    """The row of its matrix or tensor in the sums and the decisions."""
     region: Region
     supplies: bool = True
     """False if another replica stands for it."""

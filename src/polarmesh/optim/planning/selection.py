@@ -18,6 +18,8 @@ def scores_length(selections: Mapping[int, Selection]) -> int:
 
 
 class Selector:
+    """The scores of many matrices' slices, and the positions of the slices that win."""
+
     def __init__(self, selections: Mapping[int, Selection], scores: Tensor) -> None:
         """`selections` goes by row of the sums, and `scores` has `scores_length` elements."""
         alike: dict[tuple[int, int], list[int]] = defaultdict(list)

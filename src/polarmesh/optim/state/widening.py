@@ -13,7 +13,7 @@ from polarmesh.optim.tensors.dtensors import local
 
 
 def widen(work: Work) -> Work:
-    """With narrow state decoded, until `finish`."""
+    """The same work with its narrow state decoded. `finish` encodes it again."""
     if work.member.bits == 32 or work.encoded is not None or work.gradient is None:
         return work
     encoded = encoded_state(work.member, work.state, work.weights)
@@ -71,6 +71,6 @@ def wide_residual(state: State, weights: Tensor) -> Iterator[Tensor]:
 
 
 def count_step(work: Work, stop: Tensor | None) -> None:
-    """For the dither. It counts with or without a gradient, so that all ranks count alike."""
+    """Count a step for the dither, with or without a gradient, so that all ranks count alike."""
     if (count := work.state.get("roundings")) is not None:
         count.add_(1 if stop is None else stop.reshape(()).to(count.device) == 0).fmod_(PERIOD)

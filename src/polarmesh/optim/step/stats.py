@@ -16,16 +16,16 @@ from polarmesh.optim.tensors.transfers import upload
 
 
 class GradientNorm(NamedTuple):
-    """It is worked out only when asked for, and holds until the next step."""
+    """The norm of all gradients. It is worked out when asked for, and holds until the next step."""
 
     sums: Sequence[Tensor]
-    """Each device's."""
+    """The table of sums of each bucket."""
     scale: Tensor | None
-    """GradScaler's."""
+    """GradScaler's scale."""
     device: torch.device
 
     def wide(self) -> Tensor:
-        """Of the rows that are finite, in float64."""
+        """The norm of the rows that are finite, in float64."""
         first, *others = (
             sums[:, columns.GRADIENT].masked_fill(sums[:, columns.MUST_SKIP] != 0, 0.0).sum()
             for sums in self.sums
@@ -38,6 +38,8 @@ class GradientNorm(NamedTuple):
 
 
 class StepStats:
+    """The squares of one bucket's changes and weights, added up over the ranks."""
+
     def __init__(self, plan: BucketPlan) -> None:
         self.plan, shared = plan, plan.bucket.shared
 
@@ -49,7 +51,7 @@ class StepStats:
         self._squares: Tensor | None = None
 
     def add_up(self, without_gradient: Sequence[int]) -> None:
-        """Over the ranks, if there are others.
+        """Add up the squares over the ranks, if there are others.
 
         The step never read the weights of placements `without_gradient`, so this measures them.
         """

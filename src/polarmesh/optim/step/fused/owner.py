@@ -39,11 +39,11 @@ _MOST_IDLE = 0.5
 
 
 class SmallState(NamedTuple):
-    """Of a rule whose Triton form has a transform: one value for each slice of a matrix."""
+    """The state that a Triton form's transform keeps: one value for each slice of a matrix."""
 
     key: str
     axis: int
-    """Of the matrix as it is stored."""
+    """The axis of the slices, in the matrix as it is stored."""
     offset: int
     """In bytes."""
 
@@ -67,6 +67,8 @@ def transform_of(kernels: Any, settings: Tensor, axis: int | None) -> Any:
 
 
 class _Kind(NamedTuple):
+    """What the matrices of one batch have in common."""
+
     plan: Plan
     shape: tuple[int, int]
     rule: Any
@@ -92,7 +94,7 @@ class FusedOwner:
         scratch.reserve(self, max((b.elements for b in self._products.values()), default=0))
 
     def launches(self) -> dict[int, Replay]:
-        """By the ids of the exchanges' steps."""
+        """The launches, by the ids of the exchanges' steps that they take."""
         for key, batches in self._products.items():
             if key not in self._launches:
                 calls = batches.calls(self._scratch.take(), True)
@@ -170,7 +172,7 @@ class FusedOwner:
 
 
 def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:
-    """So many that the passes over memory take as long as the products."""
+    """How many to leave idle, so that the passes over memory take as long as the products."""
     if len(each.pieces) == 1:
         return 0
     weights = sum(

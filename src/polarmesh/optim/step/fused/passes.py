@@ -119,7 +119,7 @@ class FusedPasses:
             for end, by_round in ((0, packs), (-1, unpacks))
             for (k, number), calls in by_round.items()
         }
-        """For each round's first and last step, by its id."""
+        """The launches that pack and unpack each round, by the ids of those steps."""
 
     def _counting(self) -> list[KernelCall]:
         """The launch that counts this step for narrow state, if there is any."""

@@ -102,7 +102,7 @@ class Tables:
             self.settings[:, int(table.OVERFLOWED)].copy_(scaling.overflowed.reshape(()))
 
     def entry(self, index: int, row: int, **others: int) -> Entry:
-        """For a row of this placement. `others` are further columns, by their names."""
+        """The entry for a row of this placement. `others` are further columns, by their names."""
         entry, plan = [0] * int(table.ENTRY_WIDTH), self.plan
         member = plan.placements[index].member
         others["MEMBER"], others["SETTINGS"] = index, 2 * member.group + (member.cut is None)
@@ -132,7 +132,7 @@ class Tables:
     def accesses(
         self, index: int, spec: TensorSpec, aligned: bool
     ) -> tuple[table.Access, table.Access]:
-        """To a placement's gradient and state, and to its weights and residual."""
+        """How the kernels reach a placement's gradient and state, and its weights and residual."""
         group, aligned = self.plan.placements[index].member.group, aligned and spec.aligned
         bits = spec.bits if spec.dtype.itemsize < 4 else 32
         extras = {"cautious": self._cautious[group], "stats": self.plan.stats is not None}
@@ -170,7 +170,7 @@ def bare_entry(**columns: int) -> Entry:
 
 
 def _addresses_of(work: Work, shift: int) -> list[int]:
-    """In the order of the table's first columns, and then that of its count of steps."""
+    """The addresses for the table's first columns, and then the address of the count of steps."""
     state, gradient, residual = work.state, work.gradient, work.residual
     large, exponents, small, source = [], [], 0, 0
     for key, spec in work.rule.state.items():
@@ -197,7 +197,7 @@ def _addresses_of(work: Work, shift: int) -> list[int]:
 
 
 def _numbers(settings: Settings, rule: Rule | None) -> tuple[float, ...]:
-    """In the order of the table's columns, for a step without loss scaling."""
+    """One row of the table of settings, as for a step without loss scaling."""
     row: tuple[float, ...] = ()
     if rule is not None:
         lr = 0.0 if isinstance(settings.lr, Tensor) else settings.lr

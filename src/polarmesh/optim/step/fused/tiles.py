@@ -14,11 +14,15 @@ _RUN_TILE, _TILE = (1, 4096), (32, 128)
 
 
 class Tiling(NamedTuple):
+    """A tile's shape, and the warps that work on it."""
+
     shape: tuple[int, int] = _TILE
     warps: int = 4
 
 
 class Tilings(NamedTuple):
+    """The tiling of each pass."""
+
     measure: Tiling = Tiling()
     pack: Tiling = Tiling()
     unpack: Tiling = Tiling()
@@ -34,9 +38,11 @@ TILINGS = {
 
 
 class Tiles(NamedTuple):
+    """The tiles that cover some entries."""
+
     arguments: dict[str, Any]
     counts: list[int]
-    """Of each entry."""
+    """The number of tiles in each entry."""
 
 
 def tiles_of(

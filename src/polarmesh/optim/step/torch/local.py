@@ -35,6 +35,8 @@ _WIDE_ELEMENTS = 2**25
 
 
 class Job(NamedTuple):
+    """One parameter that this rank steps by itself."""
+
     work: Work
     wanted: Tensor | None
     """For each of its matrices, or for the tensor: whether it may step. None if all may."""
