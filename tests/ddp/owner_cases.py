@@ -399,10 +399,6 @@ def scripted(weight: torch.Tensor):
 
 @case
 def every_reader_gets_the_new_weights(world):
-    def by_a_view(run):
-        run.optimizer.wait_for_weights()
-        return view
-
     def compiled(run):
         def backend(graph, _):
             def run_graph(*inputs):  # a real back end's kernels would not wait
@@ -419,7 +415,6 @@ def every_reader_gets_the_new_weights(world):
         lambda run: through_a_file(run.model.layers[1]).weight,
         lambda run: torch.cat([run.model.layers[1].weight]),
         lambda run: run.model.layers[1].weight.data,
-        by_a_view,
         compiled,
         # These do not pass through __torch_function__.
         lambda run: torch.tensor(run.model.layers[1].weight),
@@ -432,7 +427,6 @@ def every_reader_gets_the_new_weights(world):
     ]
     ones = torch.ones(1, device=world.device, dtype=world.dtype)
     with late_weights() as waiting, Run(world, averaging={"overlap_forward": True}) as run:
-        view = run.model.layers[1].weight.detach()
         for step, reader in enumerate(readers):
             run.train([step])
             assert waiting
@@ -440,8 +434,46 @@ def every_reader_gets_the_new_weights(world):
             assert type(found) in (torch.Tensor, nn.Parameter)
             found = found.clone()
             run.optimizer.wait_for_weights()
-            assert torch.equal(found, view), step
+            assert torch.equal(found, run.model.layers[1].weight), step
         run.check()
+
+
+@case
+def the_step_waits_for_weights_of_which_a_view_is_kept_until_the_forward_pass(world):
+    takers = torch.detach, lambda weight: weight.data, lambda weight: weight[:], nn.Parameter
+    with late_weights() as waiting, Run(world, averaging={"overlap_forward": True}) as run:
+        weight = run.model.layers[1].weight
+        for step, take in enumerate(takers):
+            view = take(weight)
+            run.train([step])
+            assert waiting, "the later layers' weights should still be arriving"
+            found = view.detach().clone()
+            run.optimizer.wait_for_weights()
+            assert torch.equal(found, weight), step
+        del view
+        run.train([4])
+        assert type(weight) is not nn.Parameter
+        run.check()
+
+
+@case
+def a_forward_pass_in_a_cuda_graph_or_on_another_stream_gets_the_new_weights(world):
+    if world.device.type != "cuda":
+        return
+    x, stream = torch.ones(WIDTH, device=world.device), torch.cuda.Stream()
+    with late_weights(), Run(world, averaging={"overlap_forward": True}) as run:
+        layers = run.model.layers
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.no_grad(), torch.cuda.stream(stream):
+            layers[0](x)
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.no_grad(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            result = layers[1](x)
+        run.train(range(2))
+        assert type(layers[0].weight) is nn.Parameter
+        graph.replay()
+        torch.testing.assert_close(result, layers[1](x))
 
 
 @case

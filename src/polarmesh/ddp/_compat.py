@@ -63,12 +63,14 @@ class _Keyed(Tensor):
 
 
 def late_alias(tensor: Tensor, complaint: str) -> Tensor:
-    """Its operators are intercepted. With CUDA, to take its address raises the `complaint`."""
-    storage: Any = tensor.untyped_storage()
+    """Returns an alias whose operators are intercepted. It does not keep the memory alive.
+
+    With CUDA, taking its address raises the `complaint`.
+    """
+    original = tensor.untyped_storage()
+    memory = original.data_ptr(), tensor.device, original.nbytes()
+    storage: Any = torch._C._construct_storage_from_data_pointer(*memory)
     refuse = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
-    if refuse is not None:
-        memory = storage.data_ptr(), tensor.device, storage.nbytes()
-        storage = torch._C._construct_storage_from_data_pointer(*memory)
     alias = tensor.new_empty(0)
     alias.data = _Keyed._make_wrapper_subclass(
         _Keyed, (0,), dtype=tensor.dtype, device=tensor.device, _extra_dispatch_keys=_late_keys()
@@ -78,6 +80,11 @@ def late_alias(tensor: Tensor, complaint: str) -> Tensor:
     if refuse is not None:
         refuse(storage._cdata, complaint)
     return alias
+
+
+def current_cuda_stream() -> int:
+    """Returns the stream's address, far more quickly than torch builds a `Stream`."""
+    return torch._C._cuda_getCurrentRawStream(torch.cuda.current_device())
 
 
 def is_in_backward() -> bool:

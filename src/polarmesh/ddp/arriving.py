@@ -5,10 +5,13 @@ here before any function takes it, whichever module or other code asks. A few ca
 such as `torch.tensor`, `vmap` and TorchScript. For them, its data is an alias whose operators wait.
 """
 
+import collections
 import functools
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from polarmesh._compat import has_own_memory
@@ -25,6 +28,8 @@ _TOO_EARLY = (
     "Compiled code has read a parameter whose new weights are still arriving. Call "
     "optimizer.wait_for_weights() first, or leave overlap_forward off."
 )
+_MODULES_BY_STREAM: dict[int, weakref.WeakSet[nn.Module]] = collections.defaultdict(weakref.WeakSet)
+"""The modules that have run on each CUDA stream. Capturing a graph counts, as it has its own."""
 
 
 class _Arriving:
@@ -51,16 +56,19 @@ class Arrival:
 
     def __init__(self, parameter: Tensor) -> None:
         self._parameter: Any = parameter
-        self._data = self._late_data = parameter.data
+        self._data: Tensor | None = None
+        """The parameter's data while it is marked. At other times it would count as a kept view."""
+        self._late_data: Tensor | None = None
         if has_own_memory(parameter):
             _intercept_operators()
-            self._late_data = _compat.late_alias(self._data, _TOO_EARLY)
+            self._late_data = _compat.late_alias(parameter.data, _TOO_EARLY)
 
     def mark(self, wait: Callable[[], None]) -> None:
-        """`wait` returns once the weights are there, and `unmark` has been called."""
+        """`wait` must return once the weights are there, and must have called `unmark`."""
         parameter = self._parameter
         if not isinstance(parameter, _Arriving):
-            parameter.data = self._late_data
+            if self._late_data is not None:
+                self._data, parameter.data = parameter.data, self._late_data
             parameter.polarmesh_wait = wait
             parameter.__class__ = _arriving_class(parameter.__class__)
 
@@ -69,12 +77,30 @@ class Arrival:
         if _Arriving in (bases := type(parameter).__bases__):
             parameter.__class__ = bases[1]
             del parameter.polarmesh_wait
-            parameter.data = self._data
+            if self._data is not None:
+                parameter.data, self._data = self._data, None
 
 
 def wait_before_forward(module: nn.Module, inputs: object) -> None:
     """A forward pre-hook, since a compiled extension may read weights without torch's knowing."""
-    _wait_for_any(_compat.direct_members(module)[1].values())
+    wait_for_any(_compat.direct_members(module)[1].values())
+    if not torch.compiler.is_compiling() and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _MODULES_BY_STREAM[_compat.current_cuda_stream()].add(module)
+
+
+def read_on_other_streams(modules: Container[nn.Module]) -> list[Tensor]:
+    """Returns the parameters of those modules that have run on another stream than the current.
+
+    Only one stream waits for a parameter, and the replay of a CUDA graph waits for nothing.
+    """
+    current = _compat.current_cuda_stream() if _MODULES_BY_STREAM else None
+    others = (found for stream, found in _MODULES_BY_STREAM.items() if stream != current)
+    return [
+        parameter
+        for module in set().union(*others)
+        if module in modules
+        for parameter in module.parameters(recurse=False)
+    ]
 
 
 @functools.cache
@@ -89,7 +115,7 @@ def _wait(parameter: Any) -> Any:
     return parameter
 
 
-def _wait_for_any(values: Iterable[Any]) -> None:
+def wait_for_any(values: Iterable[Any]) -> None:
     for value in values:
         if isinstance(value, _Arriving):
             _wait(value)
@@ -97,7 +123,7 @@ def _wait_for_any(values: Iterable[Any]) -> None:
 
 @functools.cache
 def _intercept_operators() -> object:
-    return _compat.intercept_late_tensors(_wait_for_any)
+    return _compat.intercept_late_tensors(wait_for_any)
 
 
 @_compat.outside_compiler
@@ -105,5 +131,5 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
     if func in _READS_NO_WEIGHTS:
         with _compat.without_torch_function():
             return func(*args, **kwargs)
-    _wait_for_any(_compat.tree_leaves((args, kwargs)))
+    wait_for_any(_compat.tree_leaves((args, kwargs)))
     return func(*args, **kwargs)

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import gather_json
 from polarmesh.ddp import _compat, packing
-from polarmesh.ddp.arriving import wait_before_forward
+from polarmesh.ddp.arriving import read_on_other_streams, wait_before_forward
 from polarmesh.ddp.average import average
 from polarmesh.ddp.bucket import Bucket
 from polarmesh.ddp.checks import (
@@ -72,8 +72,8 @@ class GradientAverager:
             only on the rank that steps it, which halves its traffic. After `finish`, `.grad` can
             be scaled or zeroed, but not read: clip with the optimizer's `max_grad_norm`.
         overlap_forward: With `optimizer`, whether its step returns while the new weights are still
-            arriving. Whatever uses a parameter then waits for it. Code that has kept a view of one
-            must call `optimizer.wait_for_weights()` first.
+            arriving. Whatever uses a parameter then waits for it. If you hold a view of one, the
+            step itself waits for it.
 
     Raises:
         CommunicationError: on every rank, if the ranks' models or options differ.
@@ -121,6 +121,7 @@ class GradientAverager:
         self._buffer_kinds: list[tuple[torch.Size, torch.dtype]] = []
         self._schedule: BucketSchedule | None = None
         self._order_is_a_guess = True
+        self._kept_views: list[Tensor] = []
 
         self._check_model()
         self._hooks = _Hooks(self)
@@ -186,7 +187,7 @@ class GradientAverager:
         self._detach()
         if self._schedule is not None:
             self._schedule.stop_watching()
-        self._schedule = None
+        self._schedule, self._kept_views = None, []
         # After an exception, neither of these waits for the other ranks.
         if self._comm.size > 1:
             self._comm.__exit__(kind, error, traceback)
@@ -218,6 +219,9 @@ class GradientAverager:
             average(new, self._comm)
             self._track(new)
         packing.broadcast(buffers, self._comm)
+        if self._overlap_forward:
+            # Holding a view of a parameter makes the optimizer's step wait for its weights.
+            self._kept_views = [p.detach() for p in read_on_other_streams(self._hooks.waiting)]
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if self._link is not None:
@@ -323,7 +327,7 @@ class _Hooks:
         """What to say if the averager is dropped now."""
         self._averager = weakref.ref(averager)
         self._unaveraged = averager._unaveraged
-        self._waiting: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.waiting: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = [
             register_optimizer_step_pre_hook(self._around_step),
             register_optimizer_step_post_hook(self._around_step),  # for a closure's backward
@@ -335,8 +339,8 @@ class _Hooks:
 
     def wait_in(self, model: nn.Module) -> None:
         for module in model.modules():
-            if module not in self._waiting and _compat.direct_members(module)[1]:
-                self._waiting.add(module)
+            if module not in self.waiting and _compat.direct_members(module)[1]:
+                self.waiting.add(module)
                 hook = module.register_forward_pre_hook(wait_before_forward, prepend=True)
                 self._handles.append(hook)
 

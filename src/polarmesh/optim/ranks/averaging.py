@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 
 from polarmesh.comm import Communicator
+from polarmesh.ddp.arriving import wait_for_any
 from polarmesh.ddp.owners import Owners
 from polarmesh.ddp.sharded_gradient import ShardedGradient
 from polarmesh.errors import PolarmeshError
@@ -78,6 +79,8 @@ def unwrapped_gradients(groups: Sequence[Group], options: Options, peers: Peers)
                 "ranks that no longer own its state; load the optimizer's state, or change its "
                 "comm or shard_state, before averager.finish() and not after"
             )
+    overlaps_forward = peers.weights_order is not None
+    peers.kept_views.begin_step(_parameters(groups) if overlaps_forward else [])
     try:
         for parameter, gradient in found:
             values = gradient.values_here
@@ -86,7 +89,9 @@ def unwrapped_gradients(groups: Sequence[Group], options: Options, peers: Peers)
     finally:
         for parameter, gradient in found:
             parameter.grad = gradient
+        viewed = peers.kept_views.end_step()
         peers.mark_arriving_weights()
+    wait_for_any(viewed)
 
 
 def _parameters(groups: Sequence[Group]) -> list[Tensor]:

@@ -90,6 +90,9 @@ class WeightBroadcasts:
         self.trainable = [member.parameter for member in members if member.parameter.requires_grad]
         self._pending: deque[tuple[_Group, Handle[None]]] = deque()
         self._on_failure: Callable[[BaseException], None] = lambda error: None
+        self._device = members[0].parameter.device if members else torch.device("cpu")
+        self._stream: torch.cuda.Stream | None = None
+        """The stream on which the step ran, and on which the next forward pass will."""
         total = sum(member.parameter.nbytes for member in members)
         capacity = max(total / _GROUPS, _LEAST_GROUP_BYTES) if order else total
         groups: list[list[Member]] = []
@@ -106,6 +109,8 @@ class WeightBroadcasts:
     def start(self, on_failure: Callable[[BaseException], None]) -> None:
         """`on_failure` hears of weights that do not arrive, whoever was waiting for them."""
         self._on_failure = on_failure
+        if self._device.type == "cuda":
+            self._stream = torch.cuda.current_stream(self._device)
         for group in self._groups:
             self._pending.append((group, group.start()))
 
@@ -129,6 +134,13 @@ class WeightBroadcasts:
             group.unpack()
             group.unmark()
             self._pending.popleft()
+            self._hold_up_the_steps_stream()
+
+    def _hold_up_the_steps_stream(self) -> None:
+        """Only the first reader of a group waits for it, and that may be on a side stream."""
+        stream = self._stream
+        if stream is not None and (current := torch.cuda.current_stream(self._device)) != stream:
+            stream.wait_stream(current)
 
 
 def broadcasts_for(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from polarmesh.ddp.kept_views import KeptViews
 from polarmesh.optim.groups import Group
 from polarmesh.optim.options import Options
 from polarmesh.optim.ranks.broadcasts import WeightBroadcasts
@@ -22,6 +23,7 @@ class Peers:
         self.owners_only = False
         """Whether a `GradientAverager` may leave only the owners' parts of a gradient averaged."""
         self.weights_order: dict[int, int] | None = None
+        self.kept_views = KeptViews()
         self._arriving: list[WeightBroadcasts] = []
 
     def members(
