@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import Replicate, Shard
 
 import polarmesh as pm
+from polarmesh.optim import groups
 from polarmesh.optim.ranks import drift
 from polarmesh.optim.tensors.dtensors import local
 
@@ -163,13 +164,32 @@ def replicas_that_differ_in_weights_written_later(world):
         pair.run(range(1, 2 + world.defers))
         with refused(pair, "different weights"):
             pair.run([3])
-    if not world.defers:  # the owners' broadcasts would hide it from the periodic check
-        pair = pair_for(world, [((8, 8), None)] * world.size, shard_state=True).run([0])
-        undo = spoil(world, pair.params[0], torch.neg)
-        with refused(pair, "different weights"):
-            pair.run([1])
-        undo()
-        pair.run([1]).check(world.exact[1])
+    # The owners' broadcasts would hide it from the periodic check.
+    pair = pair_for(world, [((8, 8), None)] * world.size, shard_state=True).run([0])
+    originals = [param.detach().clone() for param in pair.params]
+    spoil(world, pair.params[0], torch.neg)
+    if world.defers:
+        pair.give_gradients(1)
+        pair.optimizer.step()
+    with refused(pair, "only some ranks wrote" if world.defers else "different weights"):
+        pair.run([1])
+    assert torch.equal(pair.params[-1], originals[-1])
+    pair.params[0].detach().copy_(originals[0])
+    pair.run([1])
+    pair.params[0].detach().mul_(1)  # Every rank may write.
+    pair.run([2, 3]).check(world.exact[1])
+
+
+@case
+def ranks_whose_lr_tensors_differ_later(world):
+    pair = pair_for(world, [((8, 8), [Shard(0)])])
+    rate = torch.tensor(0.01, device=pair.params[0].device)
+    pair.optimizer.param_groups[0]["lr"] = rate
+    with mock.patch.object(groups, "_rate", lambda lr: lr):  # as for a tensor on a GPU
+        pair.run([0, 1])
+        rate.mul_(1 + world.rank)
+        with refused(pair, "lr tensors"):
+            pair.run([2, 3])
 
 
 @case

@@ -26,7 +26,7 @@ from polarmesh.optim.tensors.transfers import Download, upload
 
 # The header has each word and its negative, so that a maximum gives the extremes. The words from
 # _RANK on have a digest of them all in their upper half, so each extreme is one rank's whole text.
-_PLAN, _OPTIONS, _OVERFLOWED, _ASKS, _WROTE, _RANK, _CHANGE = range(7)
+_PLAN, _OPTIONS, _RATES, _OVERFLOWED, _WROTE, _ASKS, _RANK, _CHANGE = range(8)
 _TEXT, _WORDS = 262, 1024
 _PLANS_DIFFER = (
     "the ranks' Muon plans differ: {}. Build the same model and optimizer on every rank, on the "
@@ -34,6 +34,11 @@ _PLANS_DIFFER = (
 )
 _OPTIONS_DIFFER = (
     "the ranks' Muon options differ: {}. Set them, and step any scheduler, alike on every rank"
+)
+_SOME_WROTE = (
+    "only some ranks wrote to their weights before the last step. With shard_state the owners' "
+    "weights have replaced them, and that step made no update. Change the weights on every rank, "
+    "or work on a copy of the model"
 )
 
 
@@ -67,6 +72,8 @@ class Consistency:
         if self._unread is not None:
             header, self._unread = self._unread.read(), None
             self._must_ask, self.error = bool(header[0, _ASKS]), _error_in(header)
+            if self.error is None and header[:, _WROTE].sum():
+                self.error = CommunicationError(_SOME_WROTE)
 
     def raise_error(self) -> None:
         """Every rank does so at the same step, and then starts afresh."""
@@ -86,8 +93,10 @@ class Consistency:
     ) -> Tensor | None:
         """Settle `agreement`, which stays the old layout's if other ranks have gone on with that.
 
-        If only some ranks `wrote_weights` since the last step, all agree afresh. Returns a scalar
-        on the device. If it is not zero, this step must change nothing.
+        If only some ranks `wrote_weights` since the last step, all agree afresh, which compares
+        their weights. On NCCL the others hear of it too late for that, so it is an error.
+
+        Returns a scalar on the device. If it is not zero, this step must change nothing.
         """
         old = self.agreement if self.agreement and self.agreement.comms == layout.comms else None
         same = old is not None and old.fingerprint == layout.fingerprint
@@ -97,19 +106,17 @@ class Consistency:
             return overflowed
         asks = asks or self._must_ask or not same
         change = _first_change(old.lines, layout.lines) if old and not same else ""
-        header = _exchange(layout, settings, (asks, wrote_weights), change, overflowed)
-        stop = header[:, :_ASKS].sum()
+        header = _exchange(layout, settings, (wrote_weights, asks), change, overflowed)
         is_deferred, self._must_ask = defers(layout), False
         if is_deferred and not asks:
-            self._unread = Download(header)
-            return stop
+            return self._read_later(header)
         values = header.cpu().numpy()
         some_ask = values[0, _ASKS] or values[0, _WROTE] != -values[1, _WROTE]
         if values[1, _ASKS] or (some_ask and not is_deferred):
             self.agreement = None
             self.agreement = _agree(layout, request, values)
         elif is_deferred and old is not None:
-            self._unread = Download(header)
+            return self._read_later(header)
         elif error := _error_in(values):
             raise error
         elif old is None:
@@ -117,7 +124,12 @@ class Consistency:
                 "this rank's Muon is taking its first step, and other ranks' is not; build a new "
                 "optimizer on every rank or on none"
             )
-        return stop
+        return header[:, :_WROTE].sum()
+
+    def _read_later(self, header: Tensor) -> Tensor:
+        """Leaves the header for `settle`, and returns what `begin` does."""
+        self._unread = Download(header)
+        return header[:, :_ASKS].sum()
 
 
 def defers(layout: Layout) -> bool:
@@ -145,6 +157,7 @@ def _exchange(
         layout.fingerprint >> 2,
         fingerprint(lines) >> 2,
         0,
+        0,
         *flags,
         _job_rank(layout.comms),
     )
@@ -155,10 +168,19 @@ def _exchange(
     tensor = upload(header, control_device(layout.comms[0]))
     if overflowed is not None:
         tensor[0, _OVERFLOWED] = overflowed.reshape(()) != 0
+    if rates := [lr for group in layout.groups if isinstance(lr := settings[group].lr, Tensor)]:
+        tensor[0, _RATES] = digest = _digest_of(rates, tensor.device)
+        tensor[1, _RATES] = -digest
     if not defers(layout):
         for comm in layout.comms:
             await_peers(comm, "step")
     return highest(layout.comms, tensor)
+
+
+def _digest_of(rates: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Returns a number that stands for learning rates on a GPU, without reading them."""
+    bits = torch.stack([rate.to(device, torch.float32) for rate in rates]).view(torch.int32)
+    return bits.cumsum(0).sum()
 
 
 def _describe(settings: Settings) -> list[str]:
@@ -196,6 +218,8 @@ def _error_in(header: NDArray[np.int64]) -> CommunicationError | None:
         first, second = (_read(words[_TEXT:]) for words in versions)
         lines = _first_change(first, second).splitlines() if first != second else ["an option"] * 2
         return CommunicationError(_OPTIONS_DIFFER.format(_versus(ranks, lines)))
+    if versions[0][_RATES] != versions[1][_RATES]:
+        return CommunicationError(_OPTIONS_DIFFER.format("their lr tensors hold other values"))
     return None
 
 

@@ -92,6 +92,6 @@ class Negotiation:
     def _shared_versions(self) -> int | None:
         """The owners' broadcasts would hide a change that only some ranks made to their weights."""
         layout = self._layout
-        if not (layout and layout.options.shard_state) or defers(layout):
+        if not (layout and layout.options.shard_state):
             return None
         return sum(version(p.member.parameter) for p in layout.placements if p.member.share)
