@@ -30,8 +30,8 @@ import polarmesh as pm
 
 MODELS = {"pythia": "EleutherAI/pythia-14m", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
 BATCH = {"pythia": 8, "minilm": 32}
-LOWEST_RATES = {"full": 5e-5, "lora": 4e-4}
-RATES = 7  # Each is twice the one before.
+LOWEST_RATES = {"full": 2.5e-5, "lora": 1e-4}
+RATES = 5  # Each is twice the one before.
 HELD_OUT_BATCHES = 24
 
 
@@ -152,7 +152,7 @@ def main():
     )
     parser.add_argument("out", type=Path)
     parser.add_argument("--jobs", type=int, default=1, help="processes that share the device")
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()

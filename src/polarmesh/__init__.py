@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from polarmesh.ddp import GradientAverager, average_gradients
     from polarmesh.integrations.hf_trainer import for_trainer
     from polarmesh.monitor.sampling.sampler import Sampler
-    from polarmesh.optim import Muon
+    from polarmesh.optim import Muon, MuonAdamW, transfer_state
     from polarmesh.optim.routing import saved_routing
     from polarmesh.ortho import Schedule, orthogonalize
     from polarmesh.ortho.sharded.api import orthogonalize_sharded
@@ -34,6 +34,7 @@ __all__ = [
     "Communicator",
     "GradientAverager",
     "Muon",
+    "MuonAdamW",
     "PolarmeshError",
     "QKClip",
     "Sampler",
@@ -45,6 +46,7 @@ __all__ = [
     "orthogonalize_sharded",
     "rules",
     "saved_routing",
+    "transfer_state",
 ]
 
 _HOMES = {
@@ -55,6 +57,8 @@ _HOMES = {
     "for_trainer": "integrations.hf_trainer",
     "Sampler": "monitor.sampling.sampler",
     "Muon": "optim",
+    "MuonAdamW": "optim",
+    "transfer_state": "optim",
     "QKClip": "qk_clip",
     "saved_routing": "optim.routing",
     "Schedule": "ortho",

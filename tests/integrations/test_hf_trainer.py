@@ -1,5 +1,6 @@
 """`for_trainer` under the real Trainer, and Muon under Accelerate."""
 
+import math
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -102,3 +103,49 @@ def test_accelerate_sees_a_skipped_step(runs):
         optimizer.step(), scheduler.step(), optimizer.zero_grad()
         seen.append((optimizer.step_was_skipped, *scheduler.get_last_lr()))
     assert seen == [(False, 0.5), (True, 0.5), (False, 0.25)]
+
+
+@pytest.mark.parametrize("schedule", ["linear", "reduce_lr_on_plateau"])
+def test_a_run_that_began_with_adamw_goes_on_with_its_moments_and_schedule(
+    runs, tmp_path, schedule
+):
+    more = {"lr_scheduler_type": schedule, "logging_steps": 1, "eval_strategy": "epoch"}
+    data = [{"input_ids": row, "labels": row} for row in runs.ROWS]
+
+    def train(folder, options=None, **arguments):
+        args = runs.arguments(tmp_path / folder, **more, **arguments)
+        trainer = runs.transformers.Trainer(runs.tiny_llama(), args, None, data, data[:1])
+        if options is not None:
+            trainer.optimizer_cls_and_kwargs = pm.for_trainer(args, **options)
+        trainer.train(None if options is None else str(tmp_path / "adamw" / "checkpoint-2"))
+        logs = trainer.state.log_history
+        return trainer.model, [log["learning_rate"] for log in logs if "loss" in log]
+
+    whole, rates = train("adamw")
+    with pytest.warns(UserWarning, match="was saved with AdamW"):
+        same, same_rates = train("same", {"rule": "adamw"})
+    assert same_rates == rates
+    torch.testing.assert_close(same.state_dict(), whole.state_dict())
+    with pytest.warns(UserWarning, match="was saved with AdamW"):
+        switched, new_rates = train("muon", {"lr": 0.02})
+    assert new_rates == pytest.approx(rates[:2] + [2 * rate for rate in rates[2:]])
+    assert not torch.allclose(switched.lm_head.weight, whole.lm_head.weight)
+
+
+def test_track_stats_reaches_the_logs(runs, tmp_path):
+    class Reporter(runs.transformers.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            reported.append(dict(logs))
+
+    reported, model = [], runs.tiny_llama()
+    args = runs.arguments(tmp_path, max_steps=1, logging_steps=1, max_grad_norm=1e9)
+    data = [{"input_ids": row, "labels": row} for row in runs.ROWS]
+    trainer = runs.transformers.Trainer(model, args, train_dataset=data, callbacks=[Reporter()])
+    trainer.optimizer_cls_and_kwargs = pm.for_trainer(args, track_stats=True)
+    trainer.train()
+    pairs = zip(model.named_parameters(), runs.tiny_llama().parameters(), strict=True)
+    moved = torch.cat([(new - old).flatten() for (name, new), old in pairs if "_proj" in name])
+    for logs in reported[0], trainer.state.log_history[0]:
+        assert logs["muon/update_rms"] == pytest.approx(moved.square().mean().sqrt().item(), 1e-3)
+        total = math.hypot(logs["muon/grad_norm"], logs["adamw/grad_norm"])
+        assert total == pytest.approx(logs["grad_norm"], 1e-4)

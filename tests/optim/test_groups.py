@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from optim_helpers import parameters, run
+from timm_import import import_timm
 
 import polarmesh as pm
 
@@ -127,6 +128,7 @@ def test_other_libraries_names_warn_and_name_ours():
 
 @pytest.mark.parametrize("was_saved_in_format_1", [False, True])
 def test_lr_scale_applies_once_under_timms_schedulers(was_saved_in_format_1):
+    import_timm()
     schedulers = pytest.importorskip("timm.scheduler")
     optimizer = pm.Muon([{"params": parameters((8, 8)), "lr_scale": 0.5}], lr=1.0)
     scheduler = schedulers.StepLRScheduler(optimizer, decay_t=1, decay_rate=0.25)

@@ -83,9 +83,12 @@ class Cut:
 
 
 def record_cuts(cuts: Sequence[Cut | None], shapes: Sequence[Sequence[int]]) -> Record | None:
-    """A group's cuts as plain data for its state dict; None if the shapes alone give them."""
+    """A group's cuts as plain data for its state dict; None if the shapes alone give them.
+
+    A matrix whose cut is None gets AdamW, although others of its group get Muon.
+    """
     pairs = list(zip(cuts, map(tuple, shapes), strict=True))
-    if all(cut in (None, _plain_cut(shape)) for cut, shape in pairs):
+    if not any(cuts) or all(cut == _plain_cut(shape) for cut, shape in pairs):
         return None
     return tuple((shape, astuple(cut) if cut else None) for cut, shape in pairs)
 
@@ -114,7 +117,7 @@ def _as_tuples(value: Any) -> Any:
 
 
 def recorded_cuts(record: Record | None, params: Sequence[Tensor]) -> Sequence[Cut | None]:
-    """The cut of each of a group's parameters; None for those under 2-D."""
+    """The cut of each of a group's parameters; None for those that are not stepped as matrices."""
     shapes = [param.shape for param in params]
     if record is None:
         return [_plain_cut(shape) for shape in shapes]

@@ -22,7 +22,6 @@ from polarmesh.optim.planning.describe import describe
 from polarmesh.optim.planning.placement import by_device
 from polarmesh.optim.planning.report import Plan
 from polarmesh.optim.ranks.averaging import AveragerLink, unwrapped_gradients
-from polarmesh.optim.rules import normalised
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
 from polarmesh.optim.state import formats, loading, partial_saves, saving
 from polarmesh.optim.state.members import Share, members_of
@@ -44,8 +43,10 @@ class Muon(Optimizer):
         W <- (1 - lr * weight_decay) * W - lr * f(rows, cols) * orthogonalize(D)
 
     The positional arguments are torch.optim.Muon's. Parameters under 2-D, and groups with
-    `use_muon=False`, get AdamW. A convolution is flattened after its first dimension, and any other
-    3-D parameter is a stack of matrices. A matrix whose gradient is not finite skips the step.
+    `use_muon=False`, get AdamW. So does a matrix that is named as an embedding or a head, unless
+    its group has `use_muon` or a `rule`. A convolution is flattened after its first dimension, and
+    any other 3-D parameter is a stack of matrices. A matrix whose gradient is not finite skips the
+    step.
 
     Args:
         ns_coefficients, ns_steps: one (a, b, c) triple and how often to apply it. Giving either
@@ -171,18 +172,17 @@ class Muon(Optimizer):
                 model marks, as timm and Mamba do. `roles` and `overrides` win.
             options: the constructor's.
         """
-        param_groups, decisions = routing.route_model(
-            model,
-            groups.OPTIONS,
+        choices = routing.Choices(
             roles=roles,
             overrides=overrides,
             per_head=per_head,
             adamw_lr=adamw_lr,
             adamw_weight_decay=adamw_weight_decay,
             no_decay=no_decay,
-            rule=normalised(options.get("rule", "muon")),
+            rule=options.get("rule", "muon"),
             weight_decay=options.get("weight_decay"),
         )
+        param_groups, decisions = routing.route_model(model, choices)
         optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
         optimizer._decisions, optimizer._model_watch = decisions, ModelWatch(model)
         return optimizer
@@ -196,7 +196,7 @@ class Muon(Optimizer):
             group["params"] = groups.with_names(group, len(self.param_groups))
         self._append(group)
         try:
-            check_and_cut(len(self.param_groups) - 1, group)
+            check_and_cut(len(self.param_groups) - 1, group, param_group)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise

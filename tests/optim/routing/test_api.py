@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import polarmesh as pm
-from polarmesh.optim.routing import route_model
+from polarmesh.optim.routing import Choices, route_model
 
 
 def holding(**members):
@@ -154,7 +154,7 @@ def test_heads_are_found_by_structure(case):
 )
 def test_a_rule_becomes_group_options_unless_it_is_implied(rule, choices, expected):
     overrides = dict(zip(["stem", "stem.weight"], choices, strict=False))
-    routing = route_model(mixture(), ("rule", "lr", "use_muon"), overrides=overrides, rule=rule)
+    routing = route_model(mixture(), Choices(overrides=overrides, rule=rule))
     assert options_by_name(routing.groups)["stem.weight"] == expected
 
 
@@ -166,7 +166,7 @@ def test_the_work_grows_linearly():
         events = []
         sys.setprofile(lambda *_: events.append(None))
         try:
-            route_model(model, ("lr",), overrides=overrides)
+            route_model(model, Choices(overrides=overrides))
         finally:
             sys.setprofile(None)
         return len(events)

@@ -5,15 +5,13 @@ patterns for the end of a name, in which numbers of blocks are left out. `/3` sa
 is cut into three matrices, and `/16,8,8` gives their outputs. The longest pattern that fits holds.
 """
 
-import importlib.util
 import re
-import sys
 import warnings
 from fnmatch import fnmatchcase
-from unittest import mock
 
 import pytest
 import torch
+from timm_import import import_timm
 
 import polarmesh as pm
 
@@ -301,20 +299,6 @@ TIMM = {
         labels(input="base_layer", convolution="level? level?.*", head="fc"),
     ),
 }
-
-
-def import_timm():
-    """timm's models do not use torchvision, which cannot be installed beside every torch."""
-    if "timm" in sys.modules or importlib.util.find_spec("torchvision"):
-        return pytest.importorskip("timm")
-    parts = ["", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets"]
-    stand_in = mock.MagicMock(FrozenBatchNorm2d=type("FrozenBatchNorm2d", (torch.nn.Module,), {}))
-    sys.modules.update({f"torchvision{part}": stand_in for part in parts})
-    try:
-        return pytest.importorskip("timm")
-    finally:
-        for part in parts:
-            del sys.modules[f"torchvision{part}"]
 
 
 def build(name, **changes):

@@ -48,7 +48,7 @@ def describe(
     for member in members:
         parameter, cut = member.parameter, member.cut
         shape, ranks_of = tuple(parameter.shape), tuple(owners.get(parameter, ()))
-        plain = routing.Decision(None, _plain_reason(member), cut)
+        plain = routing.Decision(None, _plain_reason(member, settings[member.group]), cut)
         decision = decisions.of(member.name, cut) or plain
         reason = decision.reason + ("" if parameter.requires_grad else "; frozen")
         matrices, owner = tuple(cut.shapes(shape)) if cut else (), next(iter(ranks_of), None)
@@ -119,11 +119,13 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
     return {rank: totals[rank] + everywhere for rank in sorted(totals) or [0]}
 
 
-def _plain_reason(member: Member) -> str:
+def _plain_reason(member: Member, settings: Settings) -> str:
     cut: Cut | None = member.cut
     if cut is None:
         if member.parameter.ndim < 2:
             return "under 2-D"
+        if settings.rules[0] is not None:
+            return "named as an embedding or a head"
         return "use_muon=False" if member.rule.name == "adamw" else "an elementwise rule"
     if member.parameter.ndim == 2:
         return "matrix"

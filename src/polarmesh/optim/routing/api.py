@@ -2,21 +2,23 @@
 
 import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, jit, nn
 
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
+from polarmesh.optim.groups import OPTIONS
 from polarmesh.optim.routing.decay import KEEP_DECAY, marked_parameters
 from polarmesh.optim.routing.overrides import (
     Overrides,
     apply_no_decay,
     apply_overrides,
     apply_roles,
-    rule_options,
 )
 from polarmesh.optim.routing.routes import Route, route
 from polarmesh.optim.routing.tree import is_matrix, without_wrappers
+from polarmesh.optim.rules import as_rule, normalised
 
 
 class Decision(NamedTuple):
@@ -46,52 +48,75 @@ class Routing(NamedTuple):
     decisions: Decisions
 
 
-def route_model(
-    model: nn.Module,
-    known: Collection[str],
-    *,
-    roles: Overrides | None = None,
-    overrides: Overrides | None = None,
-    per_head: bool = False,
-    adamw_lr: float | None = None,
-    adamw_weight_decay: float | None = None,
-    no_decay: Collection[str] = (),
-    rule: object = "muon",
-    weight_decay: float | None = None,
-) -> Routing:
-    """All of `Muon.for_model` but the constructor's call.
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What the user has said of routing: the arguments of `Muon.for_model`."""
 
-    `known` names the options that a group can have, and `rule` and `weight_decay` are the
-    optimizer's own.
-    """
+    roles: Overrides | None = None
+    overrides: Overrides | None = None
+    per_head: bool = False
+    adamw_lr: float | None = None
+    adamw_weight_decay: float | None = None
+    no_decay: Collection[str] = ()
+    rule: object = "muon"
+    weight_decay: float | None = None
+    """This and `rule` are the optimizer's."""
+
+    @property
+    def for_adamw(self) -> dict[str, Any]:
+        """The options that AdamW's parameters have in place of the optimizer's."""
+        options = {"lr": self.adamw_lr, "weight_decay": self.adamw_weight_decay}
+        return {key: value for key, value in options.items() if value is not None}
+
+    def apply(self, routes: Sequence[Route], models: Sequence[nn.Module]) -> list[str]:
+        """Change the routes. Returns a note for each choice that had no effect."""
+        for name, given in ("roles", self.roles), ("overrides", self.overrides):
+            if not isinstance(given, Mapping | None):
+                raise TypeError(f"{name} is {given!r}; pass a dict such as {{'router': 'adamw'}}")
+        known = (*OPTIONS, *CUT_OPTIONS, KEEP_DECAY)
+        apply_no_decay(routes, self.no_decay)
+        notes = [note for model in models for note in _types_are_lost(model)]
+        notes += apply_roles(routes, self.roles or {}, known)
+        notes += apply_overrides(routes, self.overrides or {}, known)
+        for_vectors = self.for_adamw.get("weight_decay", self.weight_decay)
+        marked = {parameter for model in models for parameter in marked_parameters(model)}
+        _spare_marked(routes, marked, {True: self.weight_decay, False: for_vectors})
+        notes += _not_split_by_head(routes) if self.per_head else []
+        if all(found.use_muon for found in routes):
+            unused = self.for_adamw
+            notes += [f"adamw_{key} has no effect: no parameter goes to AdamW" for key in unused]
+        return notes
+
+    def group_options(self, found: Route, for_adamw: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of the group that a parameter needs."""
+        options = {key: value for key, value in found.options.items() if key not in CUT_OPTIONS}
+        options = {"use_muon": True, **options} if found.use_muon else {**for_adamw, **options}
+        rule = normalised(self.rule)
+        implied = "adamw" if as_rule(rule).on_matrices and not found.use_muon else rule
+        # Naming the rule that it would get anyway makes no group of its own.
+        if options.get("rule") == implied:
+            del options["rule"]
+        return options
+
+
+def route_model(model: nn.Module, choices: Choices) -> Routing:
+    """All of `Muon.for_model` but the constructor's call."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"for_model takes a torch.nn.Module, not a {type(model).__name__}; pass the model, "
-            "or give parameters to Muon(...)"
+            "or give parameters to MuonAdamW(...)"
         )
-    for name, given in ("roles", roles), ("overrides", overrides):
-        if not isinstance(given, Mapping | None):
-            raise TypeError(f"{name} is {given!r}; pass a dict such as {{'router': 'adamw'}}")
-    known = (*known, *CUT_OPTIONS, KEEP_DECAY)
-    routes = route(model, per_head)
-    apply_no_decay(routes, no_decay)
-    notes = _types_are_lost(model)
-    notes += apply_roles(routes, roles or {}, known)
-    notes += apply_overrides(routes, overrides or {}, known)
-    for_vectors = weight_decay if adamw_weight_decay is None else adamw_weight_decay
-    _spare_marked(routes, marked_parameters(model), {True: weight_decay, False: for_vectors})
-    notes += _not_split_by_head(routes) if per_head else []
-    own = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
-    for_adamw = {key: value for key, value in own.items() if value is not None}
-    if all(found.use_muon for found in routes):
-        notes += [f"adamw_{key} has no effect: no parameter goes to AdamW" for key in for_adamw]
-    groups, decisions = _groups(routes, for_adamw, rule), Decisions()
-    for found in routes:
-        decision = Decision(found.role, found.reason, found.cut(), found.guess, found.chosen)
-        decisions[without_wrappers(found.names[0])] = decision
+    routes = route(model, choices.per_head)
+    notes = choices.apply(routes, [model])
+    decisions = Decisions((without_wrappers(r.names[0]), decision_of(r)) for r in routes)
+    routing = Routing(_groups(routes, choices), decisions)
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    return Routing(groups, decisions)
+    return routing
+
+
+def decision_of(found: Route) -> Decision:
+    return Decision(found.role, found.reason, found.cut(), found.guess, found.chosen)
 
 
 def _spare_marked(
@@ -144,20 +169,12 @@ def _not_split_by_head(routes: Sequence[Route]) -> list[str]:
     ]
 
 
-def _groups(
-    routes: Sequence[Route], for_adamw: Mapping[str, Any], rule: object
-) -> list[dict[str, Any]]:
+def _groups(routes: Sequence[Route], choices: Choices) -> list[dict[str, Any]]:
     """One group for each set of options, Muon's first."""
-    on_matrices = (rule_options(rule) or {}).get("use_muon", True)
-    implied = {True: rule, False: "adamw" if on_matrices else rule}
     groups: dict[object, tuple[dict[str, Any], list[Route]]] = {}
     for found in sorted(routes, key=lambda r: not r.use_muon):
-        options = {key: value for key, value in found.options.items() if key not in CUT_OPTIONS}
-        options = {"use_muon": True, **options} if found.use_muon else {**for_adamw, **options}
-        # Naming the rule that it would get anyway makes no group of its own.
-        if options.get("rule") == implied[found.use_muon]:
-            del options["rule"]
-        groups.setdefault(_as_key(options), (options, []))[1].append(found)
+        options = choices.group_options(found, choices.for_adamw)
+        groups.setdefault(as_key(options), (options, []))[1].append(found)
     return [
         {
             "params": [(r.names[0], r.parameter) for r in members],
@@ -168,11 +185,12 @@ def _groups(
     ]
 
 
-def _as_key(value: Any) -> object:
+def as_key(value: Any) -> object:
+    """Equal for options that are equal, and hashable."""
     if isinstance(value, Mapping):
-        return frozenset((key, _as_key(item)) for key, item in value.items())
+        return frozenset((key, as_key(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_as_key, value))
+        return tuple(map(as_key, value))
     if isinstance(value, Tensor) and value.numel() == 1:
         return float(value)
     return value if isinstance(value, Hashable) else id(value)

@@ -32,6 +32,13 @@ def output_heads(tree: Tree, blocks: Blocks, inputs: Collection[Node]) -> dict[N
     return _Search(tree, blocks, inputs).heads()
 
 
+def is_named_head(label: str, is_last: bool) -> bool:
+    """Whether a layer's name alone says that it is a head. `is_last` is of the model's layers."""
+    if _HEAD.fullmatch(label):
+        return not _NO_HEAD.fullmatch(label)
+    return is_last and bool(_LAST_HEAD.fullmatch(label))
+
+
 class _Search:
     def __init__(self, tree: Tree, blocks: Blocks, inputs: Collection[Node]) -> None:
         self._tree, self._blocks, self._inputs = tree, blocks, inputs

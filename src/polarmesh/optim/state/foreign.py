@@ -1,4 +1,4 @@
-"""The saved groups of other optimizers, in our options. What they left unsaid is what they did."""
+"""Other optimizers' groups and state, in our terms. What they left unsaid is what they did."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from polarmesh.optim.groups import OPTIONS, Group, rules_of
+from polarmesh.optim.state.moments import Moments, gain_of_selected_sum, of_adam
 from polarmesh.ortho.schedule import PUBLISHED
 
 # What torch and its schedulers keep in any optimizer's groups.
@@ -19,6 +20,7 @@ _JORDANS_MUON = {
     "adjust_lr_fn": None,
 }  # fmt: skip
 _WHOLE_MATRICES = {"use_muon": True, "cuts": None}
+_DIONS_ALGORITHMS = "muon", "normuon", "dion2", "nordion2", "adamw", "lion"
 
 
 def translated(saved: Group, live: Group) -> Group:
@@ -26,11 +28,11 @@ def translated(saved: Group, live: Group) -> Group:
     keys = saved.keys() - _BOOKKEEPING
     if not keys:  # There is only state, so the options stay as they are.
         return {name: live[name] for name in OPTIONS} | saved
-    if {"ns_coefficients", "ns_steps", "nesterov"} <= keys:  # This is torch.optim.Muon.
+    if _is_torchs_muon(saved):
         return {"adjust_lr_fn": None} | _WHOLE_MATRICES | saved
     if is_jordans_muon(saved):
         return _JORDANS_MUON | _WHOLE_MATRICES | saved
-    if {"betas", "eps"} <= keys and ("amsgrad" in keys or saved.get("use_muon") is False):
+    if _is_adam(saved):
         if saved.get("weight_decay") and not saved.get("decoupled_weight_decay", True):
             raise ValueError(
                 "the state is that of torch.optim.Adam, which adds its decay to the gradient, and "
@@ -39,11 +41,78 @@ def translated(saved: Group, live: Group) -> Group:
             )
         is_elementwise = rules_of(live)[0] is None
         return {"rule": "adamw" if is_elementwise else "muon"} | saved
+    if _is_dions(saved):
+        raise ValueError("dion keeps its momentum at another scale, and under other keys")
     raise ValueError(
         f"the state is that of an unknown optimizer, whose groups have {sorted(keys)}, so its "
         "numbers may mean something else here; load only the model, or give each saved group our "
         "names for its options and state_format=3"
     )
+
+
+def name_of(group: Group) -> str | None:
+    """The optimizer that the group is from, if it is one whose state `moments_of` can read."""
+    if "state_format" in group:
+        return None
+    if _is_dions(group):
+        return "one of dion's optimizers"
+    if _is_torchs_muon(group):
+        return "torch.optim.Muon"
+    if is_torchs_adamw(group):
+        return "torch.optim.AdamW"
+    return "Keller Jordan's Muon" if is_jordans_muon(group) or _is_adam(group) else None
+
+
+def moments_of(group: Group, state: Mapping[str, Any]) -> Moments:
+    """Of one parameter, from a live optimizer that has a `name_of`."""
+    if _is_dions(group):
+        return _dions_moments(group, state)
+    if _is_adam(group) and {"exp_avg", "exp_avg_sq", "step"} <= state.keys():
+        return of_adam(state, group["betas"])
+    if "momentum_buffer" in state:
+        return Moments(state["momentum_buffer"])
+    raise TypeError(
+        f"the source's groups are like those of {name_of(group)}, but its state has the keys "
+        f"{sorted(state)}, which polarmesh cannot read; start the target afresh"
+    )
+
+
+def _dions_moments(group: Group, state: Mapping[str, Any]) -> Moments:
+    """Its rules for matrices keep a sum of the gradients, where ours mostly keep their mean."""
+    momentum, algorithm = state["momentum"], group["algorithm"]
+    if algorithm == "adamw":
+        steps = float(state.get("step_dev", group["step"]))
+        return Moments(momentum, 1.0, state["variance"], steps, (group["beta1"], group["beta2"]))
+    if algorithm == "lion":
+        return Moments(momentum)
+    decay = float(group["ef_decay" if algorithm == "dion2" else "mu"])
+    if algorithm.endswith("dion2"):
+        return Moments(momentum, gain_of_selected_sum(decay, group["fraction"]))
+    return Moments(momentum, 1.0 / (1.0 - decay))
+
+
+def carried_options(adamw: Group) -> Group:
+    """What a group of ours takes from torch's AdamW, so that its schedule goes on."""
+    keys = (_BOOKKEEPING - {"params", "param_names"}) | {"lr", "weight_decay"}
+    return {key: adamw[key] for key in keys & adamw.keys()}
+
+
+def _is_dions(group: Group) -> bool:
+    return {"epsilon", "step"} <= group.keys() and group.get("algorithm") in _DIONS_ALGORITHMS
+
+
+def _is_torchs_muon(group: Group) -> bool:
+    return {"ns_coefficients", "ns_steps", "nesterov"} <= group.keys()
+
+
+def _is_adam(group: Group) -> bool:
+    """Whether it is torch's Adam or AdamW, or the Adam inside Jordan's MuonWithAuxAdam."""
+    is_jordans = group.get("use_muon") is False
+    return {"betas", "eps"} <= group.keys() and ("amsgrad" in group or is_jordans)
+
+
+def is_torchs_adamw(group: Group) -> bool:
+    return "state_format" not in group and _is_adam(group) and "amsgrad" in group
 
 
 def is_jordans_muon(saved: Group) -> bool:

@@ -205,7 +205,8 @@ def _rule(saved: Group, live: Group) -> object:
     which = "" if rules.is_rule(text) else ", a rule of your own"
     raise ValueError(
         f"the saved state is that of the rule {name!r}{which}, and this optimizer's group has "
-        f"{ours.name!r}; build it with the rule that it was saved with, or load only the model"
+        f"{ours.name!r}; build it with the rule that it was saved with. To change the rule, "
+        "load it so, and then call polarmesh.transfer_state"
     )
 
 

@@ -39,6 +39,25 @@ def load(
             f"this is not an optimizer's state: its keys are {list(saved)[:5]}; pass what "
             "optimizer.state_dict() returned"
         )
+    try:
+        return _load(saved, current, decisions, owners, options)
+    except ValueError as error:
+        if (name := next(filter(None, map(foreign.name_of, saved["param_groups"])), None)) is None:
+            raise
+        raise ValueError(
+            f"this is the state of {name}, and this optimizer cannot go on as that one did. To "
+            "switch, build that optimizer, load the state into it, and call "
+            f"polarmesh.transfer_state(that, this). The obstacle: {error}"
+        ) from None
+
+
+def _load(
+    saved: Mapping[str, Any],
+    current: list[Group],
+    decisions: routing.Decisions,
+    owners: StateOwners,
+    options: Options,
+) -> Loaded:
     unpacked = [formats.unpacked(group) for group in templates.as_saved(saved["param_groups"])]
     ours = routing.regrouped(current, unpacked, decisions)
     restored = formats.restored(unpacked, ours)
