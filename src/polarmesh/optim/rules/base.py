@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Annotated, ClassVar, Literal, NamedTuple, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
@@ -118,6 +118,8 @@ class Rule:
     state: Mapping[str, StateSpec] = {}
     on_matrices: ClassVar[bool] = True
     """False for an elementwise rule, which takes any tensor and has no `transform`."""
+    options: Mapping[str, Any] = {}
+    """Group options of its own, with their defaults. `context.options` has the group's values."""
     reads_weights: ClassVar[bool] = False
     """Whether `transform` needs `context.weights`, which then travel with the direction."""
     decays: ClassVar[bool] = True
