@@ -207,7 +207,7 @@ class QKClip:
         """A layer may hold its clip. Its copy then holds the same one, which ignores it."""
         return self
 
-    def _warn_of_master_weights(self, scaling: Scaling) -> None:
+    def _warn_of_master_weights(self, scaling: RowScaling) -> None:
         """Looks once, in the first step that clips after an optimizer has stepped."""
         if self._has_looked_for_masters or not self._optimizers or self._threshold == math.inf:
             return
@@ -216,7 +216,7 @@ class QKClip:
         layers = [k for k in sorted(weights) if has_master_copy(weights[k], self._optimizers)]
         self._notices.say(MASTER_WEIGHTS, [self._layers[k][0] for k in layers], stacklevel=5)
 
-    def _with_frozen(self, spared: Tensor, scaling: Scaling) -> Tensor:
+    def _with_frozen(self, spared: Tensor, scaling: RowScaling) -> Tensor:
         weights = (it for it in scaling.targets if it.parameter.ndim > 1)
         if frozen := sorted({it.layer for it in weights if not it.parameter.requires_grad}):
             self._notices.say(FROZEN, [self._layers[layer][0] for layer in frozen], stacklevel=5)
