@@ -42,9 +42,6 @@ def test_weights_that_are_flattened_where_they_lie_are_refused():
     params[0].data = params[0].data.flatten()
     with pytest.raises(TypeError, match="flat tensor of 64"):
         optimizer.step()
-    params[0].ds_shape = (8, 8)
-    with pytest.raises(TypeError, match="ZeRO 3"):
-        pm.Muon(params)
 
 
 def test_parameters_may_be_copied_leave_and_join():

@@ -15,6 +15,9 @@ from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim import groups, live, routing
 from polarmesh.optim.checks.new_groups import check_and_cut
 from polarmesh.optim.checks.replaced import GroupWatch, ModelWatch
+from polarmesh.optim.flat.bridge import Bridge
+from polarmesh.optim.flat.detection import FlatDetector, GroupList
+from polarmesh.optim.flat.shapes import whole_shapes
 from polarmesh.optim.groups import Group, GroupReader
 from polarmesh.optim.learning_rates import SharedRates
 from polarmesh.optim.options import OPTIMIZER_OPTIONS, Options, plain
@@ -24,7 +27,7 @@ from polarmesh.optim.planning.report import Plan
 from polarmesh.optim.ranks.averaging import AveragerLink, unwrapped_gradients
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
 from polarmesh.optim.state import formats, loading, partial_saves, saving
-from polarmesh.optim.state.members import Share, members_of
+from polarmesh.optim.state.members import Share, members_of, parameters_of
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.rule_changes import StateRules
 from polarmesh.optim.step.inputs import Scaling, StepInputs
@@ -126,20 +129,26 @@ class Muon(Optimizer):
         self._added = set()
         super().__init__(params, defaults)
         del self._added
+        self.param_groups = GroupList(self.param_groups)
         live.register(self)
         self._rates.separate(self.param_groups)
-        if eps not in (1e-7, 1e-8) and any(
-            member.rule.name == "adamw" and self.param_groups[member.group]["adamw_eps"] == 1e-8
-            for member in members_of(self.param_groups)
-        ):
+        if eps not in (1e-7, 1e-8) and self._uses_default_adamw_eps():
             warnings.warn(
                 f"eps={eps} is Muon's alone; the AdamW parameters take adamw_eps", stacklevel=2
+            )
+
+    def _uses_default_adamw_eps(self) -> bool:
+        with whole_shapes(parameters_of(self.param_groups)):
+            return any(
+                member.rule.name == "adamw" and self.param_groups[member.group]["adamw_eps"] == 1e-8
+                for member in members_of(self.param_groups)
             )
 
     def _start_tracking(self, param_groups: list[Group]) -> None:
         """Make all that a pickle or a copy does not take along."""
         self._runtime, self._reader = Runtime(), GroupReader(param_groups)
         self._group_watch, self._model_watch = GroupWatch(param_groups), ModelWatch()
+        self._flat_detector = FlatDetector(param_groups)
         self._checked: tuple[tuple[Any, ...], Options] | None = None
         self._consolidated: dict[Tensor, State] | None = None
 
@@ -182,8 +191,9 @@ class Muon(Optimizer):
             rule=options.get("rule", "muon"),
             weight_decay=options.get("weight_decay"),
         )
-        param_groups, decisions = routing.route_model(model, choices)
-        optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
+        with whole_shapes(model.parameters() if isinstance(model, nn.Module) else ()):
+            param_groups, decisions = routing.route_model(model, choices)
+            optimizer = cls(param_groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
         optimizer._decisions, optimizer._model_watch = decisions, ModelWatch(model)
         return optimizer
 
@@ -196,11 +206,13 @@ class Muon(Optimizer):
             group["params"] = groups.with_names(group, len(self.param_groups))
         self._append(group)
         try:
-            check_and_cut(len(self.param_groups) - 1, group, param_group)
+            with whole_shapes(group["params"]):
+                check_and_cut(len(self.param_groups) - 1, group, param_group)
+                self._group_watch.add(group)
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
-        self._group_watch.add(group)
+        self._flat_detector.note(self.param_groups, len(self.param_groups) - 1)
         self._reader.add(group)
         self._consolidated = None
         if self._added is None:
@@ -249,6 +261,10 @@ class Muon(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if bridge := self._bridge():
+            self._rates.follow(self.param_groups)
+            bridge.step(self)
+            return loss
         self._warn_if_cut_short()
         self._model_watch.check(self.param_groups)
         with torch.no_grad():
@@ -285,6 +301,15 @@ class Muon(Optimizer):
             self.state.update(replaced)  # A step that is refused loses no state.
             raise
         self._state_rules.update(self.param_groups)
+
+    def _bridge(self) -> Bridge | None:
+        """What does this optimizer's work, once ZeRO or FSDP1 has flattened the parameters."""
+        return self._flat_detector.bridge(self, self._inner_optimizer)
+
+    def _inner_optimizer(self, param_groups: list[Group]) -> "Muon":
+        inner = Muon(param_groups)
+        inner._decisions, inner._flat_detector.is_inner = self._decisions, True
+        return inner
 
     def _divides_state(self, options: Options) -> bool:
         if not options.shard_state or options.comm is None:
@@ -329,6 +354,8 @@ class Muon(Optimizer):
 
         It is None unless `max_grad_norm` or `track_stats` is set.
         """
+        if bridge := self._bridge():
+            return bridge.grad_norm()
         norm = self._runtime.norm
         return None if norm is None else norm.value()
 
@@ -342,6 +369,8 @@ class Muon(Optimizer):
             raise RuntimeError(
                 "stats() needs measurements; build the optimizer with track_stats=True"
             )
+        if bridge := self._bridge():
+            return bridge.stats()
         norm = self._runtime.norm
         read = (each.read(None if norm is None else norm.scale) for each in self._runtime.stats)
         found = {name: values for each in read for name, values in each.items()}
@@ -357,6 +386,12 @@ class Muon(Optimizer):
     @torch.no_grad()
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
+        if bridge := self._bridge():
+            return bridge.plan(self)
+        with whole_shapes(parameters_of(self.param_groups)):  # for deepspeed.zero.Init
+            return self._plan()
+
+    def _plan(self) -> Plan:
         settings, options = self._settings(), self._options()
         self._group_watch.check(self.param_groups)
         members = self._runtime.peers.members(self.param_groups, options, fixes_owners=False)
@@ -372,6 +407,8 @@ class Muon(Optimizer):
         A gradient that only some ranks had counts too. Each of a parameter's matrices counts on its
         own. This waits for the GPU.
         """
+        if bridge := self._bridge():
+            return bridge.skipped_steps(self)
         counts = {
             member.name: int(self.state.get(member.parameter, {}).get("skipped", 0))
             for member in members_of(self.param_groups)
@@ -384,6 +421,8 @@ class Muon(Optimizer):
         It involves no other rank. A DTensor's state is a DTensor. A replica's is whole, or with
         `shard_state`, this rank's share unless `consolidate_state_dict` has gathered it.
         """
+        if bridge := self._bridge():
+            return bridge.state_dict(self)
         if self._consolidated is not None:
             return self._packed({p: dict(state) for p, state in self._consolidated.items()})
         if self._divides_state(self._options()):
@@ -396,6 +435,8 @@ class Muon(Optimizer):
 
         With DTensor parameters or `shard_state`, every rank must call it.
         """
+        if bridge := self._bridge():
+            raise bridge.refusal("full_state_dict()")
         return self._packed(self._gathered(keeps=True))
 
     def consolidate_state_dict(self, to: int = 0) -> None:
@@ -456,6 +497,9 @@ class Muon(Optimizer):
 
         What cannot go on as it was saved is refused, and then nothing has changed.
         """
+        if bridge := self._bridge():
+            bridge.load_state_dict(self, state_dict)
+            return
         loaded: loading.Loaded
         self._runtime.peers.wait_for_weights()
 
@@ -475,6 +519,8 @@ class Muon(Optimizer):
                 # torch has copied the groups, but these two may be objects that the user holds.
                 group.update(rule=original["rule"], adjust_lr_fn=original["adjust_lr_fn"])
             self._rates.restore(loaded.current, self.param_groups)
+            self.param_groups = GroupList(self.param_groups)
+            self._flat_detector.note(self.param_groups)
             self._reader = GroupReader(self.param_groups)
             self._state_rules = StateRules(self.param_groups)
             self._consolidated = None
@@ -489,6 +535,8 @@ class Muon(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        if bridge := self._bridge():
+            raise bridge.refusal("a pickle or a copy of the optimizer")
         if any(self._rows_with_state(p) is not None for p in self.state if isinstance(p, Tensor)):
             raise ValueError(
                 "with shard_state, a pickle or a copy of the optimizer would hold only this rank's "

@@ -30,7 +30,6 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -404,16 +403,6 @@ def torchs_state_dict_options_continue_exactly(world):
         train(world, name, resumed, fresh, [1], dtype)
         for ours, theirs in zip(resumed.model.parameters(), split.model.parameters(), strict=True):
             torch.testing.assert_close(whole(ours), whole(theirs), rtol=0, atol=1e-12)
-
-
-@case
-def fsdp1_is_refused_rather_than_given_to_adamw(world):
-    for original in False, True:
-        model = FullyShardedDataParallel(
-            nn.Linear(8, 8), device_id=world.device, use_orig_params=original
-        )
-        with pytest.raises(TypeError, match=r"flattened.*fully_shard"):
-            pm.Muon(model.parameters())
 
 
 def load_whole(model, saved):

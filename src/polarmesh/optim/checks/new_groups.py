@@ -3,7 +3,6 @@
 import torch
 
 from polarmesh.optim import routing
-from polarmesh.optim.checks.replaced import refuse_flattened
 from polarmesh.optim.cut import CUT_OPTIONS, record_cuts, record_from_options, recorded_cuts
 from polarmesh.optim.groups import Group
 from polarmesh.optim.routing.by_name import roles_by_name
@@ -21,7 +20,6 @@ def check_and_cut(index: int, group: Group, given: Group) -> None:
         raise ValueError("a parameter appears twice in one group; pass tied weights once")
     names = [member.name for member in members_in(index, group | {"use_muon": False})]
     for name, parameter in zip(names, group["params"], strict=True):
-        refuse_flattened(name, parameter)
         with torch.no_grad():
             check_plain_float(name, local(parameter))
             if is_dtensor(parameter):

@@ -7,27 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from polarmesh._compat import is_fsdp1_flattened
 from polarmesh.optim.groups import Group, rules_of
 
-_FIX = (
-    "shard the model with fully_shard (FSDP2), or keep replicas and divide the optimizer's state "
-    "with comm='auto' and shard_state=True"
-)
 STEPS_BETWEEN_CHECKS = 100
 """Of the model, since walking its modules takes longer than the rest of a step's host work."""
-
-
-def refuse_flattened(name: str, parameter: Tensor) -> None:
-    if is_fsdp1_flattened(parameter):
-        raise TypeError(
-            f"{name} was flattened by FullyShardedDataParallel, so Muon cannot see its matrices; "
-            "shard the model with fully_shard (FSDP2)"
-        )
-    if hasattr(parameter, "ds_shape"):
-        raise TypeError(
-            f"{name} was partitioned by DeepSpeed ZeRO 3, so Muon cannot see its matrices; {_FIX}"
-        )
 
 
 class GroupWatch:
@@ -63,8 +46,9 @@ class GroupWatch:
             if new and rules_of(group)[0] is not None:
                 raise TypeError(
                     f"the matrices of parameter group {index} were replaced by a flat tensor of "
-                    f"{new[0].numel()} elements, which Muon cannot orthogonalise. DeepSpeed does "
-                    f"that, under ZeRO and for 16-bit weights, and so does FSDP1. Instead, {_FIX}"
+                    f"{new[0].numel()} elements, which Muon cannot orthogonalise. It can "
+                    "follow the flattening of DeepSpeed ZeRO, after deepspeed.initialize, and of "
+                    "FSDP1 with use_orig_params=True. Use one of those, or fully_shard (FSDP2)"
                 )
         self._checked, self._version = every, object()
         return self._version

@@ -20,6 +20,7 @@ from polarmesh.optim.rules.base import has_transform
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.slots import part_lengths, stack_of
 from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.tensors.dtensors import local
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.sharded import route
 from polarmesh.ortho.sharded.exchange import Exchange
@@ -152,6 +153,8 @@ class BucketPlan:
     def expected_rows(self, index: int) -> Collection[int]:
         """The placement's rows that are skipped if this rank lacks the gradient."""
         placement = self.placements[index]
+        if placement.sharding.ranges and not local(placement.member.parameter).numel():
+            return ()  # FSDP1 gives an empty range no gradient.
         return (
             set(placement.held)
             if placement.held or not placement.exchanged

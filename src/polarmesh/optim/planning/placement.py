@@ -234,6 +234,7 @@ class Layout:
             if selected := rule.selects(*shape[:: -1 if cut.transposed else 1]):
                 axis, count = selected[0] ^ cut.transposed, selected[1]
                 compact = all(block[2 + axis] == shape[axis] for block in where.blocks.values())
+                compact &= not where.partial_rows
                 selection = Selection(axis, shape[axis], count, compact)
                 reduced = _reduced(where, axis, count)
                 shape, travelling = reduced.shape, reduced if compact else where

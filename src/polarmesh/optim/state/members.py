@@ -44,6 +44,10 @@ class Member(NamedTuple):
         return self.given_name or f"group{self.group}.param{self.position}"
 
 
+def parameters_of(groups: Sequence[Group]) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group["params"]]
+
+
 def members_of(groups: Sequence[Group]) -> list[Member]:
     """Each has a name of its own: one that is taken gains the parameter's place in the groups."""
     members: dict[str, Member] = {}

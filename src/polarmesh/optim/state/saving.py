@@ -33,6 +33,7 @@ from polarmesh.optim.state.tensors import (
     placed,
 )
 from polarmesh.optim.tensors.dtensors import Box, box_of, is_dtensor, local, sharding_of
+from polarmesh.optim.tensors.flat_shards import FlatShard
 from polarmesh.optim.tensors.geometry import geometry_of
 
 _OPTIONAL = ("residual", "skipped", "roundings")
@@ -209,6 +210,9 @@ def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:
     if not slot.shape and slot.kind is None:
         return torch.as_tensor(local(value)).to(weights.device, dtype, copy=True)
     value = StateShare.from_saved(value)
+    if isinstance(member.parameter, FlatShard) and slot.kind and isinstance(value, Tensor):
+        part = member.parameter.range_of(what, value)
+        return part.to(_saved_device(member, weights), dtype, copy=True)
     if not isinstance(value, Tensor) or value.shape != slot.shape:
         found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise ValueError(

@@ -79,7 +79,8 @@ def keeps_matrices_apart(member: Member) -> bool:
         return member.share is not None
     assert member.cut is not None
     sharding, stack = sharding_of(member.name, parameter), stack_of(member.cut, parameter.shape)
-    return not sharding.copies and all(dim < len(stack) for _, dim in sharding.cuts)
+    is_spread = sharding.copies or sharding.ranges
+    return not is_spread and all(dim < len(stack) for _, dim in sharding.cuts)
 
 
 def local_shape(slot: Slot, member: Member, held: Sequence[int]) -> tuple[int, ...]:

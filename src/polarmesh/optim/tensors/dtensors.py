@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from polarmesh._compat import local_part
+from polarmesh.optim.tensors.flat_shards import FlatRanges, FlatShard
 
 Box = tuple[range, ...]
 """The indices along each dimension."""
@@ -17,6 +18,8 @@ class Sharding(NamedTuple):
     mesh: tuple[int, ...]
     cuts: tuple[tuple[int, int], ...] = ()
     """(axis of the mesh, dimension of the tensor), in the order in which they cut."""
+    ranges: FlatRanges | None = None
+    """Those of a flat shard, whose boxes are of the flattened tensor."""
 
     @property
     def copies(self) -> tuple[int, ...]:
@@ -25,6 +28,8 @@ class Sharding(NamedTuple):
 
     def box(self, shape: Sequence[int], rank: Sequence[int]) -> Box:
         """As `torch.chunk` cuts: the last ranks may hold less, or nothing."""
+        if self.ranges:
+            return (range(*self.ranges.bounds[rank[0] : rank[0] + 2]),)
         box = [range(side) for side in shape]
         for axis, dim in self.cuts:
             chunk = -(-len(box[dim]) // self.mesh[axis])
@@ -50,7 +55,7 @@ def local(tensor: Any) -> Tensor:
 
 def wrapped(part: Tensor, like: Any, shape: Sequence[int] | None = None) -> Tensor:
     """This rank's part as a tensor that lies on the mesh as `like` does, or has this `shape`."""
-    if not is_dtensor(like):
+    if not is_dtensor(like) or isinstance(like, FlatShard):
         return part
     from torch.distributed.tensor import DTensor
 
@@ -93,6 +98,8 @@ def box_of(name: str, tensor: Any) -> Box:
 
 @functools.lru_cache(maxsize=256)
 def _sharding(mesh: tuple[int, ...], placements: tuple[Any, ...], ndim: int) -> Sharding:
+    if isinstance(placements[0], FlatRanges):
+        return Sharding(mesh, ((0, 0),), placements[0])
     cuts: list[tuple[int, int]] = []
     for axis, placement in reversed(list(enumerate(placements))):
         kind = type(placement).__name__

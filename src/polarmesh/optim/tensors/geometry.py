@@ -11,6 +11,7 @@ import numpy as np
 
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.tensors.dtensors import Box, Sharding
+from polarmesh.optim.tensors.flat_shards import flat_distributions
 from polarmesh.ortho.sharded.distribution import Block, Coordinate, Distribution, along
 
 
@@ -35,7 +36,17 @@ class Geometry:
         self._depth = math.prod(self._stack)
         self._parts = _parts(cut, shape)
         self._holdings: dict[Box, Holding] = {}
+        self._stored = replace(cut, transposed=False).fans(shape)
+        self.distributions = (
+            flat_distributions(sharding.ranges.bounds, self._stored, self._depth, self._parts)
+            if sharding.ranges
+            else self._distributions_of_boxes()
+        )
+        self.is_whole = not sharding.ranges and not any(d.sharing for d in self.distributions)
+        """Whether every rank's tensor is a batch of whole matrices. A flat shard never is."""
 
+    def _distributions_of_boxes(self) -> list[Distribution]:
+        sharding = self._sharding
         mesh, copies = sharding.mesh, sharding.copies
         holders: dict[tuple[int, ...], dict[Coordinate, Block]] = defaultdict(dict)
         for rank in along((0,) * len(mesh), [axis for axis, _ in sharding.cuts], mesh):
@@ -52,9 +63,7 @@ class Geometry:
             }
             where = Distribution((part.rows, part.cols), mesh, inside, copies)
             found |= dict.fromkeys((number * self._depth + layer for layer in layers), where)
-        self.distributions = [found[matrix] for matrix in range(len(found))]
-        self.is_whole = not any(where.sharing for where in self.distributions)
-        """Whether every matrix lies on one rank alone."""
+        return [found[matrix] for matrix in range(len(found))]
 
     def holding(self, rank: Coordinate) -> Holding:
         return self.holding_of(self._sharding.box(self.shape, rank))
@@ -65,6 +74,8 @@ class Geometry:
         return self._holdings[box]
 
     def _holding(self, box: Box) -> Holding:
+        if self._sharding.ranges:  # It lies as the whole tensor would, less the elements before it.
+            return Holding(tuple(range(self._depth)), Block(0, box[0].start, *self._stored))
         layers = [0]
         for indices, side in zip(box, self._stack, strict=False):
             layers = [layer * side + index for layer in layers for index in indices]
