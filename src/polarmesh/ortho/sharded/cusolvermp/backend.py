@@ -9,7 +9,7 @@ from polarmesh.comm import Communicator, Probe
 from polarmesh.ortho.schedule import ScheduleLike
 from polarmesh.ortho.sharded.compute import normalised_shards
 from polarmesh.ortho.sharded.cusolvermp.context import NAME, context_of
-from polarmesh.ortho.sharded.cusolvermp.layout import Layout
+from polarmesh.ortho.sharded.cusolvermp.layout import BlockLayout
 from polarmesh.ortho.sharded.cusolvermp.steps import triples_for
 
 _EXPONENT_BITS = 0x7F800000
@@ -31,7 +31,7 @@ def orthogonalize_shards(
     context = context_of(comm)
     # Refusing a shard on another GPU would be an error on one rank, and a wait on the rest.
     home, batch = batch.device, batch.to(comm.device)
-    layout = Layout(batch.shape, comm, dim, sizes)
+    layout = BlockLayout(batch.shape, comm, dim, sizes)
     # Not by the library, which promises nothing for a matrix of zeros or one at an extreme scale.
     if comm.size == 1:
         wide = layout.as_wide(batch)

@@ -132,7 +132,7 @@ class GridContext:
         self._nccl.before_close(self._release, self._forget)
 
     def iterate(self, blocks: Tensor, triples: Triples) -> None:
-        """Run the steps in place on contiguous (count, short, width) blocks of `Layout`."""
+        """Run the steps in place on contiguous (count, short, width) blocks of `BlockLayout`."""
         handle = self._handle
         with handle.in_own_stream():
             key = (blocks.shape[1:], blocks.dtype, triples)

@@ -19,7 +19,7 @@ _ALIGNMENT = 8
 _TOLERATED_IMBALANCE = 1.25
 
 
-class Layout:
+class BlockLayout:
     """For a (count, rows, cols) part of matrices that are split along `dim` into `sizes`."""
 
     def __init__(
