@@ -27,7 +27,7 @@ def bench(*arguments, device="cpu"):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("layout", ["fsdp", "replicas"])
+@pytest.mark.parametrize("layout", ["fsdp", "replicas", "flat"])
 def test_a_simulated_job_has_every_figure(layout, device):
     options = "--ranks", "4", "--layout", layout, "--link-gb-s", "2", "--skip", "dion*", "--json"
     variants = "--variant", "nesterov=False,momentum=0.9", "--variant", "colour=red"
@@ -41,7 +41,7 @@ def test_a_simulated_job_has_every_figure(layout, device):
         assert row["ratio"] == pytest.approx(row["milliseconds"] / ours["milliseconds"])
         assert (row["queued_milliseconds"] is None) == (device == "cpu")
     # Three of four ranks' results come back, at two bytes each or more.
-    assert ours["transfer_bytes"] >= 2 * 0.75 * 4 * 96 * 32 / (4 if layout == "fsdp" else 1)
+    assert ours["transfer_bytes"] >= 2 * 0.75 * 4 * 96 * 32 / (1 if layout == "replicas" else 4)
     assert ours["transfer_milliseconds"] == pytest.approx(ours["transfer_bytes"] / 2e6, rel=1e-3)
     assert adamw["transfer_bytes"] == 0
 

@@ -69,7 +69,9 @@ def step(
     layout: Annotated[
         str | None,
         typer.Option(
-            metavar="fsdp|replicas", help="How the ranks hold the weights.", show_default="fsdp"
+            metavar="fsdp|replicas|flat",
+            help="How the ranks hold the weights.",
+            show_default="fsdp",
         ),
     ] = None,
     link_gb_s: Annotated[

@@ -43,7 +43,7 @@ class Contender:
 def polarmesh_muon(job: Job, **keywords: Any) -> Muon:
     options: dict[str, Any] = {"lr": LR, "weight_decay": WEIGHT_DECAY, "comm": job.communicator()}
     options["adjust_lr_fn"] = "match_rms_adamw"
-    return Muon(job.params, **options | keywords)
+    return Muon(job.flat_shards or job.params, **options | keywords)
 
 
 def fits_gns_kernels(params: Sequence[Tensor]) -> bool:

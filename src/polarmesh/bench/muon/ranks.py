@@ -57,7 +57,7 @@ class Cluster:
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
-            raise ValueError(f"--layout {self.layout!r} is unknown; pass fsdp or replicas")
+            raise ValueError(f"--layout {self.layout!r} is unknown; pass fsdp, replicas or flat")
         if self.ranks is not None and self.ranks < 2:
             raise ValueError(f"--ranks is {self.ranks}; pass 2 or more, or leave it out for one")
         if self.link_gb_s is not None and not 0 < self.link_gb_s < math.inf:
@@ -243,7 +243,7 @@ def _simulated(models: Sequence[str], cluster: Cluster, run: _Run) -> Report:
     if cluster.ranks is None:
         raise ValueError("no launcher started other ranks; pass --ranks to simulate that many")
     device = _simulating_device(run.device)
-    report, compare = _prepare(device, run)
+    report, compare = _prepare(device, run, cluster.layout)
     measured = None
     for name in models or shapes.default_models(device):
         try:
@@ -287,7 +287,7 @@ def _launched(models: Sequence[str], cluster: Cluster, run: _Run) -> Report | No
             mine = torch.tensor(values, dtype=torch.float64, device=comm.device)
             return comm.all_reduce(mine, "max").tolist()
 
-        report, compare = _prepare(comm.device, run)
+        report, compare = _prepare(comm.device, run, cluster.layout)
         for name in models or shapes.default_models(comm.device):
             sides, dtype = shapes.parameter_shapes(name), dtype_named(run.dtype)
             report.rows.extend(
@@ -298,10 +298,15 @@ def _launched(models: Sequence[str], cluster: Cluster, run: _Run) -> Report | No
         return report if comm.rank == 0 else None
 
 
-def _prepare(device: torch.device, run: _Run) -> tuple[Report, Callable[..., list[Row]]]:
+def _prepare(
+    device: torch.device, run: _Run, layout: str
+) -> tuple[Report, Callable[..., list[Row]]]:
     """An empty report, and what times the chosen contenders in a job."""
     path = announced_backend(run.backend, device)
-    chosen = step_contenders(device, run.backend, run.choice, across_ranks=True)
+    choice = run.choice
+    if layout == "flat":  # dion cannot step flat ranges.
+        choice = replace(choice, skip=[*choice.skip, "dion*"])
+    chosen = step_contenders(device, run.backend, choice, across_ranks=True)
     compare = functools.partial(
         time_optimizers,
         factories={each.name: each.optimizer for each in chosen},
