@@ -24,6 +24,9 @@ Group = dict[str, Any]
 DEFAULT_SCHEDULE = "fast"
 """That of `Muon`. `ns_coefficients` and `ns_steps` may take its place."""
 
+RULE_STEPS = "rule_steps"
+"""The key under which a group counts the steps of a user's rule. It is saved as a note."""
+
 OPTIONS = options.options_of(Settings) | {
     # A step sees these four only through `Settings.schedule` and `Settings.rules`.
     "ns_coefficients": Option(options.triple_or_none),
@@ -53,6 +56,8 @@ class _Group(dict[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         keys = [key for key in super().__iter__() if not goes_without_saying(self, key)]
+        if RULE_STEPS in keys:
+            keys.remove(RULE_STEPS)
         # State of any width loads into any other, and formats 1 and 2 had no key for it.
         if "state_bits" in keys and checkpoint_locals("_unflatten_optim_state_dict"):
             keys.remove("state_bits")
@@ -116,7 +121,7 @@ def _unscaled_settings(group: Group) -> Settings:
     values = {name: option.check(name, group[name]) for name, option in OPTIONS.items()}
     schedule = _schedule(values["schedule"], values["ns_coefficients"], values["ns_steps"])
     values |= {"schedule": schedule, "rules": rules_of(group)}
-    return Settings._make(values[name] for name in Settings._fields)
+    return Settings(**{name: values[name] for name in Settings._fields if name in values})
 
 
 @functools.lru_cache(maxsize=64)
@@ -245,6 +250,8 @@ def warn_of_foreign_options(group: Group, optimizers_options: Sequence[str] = ()
     }
     if isinstance(other, rules.Lion):
         instead["betas"], in_effect["betas"] = "rule=pm.rules.Lion(betas)", other.betas
+    for key in rules.as_rule(group["rule"]).options:
+        instead.pop(key, None)
     for key, ours in instead.items():
         if key in group and not (key in in_effect and group[key] == in_effect[key]):
             warnings.warn(

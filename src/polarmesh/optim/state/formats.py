@@ -18,7 +18,7 @@ from typing import Any
 
 from polarmesh.optim import groups, rules
 from polarmesh.optim.cut import CUT_OPTIONS, record_from_options, restored_record
-from polarmesh.optim.groups import OPTIONS, Group, goes_without_saying, rules_of
+from polarmesh.optim.groups import OPTIONS, RULE_STEPS, Group, goes_without_saying, rules_of
 from polarmesh.optim.options import OPTIMIZER_OPTIONS, Options, plain
 from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.state import foreign, templates
@@ -54,6 +54,8 @@ def _exported(packed: Group, live: Group, shared: Mapping[str, Any]) -> Group:
     if "rule" in saved:
         saved["rule"] = rules.as_text(rules.as_rule(saved["rule"]))
     more = dict(shared)
+    if RULE_STEPS in live:
+        more[RULE_STEPS] = live[RULE_STEPS]
     if "all_parameters" in more:
         more["parameters"] = _digest([live])
     for name in (name for name in _IF_UNSAVED if name in saved):
@@ -90,7 +92,7 @@ def unpacked(saved: Mapping[str, Any]) -> Group:
     more = {}
     if str(group.get("schedule")).startswith('{"schedule":'):
         more = json.loads(group.pop("schedule"))
-        _refuse_unknown(more.keys() - {*_NOTES, *OPTIONS})
+        _refuse_unknown(more.keys() - {*_NOTES, *OPTIONS, RULE_STEPS})
     # ZeroRedundancyOptimizer saves the groups as they are, with every key and no JSON.
     is_ours = saved.get("state_format") == 3 and "schedule" in saved and "state_bits" not in group
     if is_ours and (stray := group.keys() & _IF_UNSAVED.keys() - more.keys()):
