@@ -15,6 +15,7 @@ from polarmesh.optim.routing.overrides import (
     apply_no_decay,
     apply_overrides,
     apply_roles,
+    declared_options,
 )
 from polarmesh.optim.routing.routes import Route, route
 from polarmesh.optim.routing.tree import is_matrix, without_wrappers
@@ -73,7 +74,8 @@ class Choices:
         for name, given in ("roles", self.roles), ("overrides", self.overrides):
             if not isinstance(given, Mapping | None):
                 raise TypeError(f"{name} is {given!r}; pass a dict such as {{'router': 'adamw'}}")
-        known = (*OPTIONS, *CUT_OPTIONS, KEEP_DECAY)
+        chosen = self.rule, *(self.roles or {}).values(), *(self.overrides or {}).values()
+        known = (*OPTIONS, *CUT_OPTIONS, KEEP_DECAY, *declared_options(chosen))
         apply_no_decay(routes, self.no_decay)
         notes = [note for model in models for note in _types_are_lost(model)]
         notes += apply_roles(routes, self.roles or {}, known)

@@ -1,6 +1,6 @@
 """Applies what the user says of roles and of names to the routes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from polarmesh.optim.cut import CUT_OPTIONS
@@ -8,7 +8,7 @@ from polarmesh.optim.routing.names import NameIndex
 from polarmesh.optim.routing.roles import ROLES
 from polarmesh.optim.routing.routes import Route
 from polarmesh.optim.routing.tree import is_matrix
-from polarmesh.optim.rules import BUILT_IN, as_rule, is_rule, normalised
+from polarmesh.optim.rules import BUILT_IN, Rule, as_rule, is_rule, normalised
 
 Overrides = Mapping[str, Any]
 """Its values are a rule, a rule's name, or a dict of group options."""
@@ -19,6 +19,12 @@ def rule_options(rule: object) -> dict[str, Any] | None:
     if not is_rule(rule):
         return None
     return {"use_muon": as_rule(rule).on_matrices, "rule": normalised(rule)}
+
+
+def declared_options(choices: Iterable[object]) -> set[str]:
+    """The own options of the rules among these rules, names and dicts of group options."""
+    rules = (each.get("rule") if isinstance(each, Mapping) else each for each in choices)
+    return {name for rule in rules if isinstance(rule, Rule) for name in rule.options}
 
 
 def apply_no_decay(routes: Sequence[Route], patterns: Collection[str]) -> None:
