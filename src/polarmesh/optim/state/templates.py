@@ -55,6 +55,8 @@ def _fit(node: Any, prefix: str, metadata: Any) -> None:
         if _is_ours(node) and f"{prefix}param_groups.0.state_format" in entries:
             _fit_groups(node["param_groups"], _below(entries, f"{prefix}param_groups."))
             _fit_state(node, _below(entries, f"{prefix}state."))
+        if any(isinstance(child, Trigger) for child in node.values()):  # It may be flattened.
+            _fit_dtypes(node, {k: entries.get(prefix + k) for k in node if k.startswith("state.")})
         for key, child in node.items():
             is_optional = str(key).rpartition(".")[2] in _OPTIONAL_KEYS and _is_empty(child)
             if is_optional and f"{prefix}{key}" in entries:
@@ -111,8 +113,18 @@ def _fit_state(template: dict[str, Any], saved: Mapping[str, Mapping[str, Any]])
         wanted = {name: entry for name, entry in entries.items() if name not in _MAY_DIFFER}
         sizes = {name: getattr(entry, "size", None) for name, entry in wanted.items()}
         fits = all(getattr(state.get(name), "shape", None) == size for name, size in sizes.items())
-        if not fits:
+        if fits:
+            _fit_dtypes(state, entries)
+        else:
             states[key] = {name: _place_for(entry) for name, entry in entries.items()}
+
+
+def _fit_dtypes(tensors: dict[str, Any], entries: Mapping[str, Any]) -> None:
+    """The loader would cast state to the template's dtype, and so lose its bits and its width."""
+    for name, entry in entries.items():
+        tensor = tensors.get(name)
+        if isinstance(tensor, torch.Tensor) and tensor.ndim and hasattr(entry, "properties"):
+            tensors[name] = tensor.to(entry.properties.dtype)
 
 
 def _given_to_torch() -> Mapping[str, Any]:
