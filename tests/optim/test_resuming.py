@@ -121,6 +121,31 @@ def test_an_option_reaches_a_default_optimizer(way, name, tmp_path):
     check_goes_on_alike(source, target)
 
 
+@pytest.mark.parametrize("was_frozen", [False, True])
+@pytest.mark.parametrize("way", ALL_WAYS)
+def test_a_layer_that_is_frozen_while_loading_keeps_its_state(way, was_frozen, tmp_path):
+    source, target = trained(), build()
+    source[0].out_proj.requires_grad_(not was_frozen)
+    target[0].out_proj.requires_grad_(False)
+    if way is by_flattened_checkpoint:
+        with pytest.raises(dcp.CheckpointException, match="set its requires_grad"):
+            way(source, target, tmp_path / "refused")
+        target[0].requires_grad_()
+    way(source, target, tmp_path)
+    source[0].requires_grad_(), target[0].requires_grad_()
+    check_goes_on_alike(source, target)
+
+
+@pytest.mark.parametrize("way", ALL_WAYS)
+def test_a_layer_that_was_always_frozen_loads_without_state(way, tmp_path):
+    source, target = build(), build()
+    for model, _ in source, target:
+        model.out_proj.requires_grad_(False)
+    run(source[1], [source[0].in_proj_weight, source[0].in_proj_bias], 2)
+    way(source, target, tmp_path)
+    assert not target[1].state.get(target[0].out_proj.weight)
+
+
 ALL_AT_ONCE = {k: v for k, v in CHANGED.items() if not k.startswith("ns_")}
 
 

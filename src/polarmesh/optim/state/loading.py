@@ -11,7 +11,7 @@ from polarmesh.optim.groups import Group
 from polarmesh.optim.options import Options
 from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state import foreign, formats, saving, templates
+from polarmesh.optim.state import foreign, formats, frozen, saving, templates
 from polarmesh.optim.state.members import members_in
 from polarmesh.optim.state.owners import StateOwners
 
@@ -40,7 +40,7 @@ def load(
             "optimizer.state_dict() returned"
         )
     try:
-        return _load(saved, current, decisions, owners, options)
+        return _load(frozen.with_dropped_states(saved), current, decisions, owners, options)
     except ValueError as error:
         if (name := next(filter(None, map(foreign.name_of, saved["param_groups"])), None)) is None:
             raise

@@ -14,6 +14,7 @@ import torch
 
 from polarmesh._callers import checkpoint_locals
 from polarmesh.optim.groups import Group
+from polarmesh.optim.state import frozen
 
 # Format 2 has these as keys of a group, and only if they are not the default.
 _OPTIONAL_KEYS = "rule", "cautious_decay"
@@ -53,15 +54,23 @@ def _fit(node: Any, prefix: str, metadata: Any) -> None:
             _fit(child, f"{prefix}{index}.", metadata)
     elif isinstance(node, dict):
         if _is_ours(node) and f"{prefix}param_groups.0.state_format" in entries:
-            _fit_groups(node["param_groups"], _below(entries, f"{prefix}param_groups."))
             _fit_state(node, _below(entries, f"{prefix}state."))
-        if any(isinstance(child, Trigger) for child in node.values()):  # It may be flattened.
-            _fit_dtypes(node, {k: entries.get(prefix + k) for k in node if k.startswith("state.")})
+            _fit_groups(node["param_groups"], _below(entries, f"{prefix}param_groups."))
+        _fit_flattened(node, prefix, entries)
         for key, child in node.items():
             is_optional = str(key).rpartition(".")[2] in _OPTIONAL_KEYS and _is_empty(child)
             if is_optional and f"{prefix}{key}" in entries:
                 node[key] = None
             _fit(child, f"{prefix}{key}.", metadata)
+
+
+def _fit_flattened(node: dict[str, Any], prefix: str, entries: Mapping[str, Any]) -> None:
+    """A flattened template holds the triggers itself, each under its parameter's name."""
+    if keys := [k for k, v in node.items() if isinstance(v, Trigger) and k != "state_bits"]:
+        _fit_dtypes(node, {k: entries.get(prefix + k) for k in node if k.startswith("state.")})
+        saved_names = _below(entries, f"{prefix}state.")
+        for key in keys:
+            frozen.refuse_flat_template_without(node, key, saved_names)
 
 
 def _is_empty(value: object) -> bool:
@@ -108,6 +117,8 @@ def _fit_state(template: dict[str, Any], saved: Mapping[str, Mapping[str, Any]])
     if all(isinstance(key, int) for key in states) and all(map(str.isdecimal, saved)):
         for key in map(int, saved):
             states.setdefault(key, {})
+    for group in template["param_groups"]:  # A frozen parameter may have had state when saved.
+        states |= {key: {} for key in group["params"] if str(key) in saved and key not in states}
     for key, state in states.items():
         entries = saved.get(str(key), {})
         wanted = {name: entry for name, entry in entries.items() if name not in _MAY_DIFFER}
