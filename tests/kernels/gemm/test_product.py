@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 from polarmesh.kernels.gemm import tiling
 from polarmesh.kernels.gemm.calls import Combination, product_call
 from polarmesh.ortho.backends import triton_path, workspace
+from polarmesh.ortho.backends.branches import spread
 from polarmesh.ortho.planning.planner import kernel_plan
 
 
@@ -115,7 +116,7 @@ def test_offsets_past_two_to_the_31(kernel_device):
 def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, branches, chained):
     plan = kernel_plan(pm.Schedule.named("default"), shape)
     layout = workspace.layout_of(plan, shape, False, chained)
-    found = workspace.spread([(layout, count)], tiling.Gpu(90, 132))
+    found = spread([(layout, count)], tiling.Gpu(90, 132))
     dealt = [b.start + k for branch in found for b in branch.batches for k in range(b.size)]
     assert sorted(dealt) == list(range(count))
     assert len(found) == (min(2, branches) if chained else branches)
@@ -140,7 +141,7 @@ def test_the_chain_and_the_other_lanes_share_one_limit(monkeypatch, kinds, mib, 
         (triton_path.layout_for(kernel_plan(schedule, shape), shape, count, hopper), count)
         for shape, count in kinds.items()
     ]
-    branches = workspace.spread(layouts, hopper)
+    branches = spread(layouts, hopper)
     dealt = [
         (b.kind, b.start + k) for branch in branches for b in branch.batches for k in range(b.size)
     ]

@@ -50,13 +50,13 @@ def _fill(
 def _load_step(
     ring: Ring, at: gl.tensor, scratch: Scratch, operand: _Operand, step: gl.tensor
 ) -> None:
-    source, plane, own, k = scratch.x, operand.plane, operand.line * SIDE, step * BOX
+    source, plane, line, k = scratch.x, operand.plane, operand.line * SIDE, step * BOX
     if operand.is_triangle:
         row, col = gl.maximum(operand.line, step >> 1), gl.minimum(operand.line, step >> 1)
         source, plane = scratch.squares, square_of(scratch, plane, row, col)
-        own, k = gl.to_tensor(0), (step & 1) * BOX
+        line, k = gl.to_tensor(0), (step & 1) * BOX
     along = step < operand.turn
-    _fill(ring, at, source, (plane, gl.where(along, own, k), gl.where(along, k, own)), along)
+    _fill(ring, at, source, (plane, gl.where(along, line, k), gl.where(along, k, line)), along)
 
 
 @gluon.jit

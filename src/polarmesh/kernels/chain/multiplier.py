@@ -24,7 +24,7 @@ from polarmesh.kernels.chain.square import slots_before_results, square_in, step
 class _Operands(NamedTuple):
     """The two rings, and the positions from which to count steps in them."""
 
-    own: Any
+    left_ring: Any
     at: Any
     common: Any
     common_at: Any
@@ -34,10 +34,10 @@ class _Operands(NamedTuple):
 @gluon.jit
 def _wait(operands: _Operands, step: gl.tensor) -> gl.shared_memory_descriptor:
     """Wait for a step of both operands, and return the left one's two boxes."""
-    rings.wait(operands.own.full, operands.at + step, operands.has_left)
+    rings.wait(operands.left_ring.full, operands.at + step, operands.has_left)
     rings.wait(operands.common.full, operands.common_at + step)
     if operands.has_left:
-        boxes = rings.boxes(operands.own, operands.at + step)
+        boxes = rings.boxes(operands.left_ring, operands.at + step)
     else:
         boxes = rings.boxes(operands.common, operands.common_at + step)
     return boxes
@@ -46,7 +46,7 @@ def _wait(operands: _Operands, step: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def _release(operands: _Operands, step: gl.tensor, wanted: gl.tensor) -> None:
     rings.signal(operands.common.empty, operands.common_at + step, wanted)
-    rings.signal(operands.own.empty, operands.at + step, wanted & operands.has_left)
+    rings.signal(operands.left_ring.empty, operands.at + step, wanted & operands.has_left)
 
 
 @gluon.jit
@@ -97,11 +97,11 @@ def _multiply_through_turns(
 
 
 @gluon.jit
-def _add(sums: gl.tensor, weight: gl.tensor, own: Ring, at: gl.tensor) -> gl.tensor:
-    rings.wait(own.full, at)
-    addend = rings.side_by_side(own, at).load(SUMS)
+def _add(sums: gl.tensor, weight: gl.tensor, left_ring: Ring, at: gl.tensor) -> gl.tensor:
+    rings.wait(left_ring.full, at)
+    addend = rings.side_by_side(left_ring, at).load(SUMS)
     fence_async_shared()
-    rings.signal(own.empty, at)
+    rings.signal(left_ring.empty, at)
     return sums + weight * addend.to(gl.float32)
 
 
@@ -109,7 +109,7 @@ def _add(sums: gl.tensor, weight: gl.tensor, own: Ring, at: gl.tensor) -> gl.ten
 def multiply(
     target: Target,
     queue: Ring,
-    own: Ring,
+    left_ring: Ring,
     common: Ring,
     staged: gl.shared_memory_descriptor,
     second: gl.constexpr,
@@ -129,19 +129,19 @@ def multiply(
             )
             first_at = at
             for addend in range(square.addends + 1):
-                operands = _Operands(own, at, common, common_at, square.has_left != 0)
+                operands = _Operands(left_ring, at, common, common_at, square.has_left != 0)
                 start, stop = steps_between(square, addend)
                 upper, lower = _multiply_through_turns(
                     (upper, lower), operands, turns, (start, stop)
                 )
                 if addend < square.addends:
                     weight = number(queue, turn, commands.WEIGHT + addend)
-                    upper = _add(upper, weight, own, at + square.has_left * stop)
-                    lower = _add(lower, weight, own, at + square.has_left * stop + 1)
+                    upper = _add(upper, weight, left_ring, at + square.has_left * stop)
+                    lower = _add(lower, weight, left_ring, at + square.has_left * stop + 1)
                     at += 2
             at = first_at + slots_before_results(square)
             if word(queue, turn, commands.TWIN) != commands.NONE:
-                results.stage_twins((upper, lower), queue, turn, own, at, staged, halves)
+                results.stage_twins((upper, lower), queue, turn, left_ring, at, staged, halves)
                 upper, lower = gl.zeros_like(upper), gl.zeros_like(lower)
                 at, halves = at + 4, halves + 2
             else:
@@ -150,15 +150,15 @@ def multiply(
                 identity = gl.where(
                     square.row == square.col, number(queue, turn, commands.IDENTITY), 0.0
                 )
-                results.stage(upper, scale, identity, 0, own, at)
+                results.stage(upper, scale, identity, 0, left_ring, at)
                 results.hand_over(staged, halves, stored)
-                results.stage(lower, scale, identity, 1, own, at + 1)
+                results.stage(lower, scale, identity, 1, left_ring, at + 1)
                 results.hand_over(staged, halves + 1, stored)
                 if stored:
                     halves += 2
                 else:
                     corner = word(queue, turn, commands.MATRIX), square.row, square.col
-                    results.deliver(target, corner, own, at, epilogue, access)
+                    results.deliver(target, corner, left_ring, at, epilogue, access)
                     # Saying that the sums are dead frees their registers for the delivery.
                     upper, lower = gl.zeros_like(upper), gl.zeros_like(lower)
                 at += 2

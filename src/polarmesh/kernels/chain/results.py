@@ -35,7 +35,7 @@ def stage(
     scale: gl.tensor,
     identity: gl.tensor,
     half: gl.constexpr,
-    own: Ring,
+    ring: Ring,
     at: gl.tensor,
 ) -> None:
     value = scale * sums
@@ -43,8 +43,8 @@ def stage(
         down = half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, SUMS))
         across = gl.arange(0, SIDE, gl.SliceLayout(0, SUMS))
         value = gl.where(down[:, None] == across[None, :], value + identity, value)
-    rings.wait(own.full, at)
-    rings.side_by_side(own, at).store(value.to(gl.float16))
+    rings.wait(ring.full, at)
+    rings.side_by_side(ring, at).store(value.to(gl.float16))
 
 
 @gluon.jit
@@ -52,7 +52,7 @@ def stage_twins(
     sums: gl.tuple,
     queue: Ring,
     turn: gl.tensor,
-    own: Ring,
+    ring: Ring,
     at: gl.tensor,
     staged: gl.shared_memory_descriptor,
     halves: gl.tensor,
@@ -68,11 +68,11 @@ def stage_twins(
     third_part, fourth_part = _split_columns(sums[1])
     for box in range(4):
         slot = at + box // 2 * 2
-        rings.wait(own.full, slot)
-        rings.wait(own.full, slot + 1)
+        rings.wait(ring.full, slot)
+        rings.wait(ring.full, slot + 1)
         first, second = (
-            rings.boxes(own, slot).index(box % 2),
-            rings.boxes(own, slot + 1).index(box % 2),
+            rings.boxes(ring, slot).index(box % 2),
+            rings.boxes(ring, slot + 1).index(box % 2),
         )
         a, b = first.load(_BOX_SUMS).to(gl.float32), second.load(_BOX_SUMS).to(gl.float32)
         first.store((scale * (part + weights[0] * a + weights[1] * b)).to(gl.float16))
@@ -93,7 +93,7 @@ def hand_over(
 def deliver(
     target: Target,
     corner: gl.tuple,
-    own: Ring,
+    ring: Ring,
     at: gl.tensor,
     epilogue: gl.constexpr,
     access: gl.constexpr,
@@ -104,9 +104,9 @@ def deliver(
     rings.synchronise()  # each thread reads what others staged
     for box in range(4):
         half, beside = box >> 1, box & 1
-        tile = rings.boxes(own, at + half).index(beside).load(layout)
+        tile = rings.boxes(ring, at + half).index(beside).load(layout)
         fence_async_shared()
-        rings.signal(own.empty, at + half, beside == 1)
+        rings.signal(ring.empty, at + half, beside == 1)
         down = row * SIDE + half * BOX + gl.arange(0, BOX, gl.SliceLayout(1, layout))
         across = col * SIDE + beside * BOX + gl.arange(0, BOX, gl.SliceLayout(0, layout))
         result = tile.to(gl.float32) * (1.0 / commands.LIFT)

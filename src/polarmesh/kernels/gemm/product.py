@@ -219,20 +219,20 @@ def product(
                     height, width, step, left_transposed, right_transposed, tma,
                 )  # fmt: skip
 
-        own_scale, first_weight = scale, weight0
+        corrected, first_weight = scale, weight0
         if guesses is not None:
             correction = tl.load(guesses + index * table.GUESS_WIDTH + table.CORRECTION)
             if guessed_addend:
                 first_weight *= correction
             else:
-                own_scale *= correction * correction if guessed_operands == 2 else correction
+                corrected *= correction * correction if guessed_operands == 2 else correction
         parts = _slices(total, slices)
         for part in tl.static_range(slices):
             first = col + part * thin
             # What is not wanted is sent out of bounds: a branch would stop the loops flattening.
             wanted = first < row + height if triangular and width > height else True
             at = (index, tl.where(wanted, row, rows), first)
-            value = own_scale * parts[part]
+            value = corrected * parts[part]
             if addend0 is not None:
                 term0 = _load(addend0, at, shape, height, thin, tma).to(tl.float32)
                 value += first_weight * term0

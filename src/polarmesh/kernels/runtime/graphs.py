@@ -117,7 +117,7 @@ class Replay:
     """
 
     def __init__(self, stages: Sequence[Branches], device: torch.device) -> None:
-        self.stages = [own for stage in stages if (own := [branch for branch in stage if branch])]
+        self.stages = [kept for stage in stages if (kept := [each for each in stage if each])]
         self._device = device
         self._may_capture: bool | None = None if has_graphs(device) else False
         self._graph: Graph | None = None

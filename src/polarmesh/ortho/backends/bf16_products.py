@@ -99,9 +99,9 @@ def _add_by_blocks(
 
 def _add_the_rest(total: Tensor, output: Output, addends: list[Tensor]) -> None:
     """The diagonal takes the identity and these terms in fp32, so that it rounds only once more."""
-    own = total.diagonal(dim1=1, dim2=2)
-    diagonal = own.float().add_(output.identity)
+    rounded = total.diagonal(dim1=1, dim2=2)
+    diagonal = rounded.float().add_(output.identity)
     for addend, weight in zip(addends[1:], output.weights[1:], strict=True):
         total.add_(addend, alpha=weight)
         diagonal.add_(addend.diagonal(dim1=1, dim2=2), alpha=weight)
-    own.copy_(diagonal)
+    rounded.copy_(diagonal)

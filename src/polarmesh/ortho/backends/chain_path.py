@@ -8,7 +8,7 @@ from polarmesh.kernels.chain import commands, sizes
 from polarmesh.kernels.gemm.tiling import Gpu
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.table import Entries
-from polarmesh.ortho.backends.workspace import Layout, Regions
+from polarmesh.ortho.backends.workspace import Regions, ScratchLayout
 from polarmesh.ortho.schedules.program import Operation, Product, Program
 
 
@@ -30,7 +30,7 @@ def takes(program: Program, shape: Sequence[int], count: int, gpu: Gpu) -> bool:
 
 
 def launches(
-    layout: Layout,
+    layout: ScratchLayout,
     program: Sequence[Product],
     entries: Entries,
     regions: Regions,
@@ -58,7 +58,7 @@ def launches(
     )
 
 
-def _may_overlap(before: Product, product: Product, layout: Layout) -> bool:
+def _may_overlap(before: Product, product: Product, layout: ScratchLayout) -> bool:
     read = {layout.place_of(number) for number in before.inputs}
     return not any(layout.place_of(output.target) in read for output in product.outputs)
 

@@ -13,12 +13,17 @@ from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.table import Entries
 from polarmesh.kernels.update.calls import epilogue_arguments
 from polarmesh.ortho.backends import chain_path
-from polarmesh.ortho.backends.workspace import Layout, Regions
+from polarmesh.ortho.backends.workspace import Regions, ScratchLayout
 from polarmesh.ortho.schedules.program import Operation, Program, Rescale, Sketch, products_of
 
 
 def program_calls(
-    layout: Layout, program: Program, entries: Entries, regions: Regions, gpu: Gpu, guessed: bool
+    layout: ScratchLayout,
+    program: Program,
+    entries: Entries,
+    regions: Regions,
+    gpu: Gpu,
+    guessed: bool,
 ) -> list[KernelCall]:
     """`program` is the layout's, or a part of it. If `guessed`, the input awaits a correction."""
     count, calls = len(entries.rows), []

@@ -27,15 +27,13 @@ from polarmesh.kernels.update.calls import (
     normalise_calls,
 )
 from polarmesh.ortho.backends import chain_path
+from polarmesh.ortho.backends.branches import Branch, largest_batch, spread
 from polarmesh.ortho.backends.program_calls import program_calls
 from polarmesh.ortho.backends.workspace import (
-    Branch,
-    Layout,
     Regions,
+    ScratchLayout,
     aligned_elements,
-    largest_batch,
     layout_of,
-    spread,
 )
 from polarmesh.ortho.planning.planner import Plan
 from polarmesh.ortho.schedules.program import STORED_NORM, products_of
@@ -50,10 +48,13 @@ class Batches:
         gpu = gpu_of(device)
         self._gpu = gpu = replace(gpu, multiprocessors=max(1, gpu.multiprocessors - idle))
         self._kinds = [
-            (layout_for(plan, own.shape, len(own.rows), gpu, own.transform is not None), own)
-            for plan, own in kinds
+            (
+                layout_for(plan, each.shape, len(each.rows), gpu, each.transform is not None),
+                each,
+            )
+            for plan, each in kinds
         ]
-        self._branches = spread([(layout, len(own.rows)) for layout, own in self._kinds], gpu)
+        self._branches = spread([(layout, len(each.rows)) for layout, each in self._kinds], gpu)
         self.elements = sum(branch.elements for branch in self._branches)
         """Of fp16 scratch memory."""
 
@@ -63,7 +64,7 @@ class Batches:
 
 def layout_for(
     plan: Plan, shape: tuple[int, ...], count: int, gpu: Gpu, keeps: bool = False
-) -> Layout:
+) -> ScratchLayout:
     """How `count` matrices of this shape lie in scratch memory, which depends on their kernel."""
     tall = plan.is_tall(shape)
     batch = min(count, largest_batch(layout_of(plan, shape, tall, True, keeps), gpu))
@@ -72,7 +73,7 @@ def layout_for(
 
 def _branch_calls(
     branches: Sequence[Branch],
-    kinds: Sequence[tuple[Layout, Entries]],
+    kinds: Sequence[tuple[ScratchLayout, Entries]],
     workspace: Tensor,
     gpu: Gpu,
     normalised: bool,
@@ -98,7 +99,7 @@ def _branch_calls(
 
 
 def _batch_calls(
-    layout: Layout, entries: Entries, regions: Regions, gpu: Gpu, normalised: bool
+    layout: ScratchLayout, entries: Entries, regions: Regions, gpu: Gpu, normalised: bool
 ) -> Iterator[KernelCall]:
     count, program = len(entries.rows), layout.plan.program
     norm = None if normalised else STORED_NORM
@@ -163,7 +164,7 @@ def run_parts(
 @functools.lru_cache(maxsize=256)
 def _recipe(
     plan: Plan, shape: torch.Size, device: torch.device
-) -> tuple[Layout, list[Branch], int]:
+) -> tuple[ScratchLayout, list[Branch], int]:
     layout = layout_for(plan, tuple(shape[1:]), shape[0], gpu_of(device))
     branches = spread([(layout, shape[0])], gpu_of(device))
     return layout, branches, sum(branch.elements for branch in branches)

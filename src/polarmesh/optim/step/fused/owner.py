@@ -27,8 +27,8 @@ from polarmesh.optim.step.fused.scratch import Scratch
 from polarmesh.optim.step.fused.tables import Entry, Tables, bare_entry, in_buffers
 from polarmesh.optim.step.fused.tiles import tiles_of
 from polarmesh.optim.tensors.transfers import upload
+from polarmesh.ortho.backends.branches import memory_share
 from polarmesh.ortho.backends.triton_path import Batches
-from polarmesh.ortho.backends.workspace import memory_share
 from polarmesh.ortho.planning.planner import Plan
 from polarmesh.ortho.sharded.exchange import Step
 from polarmesh.ortho.sharded.route import Shuffle
