@@ -57,6 +57,11 @@ def local_part(dtensor: Any) -> Tensor:
     return dtensor._local_tensor  # type: ignore[no-any-return]
 
 
+def with_local_part(dtensor: Any, part: Tensor) -> Tensor:
+    """A DTensor like this one, around a part that may be on any device."""
+    return type(dtensor)(part, dtensor._spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
 def layout_of(dtensor: Any) -> tuple[object, ...]:
     """Equal for DTensors with the same mesh, placements and shape."""
     spec = dtensor._spec

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import polarmesh as pm
+from polarmesh.optim.state import formats
 from polarmesh.train import checkpoint
 
 FIRST = Path(__file__).with_name("released")
@@ -62,6 +63,7 @@ def test_optimizer(load, release, saved, expected):
     now, then = optimizer.state_dict(), saved["optimizer"]
     torch.testing.assert_close(now["state"], then["state"], rtol=0, atol=0)
     for ours, theirs in zip(now["param_groups"], then["param_groups"], strict=True):
+        ours = formats.unpacked(ours)  # A group with 16-bit weights now records its width.
         assert {key: ours[key] for key in theirs} == theirs | {"state_format": 3}
     plan = optimizer.plan()
     assert plan["attention.in_proj_weight"].matrices == ((4, 8),) * 6
@@ -94,7 +96,7 @@ def test_distributed_checkpoint():
 def test_optimizer_state_of_format_2(distributed):
     saved = torch.load(FORMAT2 / "state_dict.pt")
     assert [group["state_format"] for group in saved["optimizer"]["param_groups"]] == [2] * 4
-    model, optimizer = stored_format2.build()
+    model, optimizer = stored_format2.build(state_bits=32)  # as the stored run went on
     optimizer.param_groups[0]["rule"] = pm.rules.NorMuon(0.1, "long_side")  # the file has beta2
 
     if distributed:

@@ -104,7 +104,7 @@ def test_the_update_fades_once_the_gradient_is_zero(path):
 @pytest.mark.parametrize("nesterov", [False, True])
 def test_the_gradient_and_the_momentum_are_not_overwritten(path, dtype, nesterov):
     (param,) = params = parameters((16, 40), device=path.device, dtype=dtype)
-    optimizer = muon(path, params, nesterov=nesterov)
+    optimizer = muon(path, params, nesterov=nesterov, state_bits=32)
     give_gradients(params, 0)
     gradient = param.grad.clone()
     optimizer.step()

@@ -165,7 +165,7 @@ def test_16_bit_weights_keep_their_residuals_in_place(path):
     layer = Attention().to(path.device, dtype)
     clip = pm.QKClip(layer)
     parameters = [layer.wq.weight, layer.wq.bias]
-    optimizer = pm.Muon(parameters, lr=0.01, backend="torch")
+    optimizer = pm.Muon(parameters, lr=0.01, backend="torch", state_bits=32)
     layer(batch(dtype, path.device)).sum().backward()
     optimizer.step()
     residuals = [optimizer.state[p]["residual"] for p in parameters]

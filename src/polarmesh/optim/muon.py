@@ -20,13 +20,15 @@ from polarmesh.optim.flat.detection import FlatDetector, GroupList
 from polarmesh.optim.flat.shapes import whole_shapes
 from polarmesh.optim.groups import Group, GroupReader
 from polarmesh.optim.learning_rates import SharedRates
+from polarmesh.optim.offload import setup as offload_setup
+from polarmesh.optim.offload.hooks import GradientHooks
 from polarmesh.optim.options import OPTIMIZER_OPTIONS, Options, plain
 from polarmesh.optim.planning.describe import describe
 from polarmesh.optim.planning.placement import by_device
 from polarmesh.optim.planning.report import Plan
 from polarmesh.optim.ranks.averaging import AveragerLink, unwrapped_gradients
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
-from polarmesh.optim.state import formats, loading, partial_saves, saving
+from polarmesh.optim.state import formats, loading, partial_saves, saving, widths
 from polarmesh.optim.state.members import Share, members_of, parameters_of
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.rule_changes import StateRules
@@ -68,7 +70,9 @@ class Muon(Optimizer):
         rule: "muon", "normuon", "dion2", "adamw", "lion", or an object from `polarmesh.rules`.
         cautious_decay: decay only the weights that the update moves towards 0 as well.
         state_bits: 32, 16 or 8 for each value of the state, and of 16-bit weights' residual. None
-            is 32, or the width of the state that is loaded.
+            is 16 for 16-bit weights and else 32, or the width of the state that is loaded.
+        offload: "state" keeps the state in host memory, and "all" also the gradients, from the
+            backward pass until the step. The step then waits for the GPU.
         lr_scale: a factor on a group's `lr`, whatever a scheduler makes of that.
         shard_state: with `comm`, keep each parameter's state on one rank, which steps it.
         max_grad_norm: step as if `clip_grad_norm_` had been called. `.grad` stays as it is.
@@ -84,6 +88,7 @@ class Muon(Optimizer):
     shard_state: bool
     track_stats: bool
     fused_unscale: bool | None
+    offload: Literal["state", "all"] | None
 
     _added: set[Tensor] | None = None
     """The parameters so far, while the constructor adds its groups."""
@@ -115,6 +120,7 @@ class Muon(Optimizer):
         track_stats: bool = False,
         wire_bits: int = 16,
         fused_unscale: bool | None = None,
+        offload: Literal["state", "all"] | None = None,
     ) -> None:
         arguments = {**locals(), "use_muon": True}
         vars(self).update({name: plain(arguments[name]) for name in OPTIMIZER_OPTIONS})
@@ -132,6 +138,7 @@ class Muon(Optimizer):
         self.param_groups = GroupList(self.param_groups)
         live.register(self)
         self._rates.separate(self.param_groups)
+        self._set_up_offload(is_new=True)
         if eps not in (1e-7, 1e-8) and self._uses_default_adamw_eps():
             warnings.warn(
                 f"eps={eps} is Muon's alone; the AdamW parameters take adamw_eps", stacklevel=2
@@ -151,6 +158,15 @@ class Muon(Optimizer):
         self._flat_detector = FlatDetector(param_groups)
         self._checked: tuple[tuple[Any, ...], Options] | None = None
         self._consolidated: dict[Tensor, State] | None = None
+        self._gradient_hooks = GradientHooks()
+
+    @torch.no_grad()
+    def _set_up_offload(self, is_new: bool = False) -> None:
+        options, members = self._options(may_resolve=False), []
+        # Until "auto" has found its ranks, their shares of the state are not known.
+        if options.offload and not (options.shard_state and self.comm == "auto" and is_new):
+            members = self._runtime.peers.members(self.param_groups, options, fixes_owners=False)
+        offload_setup.set_up(members, self.state, options, self._gradient_hooks, is_new)
 
     @classmethod
     def for_model(
@@ -252,7 +268,7 @@ class Muon(Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient. On a GPU, it returns without waiting.
+        """Update every parameter that has a gradient. Without offload, it waits for no GPU.
 
         Ranks that share parameters must all call it. If they differ, it changes nothing and raises
         on all: on NCCL, the next call does.
@@ -292,6 +308,7 @@ class Muon(Optimizer):
         """The first step, or one whose parameters, rules or optimizer-wide options are new."""
         if self._divides_state(inputs.options):
             partial_saves.refuse_accelerate()
+        self._set_up_offload()
         fresh = self._state_rules.fresh_states(self.param_groups, self.state)
         replaced = {parameter: self.state[parameter] for parameter in fresh}
         self.state.update(fresh)
@@ -307,6 +324,11 @@ class Muon(Optimizer):
         return self._flat_detector.bridge(self, self._inner_optimizer)
 
     def _inner_optimizer(self, param_groups: list[Group]) -> "Muon":
+        if self.offload:
+            raise ValueError(
+                "ZeRO and FSDP1 keep the gradients in buffers of their own, so offload cannot be "
+                "used with them; remove it, or shard the model with FSDP2"
+            )
         inner = Muon(param_groups)
         inner._decisions, inner._flat_detector.is_inner = self._decisions, True
         return inner
@@ -399,7 +421,7 @@ class Muon(Optimizer):
         cache, devices = self._runtime.cache, by_device(members).items()
         layouts = [cache.layout_for(device, here, settings, options) for device, here in devices]
         chosen = [(layout, cache.chosen_in(layout)) for layout in layouts]
-        return describe(members, settings, chosen, self._decisions)
+        return describe(members, settings, chosen, self._decisions, options.offload)
 
     def skipped_steps(self) -> dict[str, int]:
         """For each parameter that had any, the updates skipped for a gradient that was not finite.
@@ -423,6 +445,8 @@ class Muon(Optimizer):
         """
         if bridge := self._bridge():
             return bridge.state_dict(self)
+        if self.offload and offload_setup.is_accelerate_wrapping():
+            return {"state": {}, "param_groups": []}
         if self._consolidated is not None:
             return self._packed({p: dict(state) for p, state in self._consolidated.items()})
         if self._divides_state(self._options()):
@@ -500,16 +524,20 @@ class Muon(Optimizer):
         if bridge := self._bridge():
             bridge.load_state_dict(self, state_dict)
             return
+        if self.offload and offload_setup.is_accelerate_wrapping():
+            return
         loaded: loading.Loaded
+        is_ours = False
         self._runtime.peers.wait_for_weights()
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            nonlocal loaded
+            nonlocal loaded, is_ours
             owners = self._runtime.peers.owners.copy()
             loaded = loading.load(
                 saved, self.param_groups, self._decisions, owners, self._options()
             )
             self.param_groups, self._runtime.peers.owners = loaded.current, owners
+            is_ours = any("state_format" in group for group in saved["param_groups"])
             return {"state": {}, "param_groups": loaded.groups}
 
         def put_state(_: Optimizer) -> None:
@@ -518,6 +546,8 @@ class Muon(Optimizer):
             for group, original in zip(self.param_groups, loaded.groups, strict=True):
                 # torch has copied the groups, but these two may be objects that the user holds.
                 group.update(rule=original["rule"], adjust_lr_fn=original["adjust_lr_fn"])
+            if is_ours:  # Another optimizer's state takes the default width.
+                widths.keep_loaded(self.param_groups, self.state)
             self._rates.restore(loaded.current, self.param_groups)
             self.param_groups = GroupList(self.param_groups)
             self._flat_detector.note(self.param_groups)
@@ -565,7 +595,9 @@ class Muon(Optimizer):
         if "_state_rules" not in pickled:
             self._state_rules = StateRules(self.param_groups)
         self._has_auto_comm = False
+        widths.keep_loaded(self.param_groups, self.state)
         self._start_tracking(self.param_groups)
+        self._set_up_offload()
         live.register(self)
 
 

@@ -132,11 +132,17 @@ def positive_or_none(*, finite: bool) -> Check:
     return check
 
 
-def state_width(name: str, value: object) -> int:
+def state_width(name: str, value: object) -> int | None:
     if value is None:
-        return 32
+        return None
     if type(value) is not int or value not in (8, 16, 32):
         raise ValueError(f"{name} is {value!r}; pass 32, 16, 8 or None")
+    return value
+
+
+def offload_mode(name: str, value: object) -> object:
+    if value not in (None, "state", "all"):
+        raise ValueError(f"{name} is {value!r}; pass None, 'state' or 'all'")
     return value
 
 
@@ -201,6 +207,7 @@ class Options(NamedTuple):
     ] = None
     track_stats: Annotated[bool, Option(flag)] = False
     fused_unscale: Annotated[bool | None, Option(flag_or_none)] = None
+    offload: Annotated[str | None, Option(offload_mode)] = None
     owners_only: bool = False
     """Whether only the owners' parts of a gradient are read, as after a `GradientAverager`."""
 

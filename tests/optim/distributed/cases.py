@@ -319,7 +319,7 @@ def a_ranks_own_state_dict_loads_there_and_nowhere_else(world):
 
 @case
 def whole_state_moves_between_one_process_and_many(world):
-    pair = Pair(world, MIXED, torch.bfloat16).run([0])
+    pair = Pair(world, MIXED, torch.bfloat16, state_bits=32).run([0])
     ours = through_a_file(pair.optimizer.full_state_dict())
     pair.optimizer.load_state_dict(through_a_file(pair.reference.state_dict()))
     pair.reference.load_state_dict(ours)

@@ -256,7 +256,7 @@ def whole_8_bit_state_can_be_divided_later(world):
 
 @case
 def a_16_bit_runs_state_goes_on_with_wide_weights_and_is_saved_again(world):
-    saved = pair_for(world, REPLICAS, torch.bfloat16).run([0]).reference.state_dict()
+    saved = pair_for(world, REPLICAS, torch.bfloat16, state_bits=32).run([0]).reference.state_dict()
     pair = pair_for(world, REPLICAS, shard_state=True)
     pair.optimizer.load_state_dict(saved)
     pair.reference.load_state_dict(pair.optimizer.full_state_dict())

@@ -68,7 +68,8 @@ def test_a_change_beside_a_checkpoint(way):
 
 
 def test_state_stays_through_a_rules_options_a_look_at_the_plan_and_a_refused_step():
-    optimizer = pm.Muon(params := parameters((8, 16), dtype=torch.bfloat16), rule="dion2")
+    params = parameters((8, 16), dtype=torch.bfloat16)
+    optimizer = pm.Muon(params, rule="dion2", state_bits=32)
     run(optimizer, params, 3)
     group, before = optimizer.param_groups[0], copy.deepcopy(optimizer.state_dict()["state"])
     group["rule"] = "muon"

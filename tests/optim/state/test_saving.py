@@ -20,7 +20,7 @@ def stored(state):
 def test_a_resumed_run_is_the_uninterrupted_one(path, dtype):
     params = parameters(*SHAPES, device=path.device, dtype=dtype)
     schedule = pm.Schedule.named("accurate")
-    optimizer = pm.Muon(params, 0.02, schedule=schedule, backend=path.backend)
+    optimizer = pm.Muon(params, 0.02, schedule=schedule, backend=path.backend, state_bits=32)
     run(optimizer, params[:-1], 2)  # the last one never has a gradient
     copies = [torch.nn.Parameter(param.detach().clone()) for param in params]
     resumed = pm.Muon(copies, backend=path.backend)

@@ -3,10 +3,15 @@
 import math
 from collections.abc import Collection, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from polarmesh.optim.planning.placement import Layout, Placement, comms_of
 
 # One bucket steps fastest, since its batches are the largest and it may be one CUDA graph.
 MAX_BUCKET_WEIGHTS = 2**34
+# Offloaded buckets borrow memory on the device, a few at a time.
+OFFLOADED_BUCKET_WEIGHTS = 2**25
 
 
 class Bucket:
@@ -27,19 +32,27 @@ class Bucket:
 
 def buckets_of(layout: Layout, chosen: Collection[int]) -> list[Bucket]:
     """Runs of neighbouring placements. Every rank divides the shared placements alike."""
+    limit = OFFLOADED_BUCKET_WEIGHTS if layout.options.offload else MAX_BUCKET_WEIGHTS
     runs: list[list[int]] = []
-    room = 0
+    loads = empty = np.zeros(1, dtype=np.int64)
     for index, placement in enumerate(layout.placements):
-        if (weights := _weights_on_a_rank(placement)) > room or not runs:
+        weights = _weights_by_rank(placement)
+        if not runs or (loads.any() and (loads + weights).max() > limit):
             runs.append([])
-            room = MAX_BUCKET_WEIGHTS
+            loads = empty
         runs[-1].append(index)
-        room -= weights
+        loads = loads + weights
     return [Bucket(layout, indices, chosen) for indices in runs]
 
 
-def _weights_on_a_rank(placement: Placement) -> int:
-    """The mean over the ranks, since every rank must get the same number."""
-    sharding = placement.sharding
+def _weights_by_rank(placement: Placement) -> NDArray[np.int64]:
+    """Those whose state each owner keeps, or else the mean over the ranks."""
+    parameter, share, sharding = (
+        placement.member.parameter,
+        placement.member.share,
+        placement.sharding,
+    )
+    if share is not None:
+        return np.diff(share.bounds) * (parameter.numel() // len(parameter))
     shards = math.prod(sharding.mesh[axis] for axis, _ in sharding.cuts)
-    return placement.member.parameter.numel() // shards
+    return np.array([parameter.numel() // shards])

@@ -11,6 +11,7 @@ from polarmesh.optim import routing
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.planning.bucket_plan import plan_meshes
 from polarmesh.optim.planning.buckets import buckets_of
+from polarmesh.optim.planning.footprint import footprint
 from polarmesh.optim.planning.placement import ALONE, Layout, Placement
 from polarmesh.optim.planning.report import Plan, PlanRow
 from polarmesh.optim.rules.base import Settings
@@ -27,6 +28,7 @@ def describe(
     settings: Sequence[Settings],
     layouts: Iterable[tuple[Layout, Collection[int] | None]],
     decisions: routing.Decisions,
+    offload: str | None,
 ) -> Plan:
     owners: dict[Tensor, list[int | None]] = {}
     placements: list[Placement] = []
@@ -59,6 +61,7 @@ def describe(
     return Plan(
         tuple(rows),
         _bytes_by_rank([p for p in placements if p.member.parameter.requires_grad]),
+        *footprint(members, offload),
     )
 
 

@@ -23,7 +23,14 @@ from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.slots import keeps_matrices_apart, part_shapes, stack_of
-from polarmesh.optim.tensors.dtensors import Sharding, box_of, is_dtensor, local, sharding_of
+from polarmesh.optim.tensors.dtensors import (
+    Sharding,
+    box_of,
+    is_dtensor,
+    is_kept_on_host,
+    local,
+    sharding_of,
+)
 from polarmesh.optim.tensors.geometry import Geometry, geometry_of
 from polarmesh.ortho.api import KERNEL_DTYPES, refuse_if_named, triton_plan
 from polarmesh.ortho.sharded.distribution import Coordinate, Distribution
@@ -210,7 +217,8 @@ class Layout:
         placement = Placement(
             member, mesh, sharding, fused, factors, agreed, local_cut, held, owned
         )
-        if rule.selects(*parts[0]) and owned:  # only the exchange selects, if need be on one rank
+        # Only an exchange selects, or takes the host's matrices to the GPU, if need be on one rank.
+        if (rule.selects(*parts[0]) or weights.device != self.device) and owned:
             local_geometry = geometry_of(local_shape, local_cut, _WHOLE)
             return placement._replace(
                 exchanged=self._exchanged(member, settings, backend, ALONE, local_geometry, owned)
@@ -275,8 +283,7 @@ def by_device(members: Sequence[Member]) -> dict[torch.device, list[Member]]:
         parameter: Any = member.parameter
         if parameter.numel():
             device = local(parameter).device
-            is_on_host = device.type == "cpu" and is_dtensor(parameter)
-            if is_on_host and parameter.device_mesh.device_type == "cuda":
+            if is_kept_on_host(parameter):
                 device = torch.device("cuda", torch.cuda.current_device())
             found[device].append(member)
     return found

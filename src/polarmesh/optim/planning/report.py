@@ -42,6 +42,10 @@ class Plan(Sequence[PlanRow]):
     rows: tuple[PlanRow, ...]
     state_bytes: Mapping[int, int] = field(default_factory=dict, hash=False)
     """Of the state on each rank, once every trainable parameter has stepped."""
+    device_bytes: int = 0
+    """Of this rank's state and gradients that stay on the parameters' device."""
+    host_bytes: int = 0
+    """Of those that `offload` keeps in host memory."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -71,7 +75,11 @@ class Plan(Sequence[PlanRow]):
             lines.append((*what, *how, row.reason + " (a guess)" * row.guess))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([*table, _state_line(self.state_bytes)])
+        table.append(_state_line(self.state_bytes))
+        if self.host_bytes:
+            places = f"{self.device_bytes:,} on the device, {self.host_bytes:,} on the host"
+            table.append(f"this rank's state and gradients, in bytes: {places}")
+        return "\n".join(table)
 
 
 def _state_line(state_bytes: Mapping[int, int]) -> str:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from polarmesh._compat import has_own_memory
+
 # Temporaries take 8 bytes for each element of a chunk. A CPU's should stay in its cache, and a GPU
 # should need few launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**16, 2**22
@@ -19,9 +21,20 @@ _MIXERS = 0x61C8864680B583EB, 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 def checksums(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """One int64 for each tensor, whatever its strides. That of zeros is 0."""
     longest = max((tensor.nbytes // min(tensor.itemsize, 4) for tensor in tensors), default=0)
-    factors = {d: _factors(min(longest, _chunk(d)), d) for d in {t.device for t in tensors}}
-    sums = [_checksum(tensor, factors[tensor.device]).to(device) for tensor in tensors]
+    # What is offloaded comes to the device one tensor at a time.
+    places = [device if tensor.is_cpu else tensor.device for tensor in tensors]
+    factors = {place: _factors(min(longest, _chunk(place)), place) for place in set(places)}
+    sums = [
+        _checksum(in_memory(tensor, place), factors[place]).to(device)
+        for tensor, place in zip(tensors, places, strict=True)
+    ]
     return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64, device=device)
+
+
+def in_memory(tensor: Tensor, device: torch.device) -> Tensor:
+    if has_own_memory(tensor):
+        return tensor.detach().to(device)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
 def _checksum(tensor: Tensor, factors: Tensor) -> Tensor:

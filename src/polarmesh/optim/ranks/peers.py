@@ -12,6 +12,7 @@ from polarmesh.optim.ranks.broadcasts import WeightBroadcasts
 from polarmesh.optim.ranks.negotiation import Negotiation
 from polarmesh.optim.state.members import Member, members_of
 from polarmesh.optim.state.owners import StateOwners
+from polarmesh.optim.tensors.dtensors import is_kept_on_host
 
 
 class Peers:
@@ -31,6 +32,8 @@ class Peers:
     ) -> list[Member]:
         """A call on one rank alone must not fix owners, as the others would deal them later."""
         members = members_of(groups)
+        if options.offload:
+            members = [m._replace(offloaded=not is_kept_on_host(m.parameter)) for m in members]
         if options.shard_state and options.comm is not None:
             owners = self.owners if fixes_owners else self.owners.copy()
             return owners.assign(members, options.comm)

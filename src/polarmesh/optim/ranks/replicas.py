@@ -12,7 +12,7 @@ from polarmesh._compat import has_own_memory
 from polarmesh.comm import Communicator
 from polarmesh.optim.planning.placement import Layout, Placement
 from polarmesh.optim.ranks import gradients
-from polarmesh.optim.ranks.checksums import checksums
+from polarmesh.optim.ranks.checksums import checksums, in_memory
 from polarmesh.optim.ranks.consistency import highest
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import saving
@@ -137,11 +137,10 @@ class Replicas:
         stored = self._stored(item, with_frozen=True)
         if stored is None or not self._length(item):
             return None
-        if item.kind == "gradients":
-            return stored if _largest(stored).isfinite() else None
-        if item.key is None:
-            return stored
-        return local(saving.exported(item.member, self._state(item))[item.key])
+        if item.key is not None:
+            return local(saving.exported(item.member, self._state(item))[item.key])
+        values = in_memory(stored, stored.device)
+        return None if item.kind == "gradients" and not _largest(values).isfinite() else values
 
     def _stored(self, item: Replicated, with_frozen: bool) -> Tensor | None:
         """None if this rank has nothing to compare."""
@@ -153,12 +152,12 @@ class Replicas:
         if self._states is None or not is_wanted:
             return None
         if item.kind == "weights":
-            return _plain(weights)
+            return weights
         state = self._state(item)
         if item.key is None:
             return torch.full((), float(bool(state)), device=self._device)
         # State that is not there yet steps as zeros do, and has their checksum.
-        return _plain(local(state[item.key])) if item.key in state else weights.new_empty(0)
+        return local(state[item.key]) if item.key in state else weights.new_empty(0)
 
     def _state(self, item: Replicated) -> State:
         return (self._states or {}).get(item.member.parameter, {})
@@ -172,13 +171,7 @@ class Replicas:
             return None if gradient is None else moved
         if gradient is None or gradients.is_sharded(gradient):
             return None
-        return _plain(local(gradient))
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    if has_own_memory(tensor):
-        return tensor.detach()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        return local(gradient)
 
 
 def _largest(tensor: Tensor) -> Tensor:

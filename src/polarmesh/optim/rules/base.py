@@ -37,7 +37,9 @@ class Settings(NamedTuple):
     """What `schedule`, `ns_coefficients` and `ns_steps` come to."""
     adjust_lr_fn: Annotated[AdjustLr, Option(options.adjustment)]
     cautious_decay: Annotated[bool, Option(options.flag, if_unsaved=False)]
-    state_bits: Annotated[int, Option(options.state_width, if_unsaved=None, kept_if_set=True)]
+    state_bits: Annotated[
+        int | None, Option(options.state_width, if_unsaved=None, kept_if_set=True)
+    ]
     lr_scale: Annotated[float, Option(options.not_negative, replans=False, if_unsaved=1.0)]
     rules: tuple["Rule | None", "Rule"]
     """For matrices, if they have one of their own, and for the other tensors."""

@@ -38,6 +38,8 @@ class Member(NamedTuple):
     rule: Rule
     bits: int
     share: Share | None = None
+    offloaded: bool = False
+    """Whether the state that has a value for each weight rests in host memory."""
 
     @property
     def name(self) -> str:
@@ -69,6 +71,13 @@ def members_in(index: int, group: Group) -> list[Member]:
     cuts = recorded_cuts(group["cuts"], params) if on_matrices else nothing
     rows = zip(params, names if len(names) == len(params) else nothing, cuts, strict=True)
     return [
-        Member(param, index, k, name, cut, (cut and on_matrices) or other, bits)
+        Member(
+            param, index, k, name, cut, (cut and on_matrices) or other, bits or default_bits(param)
+        )
         for k, (param, name, cut) in enumerate(rows)
     ]
+
+
+def default_bits(parameter: Tensor) -> int:
+    """With its residual, 16-bit state takes as much as AdamW's does for 16-bit weights."""
+    return 16 if parameter.itemsize < 4 else 32

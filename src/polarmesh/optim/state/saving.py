@@ -43,7 +43,9 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
     """With zeros for what is not there yet, which step as no state does."""
     # Weights that have 32 bits by now have no use for a residual.
     saved, weights = {key: state[key] for key in state if key != "residual"}, kept_weights(member)
-    large, device = kept_state(member, state, weights), _saved_device(member, weights)
+    # 8-bit codes are decoded where the weights are, which is far faster on a GPU.
+    codes = {k: state[k].to(weights.device) for k in member.rule.state if _has_codes(state, k)}
+    large, device = kept_state(member, {**state, **codes}, weights), _saved_device(member, weights)
     for slot in slots_of(member):
         value, dtype = state.get(slot.key), _saved_dtype(slot)
         if value is None:
@@ -67,9 +69,17 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
     return saved
 
 
+def _has_codes(state: Mapping[str, Any], key: str) -> bool:
+    return key in state and state[key].dtype == torch.int8
+
+
 def _saved_device(member: Member, weights: Tensor) -> torch.device:
     """8-bit state doubles when it is decoded, and its device may have no room for that."""
-    return torch.device("cpu") if member.bits == 8 and not weights.is_meta else weights.device
+    return _host_for(weights) if member.bits == 8 or member.offloaded else weights.device
+
+
+def _host_for(weights: Tensor) -> torch.device:
+    return weights.device if weights.is_meta else torch.device("cpu")
 
 
 def _values_of(encoded: Encoded, device: torch.device, awaits_weights: bool) -> Tensor:
@@ -171,7 +181,7 @@ def _encoded_without_loss(member: Member, parts: State) -> State:
             target.write(rows, values := sources[key].read(rows))
             if weights.is_meta or not torch.equal(target.read(rows).bfloat16(), values.bfloat16()):
                 return {}
-    return tensors
+    return {key: tensor.to(_host_for(weights)) for key, tensor in tensors.items()}
 
 
 def _stored_order(slot: Slot, member: Member) -> Tensor | None:
@@ -218,6 +228,8 @@ def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:
         raise ValueError(
             f"{what} is {found}, and the parameter needs {slot.shape}; load the state of this model"
         )
+    if slot.kind and value.dtype in (torch.bfloat16, torch.float32):
+        dtype = value.dtype  # It tells the saved width. The next step gives it the group's.
     shape = local_shape(slot, member, weights.shape)
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device=weights.device)
@@ -241,7 +253,8 @@ def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:
             "torch.distributed.checkpoint"
         )
     index = tuple(slice(n.start - held.start, n.stop - held.start) for held, n in pairs)
-    device = _saved_device(member, weights) if slot.kind else weights.device
+    # The device may still hold the old state, or the saved one. The next step moves this there.
+    device = _host_for(weights) if slot.kind else weights.device
     part = local(value)[index].to(device, dtype, copy=True)
     return part.contiguous() if is_dtensor(member.parameter) or not slot.kind else part
 

@@ -94,9 +94,10 @@ def local_shape(slot: Slot, member: Member, held: Sequence[int]) -> tuple[int, .
     return *held[:-2], slot.shape[-1]
 
 
-def state_bytes(member: Member, held: Sequence[int]) -> int:
+def state_bytes(member: Member, held: Sequence[int], large_only: bool = False) -> int:
+    """Large state is that which has a value for each weight."""
     total = 0
-    for slot in slots_of(member):
+    for slot in (slot for slot in slots_of(member) if slot.kind or not large_only):
         elements = math.prod(local_shape(slot, member, held))
         total += encodings.stored_bytes(slot.kind, slot.dtype, elements)
     return total

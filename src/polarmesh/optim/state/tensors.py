@@ -13,6 +13,7 @@ from polarmesh.optim.state import counters, encodings
 from polarmesh.optim.state.encodings import Encoded
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.slots import Slot, local_shape, slots_of
+from polarmesh.optim.tensors import host_memory
 from polarmesh.optim.tensors.dtensors import is_dtensor, local, wrapped
 
 AWAITS_WEIGHTS = "awaits_weights"
@@ -139,29 +140,37 @@ def _small(slot: Slot, member: Member, weights: Tensor, found: Tensor | None) ->
 
 
 def _large(member: Member, slots: Sequence[Slot], weights: Tensor, held: State) -> State:
-    """Each slot's tensor. Those that have another width or layout are encoded anew."""
-    if all(_is_ready(slot, weights, held.get(slot.key)) for slot in slots):
+    """Each slot's tensor, where it rests. One of another width or layout is encoded anew."""
+    if all(_is_ready(member, slot, weights, held.get(slot.key)) for slot in slots):
         return {}
-    if any(slot.key not in held for slot in slots):
-        _refuse_capture(member, weights.device)
+    _refuse_capture(member, weights.device)
     found, tensors = kept_state(member, held, weights), {}
     for slot in slots:
         assert slot.kind is not None
         old = found.get(slot.key)
         if old and not old.fits:
             raise _reshaped(old.stored, weights)
-        stays = old and _is_ready(slot, weights, old.stored)
+        stays = old and _has_form(slot, weights, old.stored)
         tensors[slot.key] = (
             old.stored if old and stays else encodings.zeros(slot.kind, slot.dtype, weights)
         )
     for key, new in encoded_state(member, tensors, weights).items():
         if key in found and found[key].stored is not new.stored:
             new.copy_from(found[key])
-    return tensors
+    move = host_memory.pinned_for if member.offloaded else Tensor.to
+    return {key: move(tensor, weights.device) for key, tensor in tensors.items()}
 
 
-def _is_ready(slot: Slot, weights: Tensor, found: Tensor | None) -> bool:
-    if found is None or (found.dtype, found.device) != (slot.dtype, weights.device):
+def _is_ready(member: Member, slot: Slot, weights: Tensor, found: Tensor | None) -> bool:
+    if found is None or not _has_form(slot, weights, found):
+        return False
+    if member.offloaded:
+        return host_memory.is_pinned_for(found, weights.device)
+    return found.device == weights.device
+
+
+def _has_form(slot: Slot, weights: Tensor, found: Tensor) -> bool:
+    if found.dtype != slot.dtype:
         return False
     if slot.kind and encodings.has_blocks(slot.kind, slot.dtype):
         return Encoded(found, slot.kind, weights).fits
@@ -171,8 +180,8 @@ def _is_ready(slot: Slot, weights: Tensor, found: Tensor | None) -> bool:
 def _refuse_capture(member: Member, device: torch.device) -> None:
     if is_capturing(device):
         raise RuntimeError(
-            f"{member.name} has no state yet, and a CUDA graph that made it would reset it on "
-            "every replay; take a step before the capture"
+            f"{member.name} has no state yet on the GPU, and a CUDA graph that made it would reset "
+            "it on every replay; take a step before the capture, and after loading"
         )
 
 

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from polarmesh._compat import layout_of, local_part
 from polarmesh.optim.groups import OPTIONS
+from polarmesh.optim.offload.staging import Staging
 from polarmesh.optim.options import Options
 from polarmesh.optim.planning.placement import Layout, Meshes
 from polarmesh.optim.ranks.broadcasts import WeightBroadcasts
@@ -49,6 +50,8 @@ class Loaded(NamedTuple):
     broadcasts: WeightBroadcasts | None
     last_step: float
     """The number of the last step that may reuse it."""
+    staging: Staging | None = None
+    """With `offload`, the places on the device that this step's tensors pass through."""
 
 
 class _Kept(NamedTuple):

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from polarmesh._compat import has_own_memory
+from polarmesh.optim.offload.offloaded_gradient import OffloadedGradient
+from polarmesh.optim.offload.staging import StagedWork, Staging
 from polarmesh.optim.planning.placement import Placement, is_channels_last
 from polarmesh.optim.ranks import gradients
 from polarmesh.optim.rules.base import Settings, State
 from polarmesh.optim.state import tensors
 from polarmesh.optim.state.tensors import Work
-from polarmesh.optim.step.device_plan import PlannedBucket
+from polarmesh.optim.state.widening import widen
+from polarmesh.optim.step.device_plan import DevicePlan, PlannedBucket
 from polarmesh.optim.step.inputs import BucketInputs
 from polarmesh.optim.tensors.dtensors import local
 from polarmesh.ortho.api import KERNEL_DTYPES
@@ -55,7 +58,8 @@ def bucket_inputs(
         work = _work(placement, gradient, states[member.parameter])
         if gradient is not None and work.gradient is not None:
             is_in_place &= work.gradient.untyped_storage() is gradient.untyped_storage()
-        works.append(planned.fused.adapted(k, work) if planned.fused and placement.fused else work)
+        # Offloaded state is widened only once it has arrived.
+        works.append(widen(work) if not member.offloaded and _widens(planned, k, work) else work)
     shared = enumerate(works[: len(bucket.shared)])
     absent = [k for k, work in shared if work and work.gradient is None]
     small = [
@@ -66,10 +70,31 @@ def bucket_inputs(
     return BucketInputs(settings, works, unusable, absent, small), is_in_place and not unusable
 
 
+def staged(plan: DevicePlan, buckets: Sequence[BucketInputs]) -> Staging:
+    """Places on the device for what the buckets have offloaded."""
+
+    def stage(planned: PlannedBucket, k: int, work: Work | None) -> Work | StagedWork | None:
+        if work is None or work.gradient is None or not work.member.offloaded:
+            return work
+        return StagedWork(work, _widens(planned, k, work))
+
+    pairs = zip(plan.buckets, buckets, strict=True)
+    works = [[stage(planned, *each) for each in enumerate(b.works)] for planned, b in pairs]
+    return Staging(works, plan.layout.device)
+
+
+def _widens(planned: PlannedBucket, k: int, work: Work) -> bool:
+    executor = planned.fused if planned.plan.placements[k].fused else None
+    return executor is not None and executor.needs_wide_state(k, work)
+
+
 def _work(placement: Placement, gradient: Tensor | None, state: State) -> Work:
     member = placement.member
+    arrives = member.offloaded and isinstance(gradient, OffloadedGradient)
+    if isinstance(gradient, OffloadedGradient) and not (arrives and gradient.is_whole):
+        gradient = gradient.clone()  # It is a view, or another optimizer has offloaded it.
     is_odd = gradient is not None and not (
-        gradient.dtype in KERNEL_DTYPES and has_own_memory(gradient)
+        gradient.dtype in KERNEL_DTYPES and (arrives or has_own_memory(gradient))
     )
     if placement.fused and gradient is not None and is_odd:
         gradient = torch.empty_like(local(member.parameter), dtype=torch.float32).copy_(gradient)

@@ -3,8 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from polarmesh._compat import foreach_copy_, profiler_range
+from polarmesh.kernels.runtime import columns
 from polarmesh.kernels.runtime.graphs import on_device
+from polarmesh.optim.offload.total_norm import finite_squares
+from polarmesh.optim.step.cache import Loaded
 from polarmesh.optim.step.device_plan import BucketStep
 from polarmesh.optim.step.stats import GradientNorm, StepStats
 
@@ -25,11 +31,25 @@ def measure(step: BucketStep) -> None:
                 plan.reduced.copy_(plan.reduced.where(off_axis, totals))
 
 
-def clip(steps: Sequence[BucketStep], norm: GradientNorm, limit: float) -> list[BucketStep]:
-    """Measure every bucket, and return the steps with a scale that clips their gradients."""
+def measure_all(steps: Sequence[BucketStep]) -> None:
     for step in steps:
         with on_device(step.bucket.device):
             measure(step)
+
+
+def measure_at_rest(loaded: Sequence[Loaded], device: torch.device) -> Tensor:
+    """Sums of one row, for all the gradients. It needs none of the state, which is offloaded."""
+    with profiler_range("Muon.measure"):
+        sums = torch.zeros(1, columns.SUMS_WIDTH, dtype=torch.float64, device="cpu")
+        for each in loaded:
+            assert each.staging is not None
+            works = [work for bucket in each.staging.at_rest for work in bucket]
+            sums[0, columns.GRADIENT] += finite_squares(each.layout, works)
+        return sums.to(device)
+
+
+def clip(steps: Sequence[BucketStep], norm: GradientNorm, limit: float) -> list[BucketStep]:
+    """Returns the steps with a scale that clips their gradients, whose `norm` is known by now."""
     with profiler_range("Muon.clip"):
         # clip_grad_norm_ would multiply the gradients by min(1, limit / (norm + 1e-6)).
         excess, scaling = (

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from polarmesh.kernels.runtime.graphs import is_capturing, on_device, outside_capture
+from polarmesh.optim.offload.hooks import NOT_IN_GRAPHS
+from polarmesh.optim.offload.staging import Staging
 from polarmesh.optim.options import Options
 from polarmesh.optim.planning.placement import Layout, by_device
 from polarmesh.optim.ranks.broadcasts import broadcasts_for
@@ -50,6 +52,8 @@ def prepare(inputs: StepInputs, runtime: Runtime, steady: Steady | None) -> Prep
         stepped += [local(parameter) for parameter in stepped if is_dtensor(parameter)]
         devices = by_device(members)
         if capturing := any(map(is_capturing, devices)):
+            if options.offload:
+                raise RuntimeError(NOT_IN_GRAPHS)
             # The graph's tables must outlive the capture, and later steps must leave them alone.
             runtime.in_users_graphs.append(cache := StepCache(lender=cache))
             # Replicas then each step every matrix, which gives the same result more slowly.
@@ -119,11 +123,11 @@ def _plan_and_load(
     if steady and sends_weights and (kept := cache.loaded_for(steady, outcome.agreement)):
         return kept
     codes = outcome.agreement.request.gradients, negotiation.participation.gradient_codes
-    buckets, last_step = _load(plan, states, codes, cache.step)
+    buckets, last_step, staging = _load(plan, states, codes, cache.step)
     if not sends_weights:
-        return Loaded(plan.layout, outcome.agreement, buckets, None, NEVER)
+        return Loaded(plan.layout, outcome.agreement, buckets, None, NEVER, staging)
     broadcasts = broadcasts_for(plan.layout, plan.chosen, inputs.weights_order or {})
-    return Loaded(plan.layout, outcome.agreement, buckets, broadcasts, last_step)
+    return Loaded(plan.layout, outcome.agreement, buckets, broadcasts, last_step, staging)
 
 
 def _connect(plan: DevicePlan, is_first: bool) -> None:
@@ -137,16 +141,18 @@ def _connect(plan: DevicePlan, is_first: bool) -> None:
 
 def _load(
     plan: DevicePlan, states: Mapping[Tensor, State] | None, codes: gather.Codes, step: int
-) -> tuple[list[BucketInputs], float]:
-    """Returns each bucket's inputs, and the number of the last step that may reuse them."""
-    buckets, last_step = [], ALWAYS
-    for bucket in plan.buckets:
-        inputs, is_in_place = gather.bucket_inputs(bucket, plan.settings, states, codes)
+) -> tuple[list[BucketInputs], float, Staging | None]:
+    """Returns each bucket's inputs, the number of the last step that may reuse them, and a ring."""
+    gathered = [gather.bucket_inputs(b, plan.settings, states, codes) for b in plan.buckets]
+    buckets, staging = [inputs for inputs, _ in gathered], None
+    last_step = ALWAYS if all(is_in_place for _, is_in_place in gathered) else NEVER
+    if plan.layout.options.offload:
+        staging, last_step = gather.staged(plan, buckets), NEVER
+        buckets = [b._replace(works=w) for b, w in zip(buckets, staging.works, strict=True)]
+    for bucket, inputs in zip(plan.buckets, buckets, strict=True):
         with _for_real(bucket.device):
-            limits = [executor.load(inputs, step) for executor in bucket.executors]
-        buckets.append(inputs)
-        last_step = min(last_step if is_in_place else NEVER, *limits)
-    return buckets, last_step
+            last_step = min(last_step, *(each.load(inputs, step) for each in bucket.executors))
+    return buckets, last_step, staging
 
 
 def _send(plan: DevicePlan, given: list[BucketInputs], scaling: Scaling) -> list[BucketStep]:

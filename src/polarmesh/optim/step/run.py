@@ -8,6 +8,7 @@ from torch import Tensor
 from polarmesh._compat import foreach_mul_, profiler_range
 from polarmesh.comm.control import receipt
 from polarmesh.kernels.runtime.graphs import is_capturing, on_device
+from polarmesh.optim.offload.staging import streamed
 from polarmesh.optim.step import phases
 from polarmesh.optim.step.inputs import StepInputs
 from polarmesh.optim.step.interrupts import deferred_ctrl_c
@@ -18,7 +19,7 @@ from polarmesh.optim.tensors.dtensors import local
 
 
 def run_step(inputs: StepInputs, runtime: Runtime) -> None:
-    """Step every parameter that has a gradient. On a GPU, the host waits for nothing."""
+    """Step every parameter that has a gradient. On a GPU, the host waits only to offload."""
     cache, peers = runtime.cache, runtime.peers
     capturing = any(map(is_capturing, cache.layouts))
     if not capturing:
@@ -44,9 +45,13 @@ def run_step(inputs: StepInputs, runtime: Runtime) -> None:
     runtime.norm, is_measured = None, False
     if options.wants_norms:
         sums = [step.bucket.plan.sums for step in steps]
+        if options.max_grad_norm is not None and options.offload:
+            sums = [phases.measure_at_rest(prepared.loaded, sums[0].device)]
+        elif is_measured := options.max_grad_norm is not None:
+            phases.measure_all(steps)
         runtime.norm = GradientNorm(sums, _loss_scale(inputs), steps[0].bucket.device)
         if options.max_grad_norm is not None:
-            steps, is_measured = phases.clip(steps, runtime.norm, options.max_grad_norm), True
+            steps = phases.clip(steps, runtime.norm, options.max_grad_norm)
 
     layouts = [loaded.layout for loaded in prepared.loaded]
     has_begun = False
@@ -54,14 +59,15 @@ def run_step(inputs: StepInputs, runtime: Runtime) -> None:
         try:
             # 3. Step one bucket after another. A row with an inf or a NaN is found by measuring,
             # and so is skipped before any of its state has changed.
-            for step in steps:
-                with on_device(step.bucket.device):
-                    if not is_measured or step.bucket.plan.measures_twice:
-                        phases.measure(step)
-                    has_begun = True
-                    phases.decide(step)
-                    phases.exchange(step)
-                    phases.update(step)
+            with streamed(steps, [d.staging for d in prepared.loaded if d.staging]) as in_turn:
+                for step in in_turn:
+                    with on_device(step.bucket.device):
+                        if not is_measured or step.bucket.plan.measures_twice:
+                            phases.measure(step)
+                        has_begun = True
+                        phases.decide(step)
+                        phases.exchange(step)
+                        phases.update(step)
 
             # 4. Add up the statistics, and with `shard_state`, pass the new weights on.
             with profiler_range("Muon.finish"):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from polarmesh._compat import local_part
+from polarmesh._compat import local_part, with_local_part
 from polarmesh.optim.tensors.flat_shards import FlatRanges, FlatShard
 
 Box = tuple[range, ...]
@@ -60,9 +60,17 @@ def wrapped(part: Tensor, like: Any, shape: Sequence[int] | None = None) -> Tens
     from torch.distributed.tensor import DTensor
 
     whole = like if shape is None else torch.empty(shape, device="meta")
-    return DTensor.from_local(
-        part, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
-    ).to(part.device)  # from_local moves an offloaded part to the mesh's device
+    # from_local would move an offloaded part to the mesh's device.
+    empty = DTensor.from_local(
+        part.to("meta"), like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+    )
+    return with_local_part(empty, part)
+
+
+def is_kept_on_host(parameter: Any) -> bool:
+    """Whether it is a GPU's DTensor with its weights on the host, as under `CPUOffloadPolicy`."""
+    on_gpus = is_dtensor(parameter) and parameter.device_mesh.device_type == "cuda"
+    return on_gpus and local(parameter).is_cpu
 
 
 def sharding_of(name: str, tensor: Any) -> Sharding:

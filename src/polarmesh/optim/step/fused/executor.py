@@ -47,10 +47,10 @@ class FusedExecutor:
         """Whether the bucket's step is a single launch, which Ctrl-C cannot divide."""
         return self._whole is not None and self._whole.is_captured
 
-    def adapted(self, index: int, work: Work) -> Work:
+    def needs_wide_state(self, index: int, work: Work) -> bool:
         """The kernels take 8-bit state only where no block of it is split between two programs."""
         if work.member.bits != 8:
-            return work
+            return False
         key = index, work.weights.stride()
         if key not in self._blocks_fit:
             fits = work.weights.is_contiguous() and index not in self._unaligned
@@ -59,7 +59,7 @@ class FusedExecutor:
                 regions = matrix_regions(work.cut, tuple(work.weights.shape), key[1])
                 fits = all(region.has_whole_blocks for region, _ in regions)
             self._blocks_fit[key] = fits
-        return work if self._blocks_fit[key] else widening.widen(work)
+        return not self._blocks_fit[key]
 
     def load(self, inputs: BucketInputs, step: int) -> float:
         self._is_built = False
