@@ -192,3 +192,12 @@ def test_a_step_never_waits_for_the_gpu(train, monkeypatch, rule):
     run = train(f"--json {options} {EVERY_OPTION} --qk-clip 1").summary
     assert run["validation_loss"] < run["first_validation_loss"] - 1
     assert all(len(values) == 4 and (values > 0).all() for values in curves(run).values())
+
+
+def test_offload_may_change_on_resuming_and_leaves_the_run_as_it_is(train):
+    options = f"{QUICK} --max-grad-norm inf --qk-clip 0.005 --no-sample"
+    train(f"{options} --out plain")
+    first = train(f"{options} --offload all --steps 2 --out parts").summary
+    then = train("--resume --offload state --steps 4 --out parts --no-sample --json").summary
+    assert (first["offload"], then["offload"]) == ("all", "state")
+    assert_same(saved("parts"), saved("plain"))

@@ -12,7 +12,15 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from polarmesh.cli.output import JsonFlag, console, print_json
-from polarmesh.train.settings import DEVICES, OPTIMIZERS, PRESETS, RULES, STATE_BITS, Request
+from polarmesh.train.settings import (
+    DEVICES,
+    OFFLOADS,
+    OPTIMIZERS,
+    PRESETS,
+    RULES,
+    STATE_BITS,
+    Request,
+)
 
 if TYPE_CHECKING:
     from polarmesh.train.run import Summary, Update
@@ -92,6 +100,14 @@ def train(
         bool | None,
         typer.Option(help="Divide the optimizer's state among the ranks.", show_default="no"),
     ] = None,
+    offload: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(OFFLOADS),
+            help="Keep the optimizer's state in host memory, or the gradients too.",
+            show_default="neither",
+        ),
+    ] = None,
     max_grad_norm: Annotated[
         float | None,
         typer.Option(
@@ -137,6 +153,7 @@ def train(
         cautious_decay=cautious_decay or None,
         state_bits=state_bits,
         shard_state=shard_state,
+        offload=offload,
         max_grad_norm=max_grad_norm,
         qk_clip=qk_clip,
         out=out,
@@ -252,6 +269,8 @@ def _optimizer_rows(run: "Summary") -> dict[str, str]:
     words += ["cautious decay"] if run.cautious_decay else []
     words += [f"QK-clip at {run.qk_clip:g}"] if run.qk_clip else []
     state = f"{run.state_bytes / 2**20:,.1f} MiB in {run.state_bits} bits"
+    if run.offload:
+        state += ", in host memory" + " with the gradients" * (run.offload == "all")
     if run.world_size > 1:
         state += ", on the fullest rank" if run.shard_state else ", on each rank"
     return {"Optimizer": ", ".join(words), "Optimizer state": state}

@@ -75,6 +75,7 @@ class Summary:
     max_grad_norm: float | None
     qk_clip: float | None
     state_bytes: int
+    offload: str | None
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def train(
     with contextlib.ExitStack() as stack:
         setup = set_up(request, comm, stack)
         try:
-            trainer = Trainer(setup.settings, setup.windows, comm, setup.device)
+            trainer = Trainer(setup.settings, setup.windows, comm, setup.device, setup.offload)
             stack.enter_context(trainer.averager)
             has_work = setup.resumed is None or setup.resumed.step < setup.steps
             title = f"polarmesh train: {setup.settings.preset} GPT, {setup.settings.rule}"
@@ -300,6 +301,7 @@ class _Run:
             max_grad_norm=settings.max_grad_norm if settings.max_grad_norm < math.inf else None,
             qk_clip=settings.qk_clip if settings.qk_clip < math.inf else None,
             state_bytes=self._trainer.state_bytes(),
+            offload=setup.offload,
             **asdict(cost),
         )
 

@@ -8,6 +8,7 @@ OPTIMIZERS = ("muon", "adamw")
 MATRIX_RULES = ("muon", "normuon", "dion2")
 RULES = (*MATRIX_RULES, "adamw", "lion")
 STATE_BITS = (32, 16, 8)
+OFFLOADS = ("state", "all")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 _FIXED_OPTIONS = (
     *("preset", "optimizer", "batch_size", "lr", "seed"),
@@ -90,6 +91,7 @@ class Request:
     cautious_decay: bool | None = None
     state_bits: int | None = None
     shard_state: bool | None = None
+    offload: str | None = None
     max_grad_norm: float | None = None
     qk_clip: float | None = None
     out: Path | None = None
@@ -105,6 +107,7 @@ class Request:
         _check_choice("--device", self.device, DEVICES)
         _check_choice("--rule", self.rule, RULES)
         _check_choice("--state-bits", self.state_bits, STATE_BITS)
+        _check_choice("--offload", self.offload, OFFLOADS)
         _check_limit("--max-grad-norm", self.max_grad_norm, 1)
         _check_limit("--qk-clip", self.qk_clip, 100)
         _check_range("--steps", self.steps, 1, 10**9)
@@ -169,6 +172,7 @@ class Request:
             "--cautious-decay": self.cautious_decay,
             "--state-bits": self.state_bits not in (None, 32),
             "--shard-state": self.shard_state,
+            "--offload": self.offload,
         }
         if flag := next((flag for flag, given in wanted.items() if given), None):
             raise ValueError(f"--optimizer adamw is torch's own, which has no {flag}; {fix}")

@@ -29,6 +29,7 @@ class Setup:
     windows: Windows
     checkpoint_path: Path
     resumed: Checkpoint | None
+    offload: str | None
 
 
 @contextlib.contextmanager
@@ -50,6 +51,11 @@ def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) ->
     as_given, request = request, restarts.after_restart(request, comm)
     with shared_errors(comm):
         device = _device(request.device, comm)
+        if request.offload == "all" and comm.size > 1:
+            raise ValueError(
+                "--offload all is for one rank, since several average their gradients on the "
+                "device; use --offload state"
+            )
         path = directory.checkpoint_to_resume(request.out) if request.resume else None
         if path is None:
             resumed, digest = None, None
@@ -73,10 +79,11 @@ def set_up(request: Request, comm: Communicator, stack: contextlib.ExitStack) ->
             path = stack.enter_context(directory.reserve(request.out, resume=False))
 
     facts = {"text": text.sha256, "checkpoint": digest, "steps": steps, "device": device.type}
+    facts["offload"] = request.offload
     _check_same_on_every_rank(comm, facts | dataclasses.asdict(settings))
     path = Path(gather_json(comm, str(path))[0])
     restarts.remember(as_given, path.parent)
-    return Setup(settings, steps, device, text, windows, path, resumed)
+    return Setup(settings, steps, device, text, windows, path, resumed, request.offload)
 
 
 def _device(name: str, comm: Communicator) -> torch.device:

@@ -28,7 +28,9 @@ class Readings(NamedTuple):
     max_logit: Tensor | None
 
 
-def build_optimizer(model: GPT, settings: Settings, comm: Communicator) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: GPT, settings: Settings, comm: Communicator, offload: str | None
+) -> torch.optim.Optimizer:
     lr, decay = settings.lr, settings.weight_decay
     if settings.optimizer == "muon":
         return Muon.for_model(
@@ -42,6 +44,7 @@ def build_optimizer(model: GPT, settings: Settings, comm: Communicator) -> torch
             state_bits=settings.state_bits,
             shard_state=settings.shard_state,
             max_grad_norm=settings.max_grad_norm,
+            offload=offload,
         )
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": decay},
@@ -54,7 +57,12 @@ class Trainer:
     """Each loss that it returns is this rank's part: the ranks' parts add up to the mean."""
 
     def __init__(
-        self, settings: Settings, windows: Windows, comm: Communicator, device: torch.device
+        self,
+        settings: Settings,
+        windows: Windows,
+        comm: Communicator,
+        device: torch.device,
+        offload: str | None = None,
     ) -> None:
         self._settings, self._windows, self._comm, self._device = settings, windows, comm, device
         self._bf16 = uses_bf16(device)
@@ -62,7 +70,7 @@ class Trainer:
             settings.layers, settings.heads, settings.width, settings.context, settings.seed
         ).to(device)
         self._parameters = list(self.model.parameters())
-        self.optimizer = build_optimizer(self.model, settings, comm)
+        self.optimizer = build_optimizer(self.model, settings, comm, offload)
         with_owners = self.optimizer if settings.shard_state else None
         self.averager = GradientAverager(self.model, comm, optimizer=with_owners)
         self._clip = QKClip(self.model, settings.qk_clip, comm)
