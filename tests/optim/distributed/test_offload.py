@@ -8,7 +8,9 @@ import rank_cases
 
 
 @pytest.mark.gpu
-def test_fsdp2_with_cpu_offload_on_a_group_that_has_only_nccl():
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fsdp2_with_cpu_offload_on_a_group_that_has_only_nccl(ranks):
+    """A single rank holds whole matrices, which must go to the GPU too."""
     command = [Path(__file__).with_name("offload_cases.py"), "cuda:0"]
-    job = multirank.run(command, 2, backend="nccl", timeout=300, env={"LOCAL_RANK": "0"})
-    rank_cases.check(job, 2)
+    job = multirank.run(command, ranks, backend="nccl", timeout=300, env={"LOCAL_RANK": "0"})
+    rank_cases.check(job, ranks)
