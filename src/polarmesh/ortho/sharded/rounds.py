@@ -27,7 +27,9 @@ MOST_IN_FLIGHT = 3
 _COLLECTIVES = 8
 _SMALLEST_ROUND_BYTES = 32 * 2**20
 # For each owner. With less, its batches are too small for the chain to keep a GPU busy.
-_SMALLEST_ROUND_FLOPS = 7e11
+_SMALLEST_ROUND_FLOPS = 1e12
+# More ranks than one host has talk over slower links, where smaller rounds are worth their cost.
+_RANKS_OF_A_HOST, _SMALLER_ACROSS_HOSTS = 8, 0.7
 # In rounds. A matrix that would start just before a round ends goes into the next one.
 _EARLY = 0.1
 
@@ -127,7 +129,7 @@ class Timeline:
             clocks[units[0].owner] += flops[units[0].task]
         timed.sort(key=lambda entry: entry[0])
         self._starts, self._matrices = [t for t, _ in timed], [units for _, units in timed]
-        self._end = max(clocks.values())
+        self._end, self._spans_hosts = max(clocks.values()), math.prod(mesh) > _RANKS_OF_A_HOST
         self._on_kernels = all(task.method.kernels for task in tasks)
         self.nbytes = self._round(0, len(timed)).nbytes
 
@@ -136,7 +138,8 @@ class Timeline:
         moves, copies, _, _, by_gram = self._pattern
         wanted = 1 if by_gram else _COLLECTIVES // max(1, 2 * len(moves) + len(copies))
         if self._on_kernels:
-            wanted = min(wanted, int(self._end // _SMALLEST_ROUND_FLOPS))
+            smallest = _SMALLEST_ROUND_FLOPS * (_SMALLER_ACROSS_HOSTS if self._spans_hosts else 1)
+            wanted = min(wanted, int(self._end // smallest))
         # One more would wait for the first to return, and leave the link idle at the end.
         return max(1, min(wanted, MOST_IN_FLIGHT, self.nbytes // _SMALLEST_ROUND_BYTES))
 
