@@ -38,6 +38,17 @@ def test_it_takes_the_trainers_settings_and_spares_norms(runs, tmp_path):
     assert all((row.algorithm == "muon") == ("_proj" in row.name) for row in plan)
 
 
+def test_a_subclass_chooses_what_is_decayed(runs, tmp_path):
+    class Choosy(pytest.importorskip("transformers").Trainer):
+        def get_decay_parameter_names(self, model):
+            return ["lm_head.weight"]
+
+    args = runs.arguments(tmp_path)
+    trainer = Choosy(runs.tiny_llama(), args, optimizer_cls_and_kwargs=pm.for_trainer(args))
+    decays = by_name(trainer.create_optimizer(), "weight_decay")
+    assert [name for name, decay in decays.items() if decay] == ["lm_head.weight"]
+
+
 def test_the_users_options_win(runs, tmp_path):
     options = {"weight_decay": 0.3, "roles": {"norm": {"weight_decay": 0.2}}}
     factory, kwargs = pm.for_trainer(runs.arguments(tmp_path), **options)

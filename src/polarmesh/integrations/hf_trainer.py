@@ -23,9 +23,10 @@ class MuonFactory:
 
     def __call__(self, model: nn.Module, *_: object, args: Any, **options: Any) -> Muon:
         defaults = _from_arguments(args, model)
-        defaults["no_decay"] = _not_decayed(model)
+        trainer = _calling_trainer()
+        defaults["no_decay"] = _not_decayed(trainer, model)
         optimizer = Muon.for_model(model, **defaults | options)
-        if (trainer := _calling_trainer()) is not None:
+        if trainer is not None:
             _join(trainer, optimizer, functools.partial(_trainers_adamw, trainer))
         return optimizer
 
@@ -126,7 +127,8 @@ def _trainers_adamw(trainer: Any) -> Optimizer:
     return adamw
 
 
-def _not_decayed(model: nn.Module) -> list[str]:
-    # The method reads nothing of its trainer, which a factory is not given.
-    decayed = set(import_module("transformers").Trainer.get_decay_parameter_names(None, model))
+def _not_decayed(trainer: Any, model: nn.Module) -> list[str]:
+    # A subclass may choose otherwise. The Trainer's own method reads nothing of its trainer.
+    kind = import_module("transformers").Trainer if trainer is None else type(trainer)
+    decayed = set(kind.get_decay_parameter_names(trainer, model))
     return [n for n, p in model.named_parameters() if n not in decayed and p.is_floating_point()]
