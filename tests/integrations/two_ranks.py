@@ -26,6 +26,7 @@ from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from trainer_runs import ROWS
@@ -232,6 +233,49 @@ def options_come_from_the_checkpoint(world):
         torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
+def the_trainer_goes_on_from_adamw(world):
+    """With AdamW as the rule, the run must end where it would have."""
+    for state in None, FULL, SHARDED:
+        layout, folder = {"state": state} if state else {}, world.folder / f"AdamW, {state}"
+        with mock.patch.object(pm, "for_trainer", return_value=None):
+            whole, adamw, checkpoint = run(with_trainer, tiny_phi(), folder, **layout)
+        assert isinstance(adamw, torch.optim.AdamW)
+        model = trainer_runs.spoiled(tiny_phi())
+        with mock.patch.dict(OPTIONS, rule="adamw"), pytest.warns(match="saved with AdamW"):
+            resumed, *_ = run(with_trainer, model, folder / "again", checkpoint, **layout)
+        torch.testing.assert_close(resumed, whole)
+
+
+def state_is_transferred_as_in_one_process(world):
+    def relay(model, **options):
+        """From AdamW to Muon, to NorMuon and back, a step each."""
+        optimizers = [torch.optim.AdamW(model.parameters(), LR)]
+        for rule in "muon", "normuon":
+            optimizers += [pm.MuonAdamW(model.parameters(), LR, rule=rule, **OPTIONS, **options)]
+        optimizers += [torch.optim.AdamW(model.parameters(), LR)]
+        for last, optimizer in zip([None, *optimizers], optimizers, strict=False):
+            if last:
+                pm.transfer_state(last, optimizer)
+            loss_of(model, ROWS).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model)
+
+    start, wanted = weights(tiny_phi()), relay(tiny_phi().to(DEVICE))
+    sharded = fully_shard(tiny_phi().to(DEVICE), mesh=init_device_mesh(DEVICE, (2,)))
+    for found in relay(sharded), relay(tiny_phi().to(DEVICE), comm="auto", shard_state=True):
+        for name, weight in wanted.items():
+            assert (found[name] - weight).norm() < TOLERANCE * (weight - start[name]).norm(), name
+
+
+def jordans_momenta_reach_every_rank(world):
+    params = [torch.nn.Parameter(torch.ones(4, 4, device=DEVICE)) for _ in range(2)]
+    jordan = torch.optim.Optimizer(params, {"lr": 0.02, "momentum": 0.95, "weight_decay": 0.0})
+    jordan.state[params[world.rank]]["momentum_buffer"] = params[0].detach() + world.rank
+    pm.transfer_state(jordan, ours := pm.Muon(params))
+    assert [ours.state[param]["momentum_buffer"].mean().item() for param in params] == [1.0, 2.0]
+
+
 FULL, SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
 CASES = {
     "Trainer, DDP": {"library": with_trainer},
@@ -259,6 +303,9 @@ if __name__ == "__main__":
         lightning_saves_sharded_state_whole,
         accelerate_and_the_trainer_refuse_sharded_state,
         options_come_from_the_checkpoint,
+        the_trainer_goes_on_from_adamw,
+        state_is_transferred_as_in_one_process,
+        jordans_momenta_reach_every_rank,
     ):
         cases[case.__name__] = case
     rank_cases.run_all(cases, world, dist.barrier)

@@ -32,9 +32,12 @@ class MuonCallback(OptimizerCallback):  # type: ignore[misc]
         # The Trainer would read these as AdamW's.
         given, args.optim_args = args.optim_args, None
         try:
-            return optimizers_map[name](args, self.trainer).create_optimizer(model)
+            adamw = optimizers_map[name](args, self.trainer).create_optimizer(model)
         finally:
             args.optim_args = given
+        # ms-swift drops empty groups, so its checkpoints lack them.
+        adamw.param_groups = [group for group in adamw.param_groups if group["params"]]
+        return adamw
 
 
 def _parsed(text: str | None) -> dict[str, Any]:

@@ -44,10 +44,11 @@ def load(
     except ValueError as error:
         if (name := next(filter(None, map(foreign.name_of, saved["param_groups"])), None)) is None:
             raise
+        obstacle = str(error).partition("; build ")[0]  # That advice is for state of our own.
         raise ValueError(
             f"this is the state of {name}, and this optimizer cannot go on as that one did. To "
             "switch, build that optimizer, load the state into it, and call "
-            f"polarmesh.transfer_state(that, this). The obstacle: {error}"
+            f"polarmesh.transfer_state(that, this). The obstacle: {obstacle}"
         ) from None
 
 
