@@ -168,7 +168,8 @@ def _for_ours(
         if member.rule.state and state.keys().isdisjoint(member.rule.state):
             lost.append(member)
         fresh = {key: torch.zeros_like(template[key]) for key in template.keys() - state.keys()}
-        states[member.parameter] = state | fresh
+        # In another dtype, loading would take it for state of another width.
+        states[member.parameter] = {k: v.to(template[k].dtype) for k, v in state.items()} | fresh
     _warn_of_lost(lost)
     return states
 
