@@ -30,8 +30,8 @@ import polarmesh as pm
 
 MODELS = {"pythia": "EleutherAI/pythia-14m", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
 BATCH = {"pythia": 8, "minilm": 32}
-LOWEST_RATES = {"full": 2.5e-5, "lora": 1e-4}
-RATES = 5  # Each is twice the one before.
+LOWEST_RATES = {"full": 5e-5, "lora": 2e-4}
+RATES = 4  # Each is twice the one before.
 HELD_OUT_BATCHES = 24
 
 

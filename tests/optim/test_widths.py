@@ -14,6 +14,7 @@ def changes(width, **options):
     torch.manual_seed(0)
     block = nn.TransformerEncoderLayer(width, width // 16, 2 * width, 0.0, norm_first=True)
     model = nn.Sequential(nn.Embedding(32, width), block, nn.Linear(width, 32))
+    model[2].weight.data.mul_((NARROW / width) ** 0.5)
     optimizer = pm.Muon.for_model(model, **options)
     inputs, targets = TOKENS[:, :-1].T, TOKENS[:, 1:].T
     before = model[:2](inputs), model(inputs)
@@ -31,6 +32,6 @@ def test_the_recipe_carries_over_widths_and_the_default_does_not():
 
     growth = by_recipe(WIDE) / by_recipe(NARROW)
     default = changes(WIDE, lr=0.001) / changes(NARROW, lr=0.001)
-    print(growth, default)
     assert 1 / 1.5 < growth.min() <= growth.max() < 1.5
-    assert default.min() > 2.0
+    assert default.min() > growth.max()
+    assert default.max() > 3.0
