@@ -1,7 +1,8 @@
-"""Reads the call stack, where a library does not tell an optimizer what it is called for."""
+"""Reads the call stack and the live objects, where a library tells an optimizer too little."""
 
+import gc
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -21,3 +22,12 @@ def checkpoint_locals(function: str) -> Mapping[str, Any]:
         if is_torchs and frame.f_code.co_name == function:
             return frame.f_locals
     return {}
+
+
+def instances(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """The objects of this process whose classes are wanted."""
+    objects = gc.get_objects()
+    if gc.get_freeze_count():  # The collector does not list frozen objects, but callers may.
+        objects += [value for frame in callers() for value in frame.f_locals.values()]
+    kinds = set(filter(is_wanted, set(map(type, objects))))
+    return list({id(each): each for each in objects if type(each) in kinds}.values())

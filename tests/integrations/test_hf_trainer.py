@@ -66,9 +66,6 @@ def test_what_cannot_work_is_refused(runs, tmp_path):
         pm.for_trainer(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="'bais', which is no parameter"):
         pm.Muon.for_model(torch.nn.Linear(2, 2), no_decay=["bais"])
-    args.deepspeed = "zero.json"
-    with pytest.raises(ValueError, match=r"ZeRO.*FSDP2"):
-        pm.for_trainer(args)
 
 
 def test_a_peft_model_trains_and_resumes(runs, tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 
 from polarmesh._callers import callers
+from polarmesh.integrations import hf_deepspeed
 from polarmesh.integrations.hf_resume import accept_adamw_checkpoints
 from polarmesh.optim import Muon, MuonAdamW
 from polarmesh.optim.tensors.dtensors import is_dtensor
@@ -77,11 +78,7 @@ def check_options(args: Any, options: Mapping[str, Any]) -> None:
     known -= {"params", "model", "options"}
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"for_trainer has no option {unknown[0]!r}; it takes {sorted(known)}")
-    if getattr(args, "deepspeed_plugin", None) or getattr(args, "deepspeed", None):
-        raise ValueError(
-            "DeepSpeed ZeRO flattens the matrices that Muon must see; remove deepspeed from the "
-            "arguments, and shard the model with FSDP2"
-        )
+    hf_deepspeed.prepare_config(args)
     if options.get("shard_state"):
         raise ValueError(
             "the Trainer saves only the first rank's optimizer, so shard_state would lose the "
@@ -110,6 +107,7 @@ def _calling_trainer() -> Any:
 
 def _join(trainer: Any, optimizer: Muon, make_adamw: Callable[[], Optimizer]) -> None:
     accept_adamw_checkpoints(trainer, optimizer, make_adamw)
+    hf_deepspeed.prepare_optimizer(trainer.args, optimizer)
     if optimizer.track_stats:
         # Imported here because it imports transformers.
         from polarmesh.integrations.hf_logs import log_stats

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from polarmesh.optim import routing, rules
 from polarmesh.optim.checks.replaced import ModelWatch
+from polarmesh.optim.flat.shapes import whole_shapes
 from polarmesh.optim.groups import Group
 from polarmesh.optim.muon import Muon
 from polarmesh.optim.options import plain
@@ -17,6 +18,7 @@ from polarmesh.optim.routing import given_groups
 from polarmesh.optim.routing.finding import models_of
 from polarmesh.optim.rules.base import AdjustLr
 from polarmesh.optim.state import foreign
+from polarmesh.optim.state.members import parameters_of
 from polarmesh.optim.transfer import transfer_state
 
 
@@ -83,7 +85,7 @@ class MuonAdamW(Muon):
         )
         every = [param for group in groups for param in group["params"]]
         models = models_of(every) if model is None else [model]
-        routed, decisions = given_groups.route_groups(groups, models, self._choices)
+        routed, decisions = _routed(groups, models, self._choices)
         # Lightning's CLI reads this call, to learn which options a config may have.
         super().__init__(
             routed,
@@ -105,9 +107,7 @@ class MuonAdamW(Muon):
             return
         group = given_groups.listed(param_group)
         models = models_of([p for each in (*self.param_groups, group) for p in each["params"]])
-        routed, decisions = given_groups.route_groups(
-            [group], models, self._choices, len(self.param_groups)
-        )
+        routed, decisions = _routed([group], models, self._choices, len(self.param_groups))
         for each in routed:
             super().add_param_group(self._in_muons_terms(each))
         self._decisions.update(decisions)
@@ -141,6 +141,14 @@ class MuonAdamW(Muon):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_choices": self._choices}
+
+
+def _routed(
+    groups: list[Group], models: list[nn.Module], choices: routing.Choices, first: int = 0
+) -> tuple[list[Group], routing.Decisions]:
+    in_models = (parameter for model in models for parameter in model.parameters())
+    with whole_shapes([*parameters_of(groups), *in_models]):
+        return given_groups.route_groups(groups, models, choices, first)
 
 
 def _as_groups(params: ParamsT) -> list[Group]:

@@ -45,6 +45,12 @@ def transfer_state(source: Optimizer | Sequence[Optimizer], target: Optimizer) -
         )
     if not any(isinstance(each, Muon) for each in (*sources, target)):
         raise TypeError("neither optimizer is polarmesh's; use load_state_dict between others")
+    for each in *sources, target:
+        if isinstance(each, Muon) and (bridge := each._bridge()):
+            raise ValueError(
+                f"the state of another optimizer cannot be carried over under {bridge.library}; "
+                "load only the model's weights, and start the optimizer afresh"
+            )
     _check_parameters(sources, target)
     found: dict[Tensor, _Source] = {}
     for each in sources:

@@ -1,11 +1,10 @@
 """Finds the models that bare parameters belong to."""
 
-import gc
 from collections.abc import Collection, Iterable
 
 from torch import Tensor, nn
 
-from polarmesh._callers import callers
+from polarmesh._callers import instances
 
 
 def models_of(params: Collection[Tensor]) -> list[nn.Module]:
@@ -38,13 +37,9 @@ def _is_model(module: nn.Module) -> bool:
 
 def _modules() -> list[nn.Module]:
     """A parameter does not know its module, so this searches the objects of the process."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
-    if gc.get_freeze_count():  # The collector does not list frozen objects, but callers may.
-        objects += [value for frame in callers() for value in frame.f_locals.values()]
-        kinds |= {type(each) for each in objects if issubclass(type(each), nn.Module)}
+    modules = instances(lambda kind: issubclass(kind, nn.Module))
     # A module whose constructor failed has no attributes.
-    return [each for each in objects if type(each) in kinds and "training" in vars(each)]
+    return [each for each in modules if "training" in vars(each)]
 
 
 def _outermost(modules: Iterable[nn.Module], wanted: set[int]) -> list[nn.Module]:
