@@ -69,7 +69,6 @@ def test_more_than_two_to_the_31_elements(shape):
         assert (rows[1].norm(dim=1) - 1).abs().max() < 0.15
 
 
-@pytest.mark.gpu
 def test_the_torch_path_keeps_its_precision_when_torch_may_add_in_fp16(monkeypatch):
     x = torch.randn(3, 200, 900, device="cuda")
     expected = pm.orthogonalize(x.double())
