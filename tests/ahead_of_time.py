@@ -67,6 +67,7 @@ def record_calls(gpu):
             pm.Muon(params[1:], backend="triton", rule="normuon", state_bits=8, **extras).step()
             pm.Muon(params[:2], backend="triton", rule="dion2", state_bits=16).step()
             pm.Muon(params[2:], backend="triton", rule="lion").step()
+            pm.Muon(params[1:], backend="triton", rule="muown", hyperball=True).step()
             pm.Muon(params[:1], backend="triton", track_stats=True).step()
         pm.orthogonalize(torch.zeros(7, 13), [(1.5, -0.5, 0.0)], "triton")
         pm.orthogonalize(torch.zeros(2048, 64, 64), [(1.5, -0.5, 0.0)], "triton")

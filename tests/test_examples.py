@@ -43,6 +43,13 @@ def test_the_conv_net_learns(run_here):
     ]
 
 
+@pytest.mark.parametrize("script", ["soap.py", "adamuon.py"])
+def test_a_rule_of_ones_own_learns(run_here, capsys, script):
+    run_here(script)
+    found = losses(capsys.readouterr().out)
+    assert found[30] < found[1] / 3
+
+
 def test_the_trainer_fine_tunes_distilgpt2_and_resumes(run_here, tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     try:

@@ -28,7 +28,7 @@ from polarmesh.optim.planning.placement import by_device
 from polarmesh.optim.planning.report import Plan
 from polarmesh.optim.ranks.averaging import AveragerLink, unwrapped_gradients
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
-from polarmesh.optim.state import formats, loading, partial_saves, saving, widths
+from polarmesh.optim.state import formats, loading, partial_saves, rule_options, saving, widths
 from polarmesh.optim.state.members import Share, members_of, parameters_of
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.rule_changes import StateRules
@@ -67,8 +67,11 @@ class Muon(Optimizer):
         buffer_mib: the most memory that a step may borrow for traffic between ranks. None allows
             2 GiB, or what the largest matrix needs.
         adamw_betas, adamw_eps: AdamW's. It takes `lr` and `weight_decay` from its group.
-        rule: "muon", "normuon", "dion2", "adamw", "lion", or an object from `polarmesh.rules`.
+        rule: "muon", "normuon", "muown", "dion2", "dion3", "adamw", "lion", or an object from
+            `polarmesh.rules`.
         cautious_decay: decay only the weights that the update moves towards 0 as well.
+        hyperball: keep each matrix at its first norm, in place of weight decay and of f. A step
+            then moves it by `lr` times that norm.
         state_bits: 32, 16 or 8 for each value of the state, and of 16-bit weights' residual. None
             is 16 for 16-bit weights and else 32, or the width of the state that is loaded.
         offload: "state" keeps the state in host memory, and "all" also the gradients, from the
@@ -113,6 +116,7 @@ class Muon(Optimizer):
         buffer_mib: float | None = None,
         rule: str | Rule = "muon",
         cautious_decay: bool = False,
+        hyperball: bool = False,
         state_bits: int | None = None,
         lr_scale: float = 1.0,
         shard_state: bool = False,
@@ -218,6 +222,7 @@ class Muon(Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group is a dict, not a {type(param_group).__name__}")
         group = groups.completed(param_group, self.defaults)
+        rule_options.add_defaults(group)
         if self.param_groups and "param_names" in self.param_groups[0]:
             group["params"] = groups.with_names(group, len(self.param_groups))
         self._append(group)
@@ -295,6 +300,7 @@ class Muon(Optimizer):
             else:
                 self._run_after_change(inputs)
                 self._runtime.cache.keep_rules(inputs, parameters)
+            rule_options.count_step(self.param_groups)
         return loss
 
     def _run(self, inputs: StepInputs) -> None:
@@ -351,7 +357,8 @@ class Muon(Optimizer):
 
     def _settings(self) -> list[Settings]:
         self._rates.follow(self.param_groups)
-        return self._reader.read(self.param_groups, self.defaults)
+        settings = self._reader.read(self.param_groups, self.defaults)
+        return rule_options.with_rule_options(settings, self.param_groups)
 
     def _options(self, may_resolve: bool = True) -> Options:
         """The attributes that are options. They are checked again if one has changed."""

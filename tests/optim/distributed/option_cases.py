@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import traffic
 from models import whole
-from optim.rules_for_tests import RULES, Delayed
+from optim.rules_for_tests import RULES, Delayed, options_for
 from pairs import FP16_ROUNDING, Pair, case, every_placement, through_a_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -40,8 +40,8 @@ def pair_for(world, specs, dtype=None, **options):
 @case
 def every_rule_under_every_placement(world):
     specs = FEW if world.defers else list(every_placement(1))
-    for name, rule in RULES.items():
-        pair = pair_for(world, specs, rule=rule, cautious_decay=not world.defers)
+    for name in RULES:
+        pair = pair_for(world, specs, **options_for(name), cautious_decay=not world.defers)
         pair.run(range(2)).check(world.exact[1])
         assert pair.optimizer.plan()[0].algorithm == name.split()[0]
 
@@ -50,14 +50,14 @@ def every_rule_under_every_placement(world):
 def every_rule_on_a_grid(world):
     specs = list(every_placement(2))[:: 17 if world.defers else 5]
     for name in ("normuon", "dion2") if world.defers else RULES:
-        pair_for(world, specs, rule=RULES[name], mesh=world.meshes.grid).run([0]).check(
+        pair_for(world, specs, **options_for(name), mesh=world.meshes.grid).run([0]).check(
             world.exact[1]
         )
 
 
 @case
 def every_rule_skips_on_all_ranks_and_resumes_on_one(world):
-    for name in "normuon", "dion2", "lion", "hyperball":
+    for name in "normuon", "dion2", "lion", "hyperball", "muown":
         pair = pair_for(world, FEW[2:], rule=RULES[name]).run([0])
         pair.give_gradients(1)
         for param, twin in zip(pair.params, pair.twins, strict=True):
@@ -155,7 +155,7 @@ def narrow_state_on_every_layout(world):
 @case
 def sharded_state_steps_as_one_process(world):
     for name in ("muon", "normuon", "dion2") if world.defers else RULES:
-        pair = pair_for(world, REPLICAS, rule=RULES[name], shard_state=True).run([0])
+        pair = pair_for(world, REPLICAS, **options_for(name), shard_state=True).run([0])
         pair.give_gradients(1)
         pair.twins[0].grad[0, 0], pair.twins[5].grad = math.nan, None
         if world.is_last:

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 from matrices import error
-from optim.rules_for_tests import RULES, by_hand
+from optim.rules_for_tests import RULES, by_hand, options_for
 from optim_helpers import give_gradients, parameters, run
 
 import polarmesh as pm
@@ -17,7 +17,7 @@ every_rule = pytest.mark.parametrize("name", RULES)
 
 
 def muon(path, name, params, lr=0.05, **options):
-    return pm.Muon(params, lr, backend=path.backend, rule=RULES[name], **options)
+    return pm.Muon(params, lr, backend=path.backend, **options_for(name), **options)
 
 
 def stored(state):
@@ -90,7 +90,7 @@ def test_zeros_move_nothing_and_a_nan_skips_its_matrix(path, name):
     assert optimizer.skipped_steps() == {"group0.param0": 1}
 
 
-@pytest.mark.parametrize("name", sorted(RULES.keys() - {"adamw", "preconditioned"}))
+@pytest.mark.parametrize("name", sorted(RULES.keys() - {"adamw", "preconditioned", "muown"}))
 @pytest.mark.parametrize("bits", [32, 8])
 def test_the_gradients_scale_does_not_matter(path, name, bits):
     moved = []

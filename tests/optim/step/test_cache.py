@@ -14,7 +14,7 @@ from polarmesh.kernels.runtime import graphs
 from polarmesh.optim import muon
 from polarmesh.optim.groups import OPTIONS
 from polarmesh.optim.options import Options
-from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.rules.base import READ_IN_EACH_STEP, Settings
 from polarmesh.optim.step import run
 
 SHORT = [(1.5, -0.5, 0.0)]
@@ -84,7 +84,7 @@ def test_every_option_is_in_the_keys_unless_each_step_uploads_it(kernel_device):
         changed = inputs._replace(options=inputs.options._replace(**{name: object()}))
         assert reused(changed) == (False, False), name
     for name in Settings._fields:
-        is_uploaded = name in OPTIONS and not OPTIONS[name].replans
+        is_uploaded = not OPTIONS[name].replans if name in OPTIONS else name in READ_IN_EACH_STEP
         changed = inputs._replace(settings=[group._replace(**{name: object()})])
         assert reused(changed) == (is_uploaded, is_uploaded), name
 

@@ -1,5 +1,7 @@
 """NorMuon: Muon's direction and numbers, then beta2. A slice is a row or column with its own v."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,8 +16,13 @@ __all__ = ["direction", "transform_calls"]
 _BLOCK = tl.constexpr(1024)
 
 
-def transform_calls(
-    settings: Tensor, axis: int, entries: table.Entries, results: Tensor, spare: Tensor
+def normalising_calls(
+    settings: Tensor,
+    axis: int,
+    entries: table.Entries,
+    results: Tensor,
+    spare: Tensor,
+    beta2_at: int,
 ) -> list[KernelCall]:
     """Rescale the slices along `axis` of the padded batch `results`, and deliver it."""
     count, rows, cols = results.shape
@@ -23,7 +30,7 @@ def transform_calls(
     shared = {"scales": spare, "slices": slices}
     reading = shared | {"results": results, "rows": rows, "cols": cols, "axis": axis}
     thick, long = (8, 512) if axis == 0 else (32, 256)
-    updating = {"entries": entries.rows, "settings": settings}
+    updating = {"entries": entries.rows, "settings": settings, "beta2_at": beta2_at}
     updating_sizes = {"count": entries.shape[axis], "length": entries.shape[1 - axis]}
     tiles = -(-rows // 16) * -(-cols // 128)
     return [
@@ -33,6 +40,9 @@ def transform_calls(
         KernelCall(slice_scales, count, shared | updating | updating_sizes),
         KernelCall(deliver_scaled, count * tiles, reading | epilogue_arguments(entries)),
     ]
+
+
+transform_calls = partial(normalising_calls, beta2_at=2)
 
 
 @triton.jit
@@ -75,27 +85,37 @@ def slice_scales(
     slices: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
+    beta2_at: tl.constexpr,
 ) -> None:
-    """Update a matrix's v, and replace each slice's squares by what must multiply it."""
+    """Update a matrix's v, and replace each slice's squares by what must multiply it.
+
+    With positions, the `count` slices are a selection, and v has an entry for the others too.
+    """
     index = tl.program_id(0).to(tl.int64)
     entry, slots = entries + index * table.ENTRY_WIDTH, scales + index * slices
     live = table.decided(entry, table.LIVE) != 0
-    weight = (1.0 - tl.load(table.settings_of(entry, settings) + table.RULE + 2)).to(tl.float32)
+    beta2 = tl.load(table.settings_of(entry, settings) + table.RULE + beta2_at)
+    weight, positions = (1.0 - beta2).to(tl.float32), tl.load(entry + table.POSITIONS)
+    total = tl.where(positions == 0, count, tl.load(entry + table.ROWS))
     old, new = tl.load(entry + table.SMALL_STATE), tl.load(entry + table.NEW_SMALL_STATE)
     new = tl.where(new == 0, old, new)
     before, after = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK,), tl.float32)
-    for start in range(0, count, _BLOCK):
+    for start in range(0, total, _BLOCK):
         at = start + tl.arange(0, _BLOCK)
-        held = (at < count) & (old != 0)
-        squares = tl.load(slots + at, at < count, other=0.0)
+        held = (at < total) & (old != 0)
+        listed = positions.to(tl.pointer_type(tl.int32)) + at
+        slot = tl.load(listed, (at < total) & (positions != 0), other=-1)
+        slot = tl.where((at < total) & (positions == 0), at, slot)
+        squares = tl.load(slots + slot, slot >= 0, other=0.0)
         v = tl.load(old.to(tl.pointer_type(tl.float32)) + at, held, other=0.0)
-        v = tl.where(live, v + weight * (squares / length - v), v)
+        v = tl.where(live & (slot >= 0), v + weight * (squares / length - v), v)
         tl.store(new.to(tl.pointer_type(tl.float32)) + at, v, held)
         scale = 1.0 / (tl.sqrt(v) + 1e-8)
-        tl.store(slots + at, scale, at < count)
+        tl.store(slots + slot, scale, slot >= 0)
         before += squares
         after += squares * scale * scale
     whole = tl.sum(after)
+    tl.debug_barrier()  # Another thread may have written the slot that this one reads next.
     ratio = tl.sqrt(tl.sum(before) / tl.where(whole == 0, 1.0, whole))
     for start in range(0, count, _BLOCK):
         at = start + tl.arange(0, _BLOCK)

@@ -21,6 +21,9 @@ HUGE = 5  # 1 if the gradient is so large that a finite momentum might overflow
 ROUNDINGS = 6  # for narrow state, the parameter's count of steps, by which it is rounded
 DECISION_WIDTH = 7
 
+WHOLE_MATRIX = 2
+"""In place of an axis, for a rule that rescales by one sum for each matrix."""
+
 # Statistics: fp32, for each parameter. The squares of its change, then those of its weights, each
 # spread over this many slots so that atomic additions do not queue up.
 STATS_SLOTS = 256

@@ -48,6 +48,9 @@ EXPECTED = tl.constexpr(27)  # 0 if this rank need not have the gradient
 SHAPE_FACTOR = tl.constexpr(28)  # the bits of a float64 that multiplies the learning rate
 # For narrow state, whose rounding depends on where a weight lies:
 FIRST_ELEMENT = tl.constexpr(29)  # how many elements of its parameter come before it
+# For a rule that rescales by sums, whose SCORES are three sums for each slice:
+FACTORS = tl.constexpr(30)  # the address of its first slice's two float64 factors
+KEPT_UPDATE = tl.constexpr(31)  # where its update waits for them, laid out as the target
 ENTRY_WIDTH = tl.constexpr(32)
 
 UNUSABLE = tl.constexpr(1)
@@ -83,11 +86,17 @@ class Access:
     aligned: bool
     """Whether every address is a multiple of 8 elements and of 16 bytes, and so every stride."""
     bits: int = 32
-    """Of the state that goes with a source, or the residual that goes with a target."""
+    """Of the state that goes with a source, or the residual that goes with a target. 0 for none."""
     scattered: bool = False
     """Whether the stride's column holds the address of a list of each row's offset."""
     cautious: bool = False
     stats: bool = False
+    keeps_update: bool = False
+    """Whether this target is the place where the update waits, and not the weights."""
+    weights: "Access | None" = None
+    """For a source that is read together with the weights: the access to those."""
+    factor_axis: int | None = None
+    """For a source that is rescaled: the axis that has factors, or `columns.WHOLE_MATRIX`."""
     loads_first: bool = False
     """Whether a branch parts the loads from their use, or ptxas may wait for each in turn.
 
@@ -109,6 +118,8 @@ class Entries:
     """For a step, the rule's module in `kernels.rules`."""
     transform: Any = None
     """What turns the orthogonalised batch into calls that deliver it, if the products do not."""
+    has_decisions: bool = False
+    """Whether, even without `settings`, each entry has a decision with a floor for its norm."""
 
 
 @triton.jit

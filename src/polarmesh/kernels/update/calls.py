@@ -90,12 +90,13 @@ def normalise_calls(
     }
     padding = {"x": x, "padded_rows": padded_rows, "padded_cols": padded_cols}
     writing = reading | padding | {"guesses": norms.guesses, "sums": None, "splits": None}
+    has_floor = entries.settings is not None or entries.has_decisions
 
     def prepare(programs: int, **special: object) -> KernelCall:
         return KernelCall(normalise.prepare, count * programs, writing | special)
 
     def conclude(parts: int, target: float, reviews: bool) -> KernelCall:
-        summing = {"parts": parts, "norm": target, "reviews": reviews}
+        summing = {"parts": parts, "norm": target, "reviews": reviews, "has_floor": has_floor}
         return KernelCall(normalise.conclude, count, tables | norms._asdict() | summing, _ADDING_UP)
 
     if norm is None:
@@ -121,8 +122,9 @@ def normalise_calls(
 
 def epilogue_arguments(entries: Entries) -> dict[str, Any]:
     """How a batch's result is delivered."""
+    stores = entries.settings is None or entries.target.keeps_update
     return {
-        "epilogue": step.store_result if entries.settings is None else step.step_weights,
+        "epilogue": step.store_result if stores else step.step_weights,
         "access": entries.target,
         "entries": entries.rows,
         "target_rows": entries.shape[0],

@@ -104,10 +104,12 @@ def load_state(
 ) -> tl.tensor:
     """A tile of the rule's state in fp32. A relative one needs the `squares` that were loaded."""
     k: tl.constexpr = 1 if kind == "squares" else 0
-    stored = tl.load(_values(entry, k, offsets, access), mask, other=0)
-    if access.bits != 8:
-        values = stored.to(tl.float32)
+    if access.bits == 0:
+        values = tl.zeros(mask.shape, tl.float32)
+    elif access.bits != 8:
+        values = tl.load(_values(entry, k, offsets, access), mask, other=0).to(tl.float32)
     else:
+        stored = tl.load(_values(entry, k, offsets, access), mask, other=0)
         codes = _blocks(stored.to(tl.int32))
         addresses, inside = _headers(entry, k, offsets, mask)
         headers = tl.load(addresses, inside, other=0).to(tl.int32)[:, :, None]
@@ -156,5 +158,6 @@ def store_state(
         tl.debug_barrier()  # another thread may have yet to read a block's old header
         tl.store(addresses, headers.to(tl.int16), inside)
         stored = codes.reshape(mask.shape[0], mask.shape[1]).to(tl.int8)
-    tl.store(_values(entry, k, offsets, access), stored, mask)
+    if access.bits != 0:
+        tl.store(_values(entry, k, offsets, access), stored, mask)
     return values

@@ -57,6 +57,7 @@ def measure(
                 tl.store(out + 3 * plane.to(tl.int64), tl.sum(new * new))
             else:
                 unscaled = gradient * step.unscaling(numbers)
+                unscaled = step.rescaled(unscaled, entry, offsets, mask, place, shape, access)
                 direction = rule(numbers + table.RULE, unscaled, momentum, False, None)[0]
                 tl.store(out + plane, step.squares(direction))
                 if axis is not None:

@@ -63,6 +63,7 @@ def _read(
         numbers = table.settings_of(entry, settings)
         mask &= tl.load(entry + table.SOURCE) > table.UNUSABLE
         gradient = step.source_at(entry, offsets, mask, access) * step.unscaling(numbers)
+        gradient = step.rescaled(gradient, entry, offsets, mask, place, shape, access)
         momentum = encodings.load_state(entry, offsets, mask, access, "momentum")
         direction, momentum = rule(numbers + table.RULE, gradient, momentum, saved, None)
         mask &= _is_live(entry, settings)
@@ -111,6 +112,7 @@ def conclude(
     parts: tl.tensor,
     norm: tl.tensor,
     reviews: tl.constexpr,
+    has_floor: tl.constexpr,
 ) -> None:
     """Find what takes each matrix to `norm`. A later call `reviews` that guess."""
     index = tl.program_id(0).to(tl.int64)
@@ -123,6 +125,7 @@ def conclude(
             step.count_skip(entry)
             tl.store(table.pointer(entry, table.DECISION, tl.float64, False) + table.LIVE, 0.0)
         live &= size < float("inf")
+    if has_floor:
         size = tl.maximum(size, table.decided(entry, table.FLOOR))
     root = step.root_of(norm, size)
     if reviews:

@@ -19,19 +19,17 @@ def _in_buffer(
     axis: tl.constexpr,
     compact: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's offsets in a buffer, which of them travel, and which are selected."""
+    """A tile's offsets in a buffer, and which are selected. Nobody reads the others."""
     rows, cols = place
-    offsets, travels = table.tile_offsets(entry, table.BUFFER_STRIDE, place, shape, access)
-    selected = travels
+    offsets, selected = table.tile_offsets(entry, table.BUFFER_STRIDE, place, shape, access)
     if axis is not None:
         positions = table.pointer(entry, table.POSITIONS, tl.int32, False) + place[axis]
         positions = tl.load(positions, place[axis] < shape[axis], other=-1)
-        selected = travels & (tl.expand_dims(positions, 1 - axis) >= 0)
+        selected &= tl.expand_dims(positions, 1 - axis) >= 0
         if compact:
             moved = (positions, cols) if axis == 0 else (rows, positions)
             offsets = table.tile_offsets(entry, table.BUFFER_STRIDE, moved, shape, access)[0]
-            travels = selected
-    return offsets, travels, selected
+    return offsets, selected
 
 
 @triton.jit
@@ -47,22 +45,31 @@ def pack(
     tile_rows: tl.constexpr,
     tile_cols: tl.constexpr,
 ) -> None:
-    """Update the momentum, and write the normalised direction; zeros for a skipped matrix."""
+    """Update the momentum, and write the direction; zeros for a skipped matrix.
+
+    In fp16 it is normalised. In fp32 it keeps its scale, and may alternate with the weights.
+    """
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, mask = table.tile_offsets(entry, table.SOURCE_STRIDE, place, shape, access)
     mask &= tl.load(entry + table.SOURCE) > table.UNUSABLE
     numbers = table.settings_of(entry, settings)
     gradient = step.source_at(entry, offsets, mask, access)
     momentum = encodings.load_state(entry, offsets, mask, access, "momentum")
-    places, travels, selected = _in_buffer(entry, place, shape, wire, axis, compact)
+    places, selected = _in_buffer(entry, place, shape, wire, axis, compact)
     gradient *= step.unscaling(numbers)
+    gradient = step.rescaled(gradient, entry, offsets, mask, place, shape, access)
     direction, momentum = rule(numbers + table.RULE, gradient, momentum, False, selected)
     mask &= table.decided(entry, table.LIVE) != 0
     encodings.store_state(entry, offsets, mask, momentum, access, "momentum")
-    root = table.decided(entry, table.FACTOR)
-    value = tl.where(mask & selected, direction * root * root, 0.0).to(tl.float16)
-    sent = table.pointer(entry, table.SENT, tl.float16, True) + places
-    tl.store(sent, value, travels & (tl.load(entry + table.SUPPLIES) != 0))
+    if wire.dtype == tl.float16:
+        root = table.decided(entry, table.FACTOR)
+        direction = direction * root * root
+    sent = table.pointer(entry, table.SENT, wire.dtype, True)
+    selected &= tl.load(entry + table.SUPPLIES) != 0
+    if wire.weights is not None:
+        places *= 2
+        tl.store(sent + places + 1, step.weights_at(entry, offsets, mask, wire.weights), selected)
+    tl.store(sent + places, tl.where(mask, direction, 0.0).to(wire.dtype), selected)
 
 
 @triton.jit
@@ -76,13 +83,31 @@ def unpack(
     tile_rows: tl.constexpr,
     tile_cols: tl.constexpr,
 ) -> None:
-    """Step the weights by the update that came back."""
+    """Step the weights by the update that came back, or keep that for later."""
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, inside = table.tile_offsets(entry, table.TARGET_STRIDE, place, shape, access)
-    places, _, selected = _in_buffer(entry, place, shape, wire, axis, compact)
-    received = table.pointer(entry, table.RECEIVED, tl.float16, True) + places
+    places, selected = _in_buffer(entry, place, shape, wire, axis, compact)
+    received = table.pointer(entry, table.RECEIVED, wire.dtype, True) + places
     update = tl.load(received, selected, other=0.0).to(tl.float32)
-    step.descend(entry, offsets, inside, update, place[0] + tl.program_id(0), access)
+    if access.keeps_update:
+        step.store(entry, offsets, inside, update, access)
+    else:
+        step.descend(entry, offsets, inside, update, place[0] + tl.program_id(0), access)
+
+
+@triton.jit
+def list_selected_rows(entries: tl.tensor, count: tl.tensor) -> None:
+    """Point a matrix's `count` scattered rows at the selected ones. A list of all rows follows."""
+    entry = entries + tl.program_id(0).to(tl.int64) * table.ENTRY_WIDTH
+    listed, rows = (
+        table.pointer(entry, table.SOURCE_STRIDE, tl.int64, False),
+        tl.load(entry + table.ROWS),
+    )
+    for start in range(0, rows, 1024):
+        at = start + tl.arange(0, 1024)
+        positions = table.pointer(entry, table.POSITIONS, tl.int32, False) + at
+        positions = tl.load(positions, at < rows, other=-1)
+        tl.store(listed + positions, tl.load(listed + count + at, positions >= 0), positions >= 0)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 from polarmesh.kernels.runtime import columns, table
 from polarmesh.kernels.update import residuals
 
-_SLOTS = tl.constexpr(columns.STATS_SLOTS)
+_SLOTS, _WHOLE = tl.constexpr(columns.STATS_SLOTS), tl.constexpr(columns.WHOLE_MATRIX)
 
 
 @triton.jit
@@ -23,6 +23,49 @@ def source_at(
 @triton.jit
 def unscaling(numbers: tl.tensor) -> tl.tensor:
     return 1.0 / tl.load(numbers + table.LOSS_SCALE).to(tl.float32)
+
+
+@triton.jit
+def weights_at(
+    entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, access: tl.constexpr
+) -> tl.tensor:
+    """With the residual, if they have one."""
+    address = table.pointer(entry, table.TARGET, access.dtype, access.aligned) + offsets
+    stored = tl.load(address, mask, other=0.0).to(tl.float32)
+    residual = None
+    if access.dtype != tl.float32:
+        residual = residuals.load(entry, offsets, mask, stored, access)
+    return residuals.true_weights(stored, residual, access.dtype)
+
+
+@triton.jit
+def factors_at(entry: tl.tensor, place: tl.tuple, shape: tl.tuple, axis: tl.constexpr) -> tl.tuple:
+    """A rescaling's two factors, which broadcast against the tile."""
+    factors = table.pointer(entry, table.FACTORS, tl.float64, False)
+    if axis == _WHOLE:
+        first, second = tl.load(factors), tl.load(factors + 1)
+    else:
+        at = tl.expand_dims(place[axis], 1 - axis)
+        first = tl.load(factors + 2 * at, at < shape[axis], other=0.0)
+        second = tl.load(factors + 2 * at + 1, at < shape[axis], other=0.0)
+    return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def rescaled(
+    gradient: tl.tensor,
+    entry: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    place: tl.tuple,
+    shape: tl.tuple,
+    access: tl.constexpr,
+) -> tl.tensor:
+    """The unscaled gradient after the rule's `rescale_gradient`, if it has one."""
+    if access.factor_axis is not None:
+        first, second = factors_at(entry, place, shape, access.factor_axis)
+        gradient = first * gradient + second * weights_at(entry, offsets, mask, access.weights)
+    return gradient
 
 
 @triton.jit
@@ -88,10 +131,11 @@ def descend(
     update: tl.tensor,
     slots: tl.tensor,
     access: tl.constexpr,
+    factors: tl.tuple = None,
 ) -> None:
     """Decay the weights and take the step. 16-bit weights keep what rounding takes from them.
 
-    `slots` says where each row of the tile adds its statistics.
+    `slots` says where each row of the tile adds its statistics. `factors` rescale the update.
     """
     # The weights are asked for before the decision is known, so that the two loads overlap.
     inside &= tl.load(entry + table.SOURCE) > table.UNUSABLE
@@ -104,6 +148,9 @@ def descend(
     decay, size = table.decided(entry, table.DECAY), table.decided(entry, table.STEP_SIZE)
     if not access.loads_first or live:
         before = residuals.true_weights(stored, residual, access.dtype)
+        if factors is not None:
+            update = factors[0] * (size * update) + factors[1] * before
+            size = tl.full((), 1.0, tl.float32)
         kept = tl.where(update * before < 0, 1.0, decay) if access.cautious else decay
         after = kept * before - size * update
         rounded = after
@@ -121,14 +168,22 @@ def descend(
 
 
 @triton.jit
+def store(
+    entry: tl.tensor, offsets: tl.tensor, inside: tl.tensor, tile: tl.tensor, access: tl.constexpr
+) -> None:
+    column: tl.constexpr = table.KEPT_UPDATE if access.keeps_update else table.TARGET
+    address = table.pointer(entry, column, access.dtype, access.aligned) + offsets
+    tl.store(address, tile.to(access.dtype), inside)
+
+
+@triton.jit
 def store_result(
     target: tl.tuple, index: tl.tensor, place: tl.tuple, tile: tl.tensor, access: tl.constexpr
 ) -> None:
     """`target` is (entries, rows, cols), and `place` the tile's rows and columns."""
     entry, shape = target[0] + index.to(tl.int64) * table.ENTRY_WIDTH, (target[1], target[2])
     offsets, inside = table.tile_offsets(entry, table.TARGET_STRIDE, place, shape, access)
-    address = table.pointer(entry, table.TARGET, access.dtype, access.aligned) + offsets
-    tl.store(address, tile.to(access.dtype), inside)
+    store(entry, offsets, inside, tile, access)
 
 
 @triton.jit

@@ -14,7 +14,8 @@ from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime import columns
 from polarmesh.optim.planning.buckets import Bucket
 from polarmesh.optim.planning.pieces import Piece, Region
-from polarmesh.optim.planning.placement import ALONE, Exchanged, Mesh, Selection
+from polarmesh.optim.planning.placement import ALONE, Exchanged, Mesh, Selection, selects
+from polarmesh.optim.planning.rescaling import RescalingPlan
 from polarmesh.optim.planning.selection import Selector, scores_length
 from polarmesh.optim.rules.base import has_transform
 from polarmesh.optim.state.encodings import wide_dtype
@@ -47,6 +48,8 @@ class MeshExchange(NamedTuple):
     on_kernels: list[bool]
     """For each round, whether this rank computes its batches with launches fixed beforehand."""
     flops: float
+    may_overlap: bool
+    """Whether this rank's products may run on a stream of their own."""
 
 
 def plan_meshes(bucket: Bucket) -> dict[Mesh, tuple[list[int], MeshPlan]]:
@@ -114,6 +117,9 @@ class BucketPlan:
         plans = plan_meshes(bucket)
         self.exchanges = [self._exchange(mesh, *plan) for mesh, plan in plans.items()]
         self.nbytes = max((each.exchange.nbytes for each in self.exchanges), default=0)
+        self.rescaling = self._rescaling()
+        if self.rescaling:
+            self.nbytes = self.rescaling.last_byte
         self.new_small_state: dict[tuple[int, str], Tensor] = {}
         """Where a matrix's owner writes it, for the other ranks to copy."""
         self.small_buffers = [
@@ -127,13 +133,23 @@ class BucketPlan:
         clips = bucket.options.max_grad_norm is not None
         # Every rank must decide alike, so this does not ask which matrices are this rank's.
         matrices = [placement for placement in placements if placement.cut]
-        is_linear = all(p.fused and not p.member.rule.selects(1, 1) for p in matrices)
+        self.rescales_gradients = any(p.member.rescales_gradient for p in matrices)
+        is_linear = not self.rescales_gradients and all(
+            p.fused and not selects(p.member) for p in matrices
+        )
         self.quadratic = clips and is_linear
         """Whether a direction's squares are measured as a polynomial in the clipping's factor."""
-        self.measures_twice = clips and not is_linear and bool(self.exchanges or agreed)
+        self.measures_twice = (
+            clips and not is_linear and bool(self.exchanges or agreed or self.rescales_gradients)
+        )
         """Whether the directions have to be measured again once the clipping is known."""
         self.is_one_graph = not (
-            clips or self.measured_in_torch or self.selectors or self.reductions or self.exchanges
+            clips
+            or self.measured_in_torch
+            or self.selectors
+            or self.reductions
+            or self.exchanges
+            or self.rescaling
         )
         """Whether nothing comes between the kernels' measuring and their update."""
 
@@ -161,6 +177,21 @@ class BucketPlan:
             else range(len(placement.factors))
         )
 
+    def _rescaling(self) -> RescalingPlan | None:
+        indices = [
+            index
+            for index, p in enumerate(self.placements)
+            if p.member.takes_sums and (p.owned or p.exchanged)
+            if index in self.bucket.chosen or not p.is_optional
+        ]
+        if not indices:
+            return None
+        pieces = [piece for each in self.exchanges for pieces in each.pieces for piece in pieces]
+        devices = self.bucket.device, self.device
+        return RescalingPlan(
+            self.placements, indices, self.first_rows, pieces, self.nbytes, devices
+        )
+
     def _selections(self, alone: bool) -> dict[int, Selection]:
         return {
             self.first_rows[index] + row: selection
@@ -184,8 +215,13 @@ class BucketPlan:
         ]
 
         def suits_kernels(matrix: Matrix) -> bool:
-            selection = matrix.exchanged.selections[matrix.number]
-            return placements[matrix.member].fused and (selection is None or selection.compact)
+            placement, selection = (
+                placements[matrix.member],
+                matrix.exchanged.selections[matrix.number],
+            )
+            # The products find each row through a list, so they can skip rows but not columns.
+            is_readable = selection is None or selection.compact or selection.axis == 0
+            return placement.fused and is_readable and not placement.travels_wide
 
         def on_kernels(each: Round) -> bool:
             mine = (unit for unit in each.units if unit.owner == mesh.coordinate)
@@ -196,9 +232,13 @@ class BucketPlan:
             [self._piece(mesh, matrices[p.matrix], p) for p in r.pieces] for r in exchange.routes
         ]
         flops = float(plan.flops.reshape(plan.mesh)[mesh.coordinate])
-        return MeshExchange(
-            mesh, exchange, matrices, pieces, [*map(on_kernels, plan.rounds)], flops
+        fixed = [*map(on_kernels, plan.rounds)]
+        # Only a user's transform is worth the memory that torch would set aside for that stream.
+        may_overlap = all(
+            is_fixed or all(placements[matrices[u.matrix].member].travels_wide for u in each.units)
+            for is_fixed, each in zip(fixed, plan.rounds, strict=True)
         )
+        return MeshExchange(mesh, exchange, matrices, pieces, fixed, flops, may_overlap)
 
     def _piece(self, mesh: Mesh, matrix: Matrix, piece: route.Piece) -> Piece:
         geometry = matrix.exchanged.geometry
@@ -213,7 +253,14 @@ class BucketPlan:
         offset = geometry.offset(holding, matrix.number, block)
         region, supplies = Region(offset, *block[2:], holding.block.cols), piece.sent is not None
         return Piece(
-            matrix.member, matrix.row, region, supplies, piece.sent or 0, piece.received, slices
+            matrix.member,
+            matrix.row,
+            region,
+            supplies,
+            piece.sent or 0,
+            piece.received,
+            slices,
+            block[:2],
         )
 
     def _small(self, indices: Sequence[int]) -> list[Tensor]:
@@ -224,7 +271,7 @@ class BucketPlan:
             assert exchanged is not None
             cut, shape = exchanged.geometry.cut, exchanged.geometry.shape
             for key, spec in member.rule.state.items():
-                if spec.extent != "weight" and has_transform(member.rule):
+                if spec.is_for_transform and not spec.is_on_owner and has_transform(member.rule):
                     size = math.prod(stack_of(cut, shape)) * sum(part_lengths(spec, cut, shape))
                     sizes[wide_dtype(member.parameter)][index, key] = size
         buffers = []

@@ -99,6 +99,8 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
             member.cut,
             id(member.rule),
             member.bits,
+            member.hyperball,
+            member.owners,
         )
         alike.setdefault((*key, member.share, placement.sharding, placement.mesh), []).append(
             placement
@@ -117,6 +119,12 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
         else:
             coordinates = itertools.product(*map(range, placement.sharding.mesh))
             held = [tuple(map(len, placement.sharding.box(shape, at))) for at in coordinates]
+        if owners := member.owners:
+            coordinates = itertools.product(*map(range, placement.sharding.mesh))
+            for rank, at, sides in zip(placement.mesh.ranks, coordinates, held, strict=True):
+                there = member._replace(owners=owners._replace(here=at))
+                totals[rank] += count * state_bytes(there, sides)
+            continue
         sizes = {sides: count * state_bytes(member, sides) for sides in set(held)}
         totals.update(dict(zip(placement.mesh.ranks, map(sizes.__getitem__, held), strict=True)))
     return {rank: totals[rank] + everywhere for rank in sorted(totals) or [0]}

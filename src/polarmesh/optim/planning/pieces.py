@@ -71,6 +71,8 @@ class Piece(NamedTuple):
     received: int | None = None
     """Its places in a round's first and last buffers, if it takes part in one."""
     slices: Slices | None = None
+    corner: tuple[int, int] = (0, 0)
+    """Its first row and column in its matrix, as that is stored."""
 
     @property
     def on_the_wire(self) -> tuple[int, int]:

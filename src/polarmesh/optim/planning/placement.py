@@ -17,7 +17,13 @@ from polarmesh.comm.agreement import fingerprint
 from polarmesh.optim import rules
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.options import Options
-from polarmesh.optim.rules.base import Settings, has_transform
+from polarmesh.optim.rules.base import (
+    Settings,
+    has_transform,
+    has_triton_direction,
+    overrides,
+    reads_weights,
+)
 from polarmesh.optim.rules.factors import shape_factor
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.members import Member
@@ -88,7 +94,7 @@ class Placement(NamedTuple):
     mesh: Mesh
     sharding: Sharding
     fused: bool
-    """Whether the kernels step it."""
+    """Whether the kernels step it. A user's `transform` or `apply` still runs in torch."""
     factors: Sequence[float]
     """One for each of its rows: its matrices, or itself under an elementwise rule."""
     agreed: bool
@@ -105,6 +111,17 @@ class Placement(NamedTuple):
     def is_optional(self) -> bool:
         """Whether it costs traffic or products even without a gradient, unless it is left out."""
         return bool(self.exchanged or self.member.share)
+
+    @property
+    def fused_apply(self) -> bool:
+        """Whether the kernels write its weights."""
+        rule = self.member.rule
+        return self.fused and not (rule.traits.only_direction and overrides(rule, "apply"))
+
+    @property
+    def travels_wide(self) -> bool:
+        """Whether it goes in full precision and at its own scale, to a user's transform."""
+        return has_transform(self.member.rule) and not self.member.rule.traits.scale_invariant
 
     @property
     def is_first_copy(self) -> bool:
@@ -127,6 +144,9 @@ class Meshes:
                 self._meshes[key] = self._borrow(member.name, parameter.device_mesh)
             return self._meshes[key]
         if comm is None or not can_share(parameter, comm):
+            return ALONE
+        # Replicas keep all state, and this state cannot travel, so each works it out.
+        if member.share is None and any(spec.is_on_owner for spec in member.specs.values()):
             return ALONE
         return self._meshes.setdefault(comm, Mesh((comm,), range(comm.size)))
 
@@ -190,7 +210,7 @@ class Layout:
             refuse_if_named(backend, f"{name}, a {type(weights).__name__} of {weights.dtype}")
             backend = "torch"
         on_kernels = triton_plan(backend, settings.schedule, (1, 1), weights.dtype, self.device)
-        fused = bool(on_kernels and rule.traits.triton_form) and weights.device == self.device
+        fused = bool(on_kernels and has_triton_direction(rule)) and weights.device == self.device
         shared = len(mesh.ranks) > 1
         if cut is None:
             return Placement(member, mesh, sharding, fused, (1.0,), shared)
@@ -199,7 +219,7 @@ class Layout:
         factors = [f for p in parts for f in [shape_factor(settings.adjust_lr_fn, *p)] * depth]
         geometry = geometry_of(shape, cut, _WHOLE if member.share else sharding)
         holding = geometry.holding((0,) if member.share else mesh.coordinate)
-        has_small_state = any(spec.extent != "weight" for spec in rule.state.values())
+        has_small_state = any(spec.extent != "weight" for spec in member.specs.values())
         apart = not has_small_state or not is_dtensor(parameter) or keeps_matrices_apart(member)
         if not (geometry.is_whole and apart):
             exchanged = self._exchanged(
@@ -217,8 +237,8 @@ class Layout:
         placement = Placement(
             member, mesh, sharding, fused, factors, agreed, local_cut, held, owned
         )
-        # Only an exchange selects, or takes the host's matrices to the GPU, if need be on one rank.
-        if (rule.selects(*parts[0]) or weights.device != self.device) and owned:
+        # An exchange also takes the host's matrices to the GPU.
+        if owned and (_needs_exchange(placement) or weights.device != self.device):
             local_geometry = geometry_of(local_shape, local_cut, _WHOLE)
             return placement._replace(
                 exchanged=self._exchanged(member, settings, backend, ALONE, local_geometry, owned)
@@ -256,11 +276,42 @@ class Layout:
             if transform and has_transform(rule) and not rule.traits.scale_invariant:
                 # Nothing is known of its sizes. Weights travel as the direction's imaginary part.
                 wide = wide_dtype(member.parameter)
-                inbound = wide.to_complex() if rule.reads_weights else wide
+                inbound = wide.to_complex() if reads_weights(rule, "transform") else wide
                 transform = transform._replace(inbound=inbound, outbound=wide)
             found[where] = Task(travelling, method, transform), selection
         tasks, selections = zip(*map(found.__getitem__, geometry.distributions), strict=True)
+        if mesh is not ALONE and any(spec.is_on_owner for spec in member.specs.values()):
+            tasks = _on_fixed_owners(member, tasks)
         return Exchanged(mesh, geometry, list(tasks), rows, list(selections))
+
+
+def selects(member: Member) -> bool:
+    """Whether its rule transforms only some slices of any of its matrices."""
+    parts = part_shapes(member.cut, tuple(member.parameter.shape)) if member.cut else ()
+    return any(member.rule.selects(*part) for part in parts)
+
+
+def _needs_exchange(placement: Placement) -> bool:
+    """Only an exchange can select, or mix torch's stages with the kernels', even on one rank."""
+    if placement.fused:
+        return selects(placement.member) or placement.travels_wide or not placement.fused_apply
+    return selects(placement.member) or placement.member.takes_sums
+
+
+def _on_fixed_owners(member: Member, tasks: Sequence[Task]) -> tuple[Task, ...]:
+    start = f"{type(member.rule).__name__} keeps state on the owners of {member.name}"
+    if member.owners is None:
+        raise ValueError(f"{start}, which a flat shard cannot save; shard it with FSDP2")
+    assert member.cut is not None
+    cuts = sharding_of(member.name, member.parameter).cuts
+    if not member.cut.stacked and any(dim > 1 for _, dim in cuts):
+        raise ValueError(
+            f"{start}, whose sharding reorders its columns; shard it along its first two dimensions"
+        )
+    return tuple(
+        task._replace(transform=task.transform and task.transform._replace(owner=owner))
+        for task, owner in zip(tasks, member.owners.of_matrices, strict=True)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -307,6 +358,10 @@ def _describe(placement: Placement) -> str:
     facts.append(f"for {rules.as_text(member.rule)} in {member.bits} bits")
     if member.cut:
         facts.append(f"as {member.cut} with lr times {sorted(set(placement.factors))}")
+    if member.hyperball:
+        facts.append("on a hyperball")
+    if member.owners:
+        facts.append(f"with state on #{fingerprint(member.owners.of_matrices) % 10**6}")
     if member.share:
         facts.append(f"owned as #{fingerprint(member.share.bounds) % 10**6}")
     if placement.exchanged and placement.exchanged.mesh is placement.mesh:

@@ -21,6 +21,7 @@ from polarmesh.comm.agreement import fingerprint
 from polarmesh.comm.control import await_peers, control_device, gather_json
 from polarmesh.errors import CommunicationError
 from polarmesh.optim.planning.placement import Layout
+from polarmesh.optim.rules import is_data
 from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.tensors.transfers import Download, upload
 
@@ -187,6 +188,8 @@ def _describe(settings: Settings) -> list[str]:
     values = settings._asdict() | {"schedule": f"#{hash(settings.schedule.forms)}"}
     if isinstance(settings.lr, Tensor):  # reading it would wait for the GPU
         values["lr"] = "a tensor"
+    # Other objects may print their addresses.
+    values["rule_options"] = {k: v for k, v in settings.rule_options.items() if is_data(v)}
     del values["rules"], values["adjust_lr_fn"]  # the plan has them
     return [f"{name}={value}" for name, value in values.items()]
 

@@ -56,7 +56,8 @@ def replicated_in(layout: Layout) -> list[Replicated]:
         keys: list[str | None] = [
             slot.key
             for slot in slots_of(member)
-            if slot.key in member.rule.state
+            if slot.key in member.specs
+            and slot.placement != "owners"
             and (not member.share or slot.placement == "everywhere")
         ]
         # Shares cannot be compared, but they show whether only some ranks have loaded theirs.

@@ -5,17 +5,55 @@ import functools
 import json
 from typing import Any
 
+from polarmesh.optim.cut import CUT_OPTIONS
 from polarmesh.optim.options import plain
+from polarmesh.optim.rules import hyperball
 from polarmesh.optim.rules.adamw import AdamW
-from polarmesh.optim.rules.base import Context, Rule, StateSpec, has_transform
+from polarmesh.optim.rules.base import (
+    Context,
+    Rule,
+    Settings,
+    StateSpec,
+    Sums,
+    has_transform,
+    overrides,
+)
 from polarmesh.optim.rules.dion2 import Dion2
+from polarmesh.optim.rules.dion3 import Dion3
 from polarmesh.optim.rules.lion import Lion
 from polarmesh.optim.rules.muon import Muon
+from polarmesh.optim.rules.muown import Muown
 from polarmesh.optim.rules.normuon import NorMuon
 
-__all__ = ["AdamW", "Context", "Dion2", "Lion", "Muon", "NorMuon", "Rule", "StateSpec"]
+__all__ = [
+    "AdamW",
+    "Context",
+    "Dion2",
+    "Dion3",
+    "Lion",
+    "Muon",
+    "Muown",
+    "NorMuon",
+    "Rule",
+    "StateSpec",
+    "Sums",
+]
 
-BUILT_IN: dict[str, type[Rule]] = {rule.name: rule for rule in (Muon, NorMuon, Dion2, AdamW, Lion)}
+BUILT_IN: dict[str, type[Rule]] = {
+    rule.name: rule for rule in (Muon, NorMuon, Muown, Dion2, Dion3, AdamW, Lion)
+}
+_RESERVED_STATE = "residual", "skipped", "roundings", hyperball.RADIUS
+_RESERVED_OPTIONS = {
+    *dir(Settings),
+    "params",
+    "param_names",
+    "rule",
+    "use_muon",
+    "betas",
+    "cuts",
+    *CUT_OPTIONS,
+}
+_TENSOR_STAGES = "direction", "transform", "apply"
 
 
 def is_rule(rule: object) -> bool:
@@ -77,12 +115,12 @@ def _options_of(rule: Rule) -> dict[str, Any]:
     is_dataclass = dataclasses.is_dataclass(rule)
     names = [field.name for field in dataclasses.fields(rule)] if is_dataclass else vars(rule)  # type: ignore[arg-type]
     values = {name: plain(getattr(rule, name)) for name in names if not name.startswith("_")}
-    return {name: value for name, value in values.items() if _is_data(value)}
+    return {name: value for name, value in values.items() if is_data(value)}
 
 
-def _is_data(value: object) -> bool:
+def is_data(value: object) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_data, value))
+        return all(map(is_data, value))
     return isinstance(value, str | int | float | None)
 
 
@@ -90,10 +128,10 @@ def check(rule: Rule) -> None:
     """Raise if a user's rule declares what cannot work."""
     name = type(rule).__name__
     for key, spec in rule.state.items():
-        if not isinstance(spec, StateSpec) or key in ("residual", "skipped", "roundings"):
+        if not isinstance(spec, StateSpec) or key in _RESERVED_STATE:
             raise TypeError(
                 f"{name}.state has {key!r}: {spec!r}; give it a pm.rules.StateSpec, under any key "
-                "but the optimizer's own 'residual', 'skipped' and 'roundings'"
+                f"but the optimizer's own {_RESERVED_STATE}"
             )
         if not rule.on_matrices and spec.extent not in ("weight", "scalar"):
             raise ValueError(
@@ -103,4 +141,21 @@ def check(rule: Rule) -> None:
     if not rule.on_matrices and has_transform(rule):
         raise ValueError(
             f"{name} has a transform, which needs whole matrices; set on_matrices = True"
+        )
+    if not rule.on_matrices and any(
+        overrides(rule, f"rescale_{x}") for x in ("gradient", "update")
+    ):
+        raise ValueError(
+            f"{name} rescales by sums, which need matrices; set on_matrices = True, and let "
+            "transform return its direction"
+        )
+    if rule.sums_per not in ("matrix", "output", "input"):
+        raise ValueError(f"{name}.sums_per is {rule.sums_per!r}; set 'matrix', 'output' or 'input'")
+    if not isinstance(stages := rule.reads_weights, int) and not {*stages} <= {*_TENSOR_STAGES}:
+        raise ValueError(
+            f"{name}.reads_weights is {stages!r}; set True, or a tuple of some of {_TENSOR_STAGES}"
+        )
+    if taken := rule.options.keys() & _RESERVED_OPTIONS:
+        raise ValueError(
+            f"{name}.options has {min(taken)!r}, which is the optimizer's; choose another name"
         )

@@ -29,4 +29,5 @@ def shape_factor(adjust_lr_fn: AdjustLr, outputs: int, inputs: int) -> float:
 
 
 def weight_decay_of(settings: Settings, rule: Rule) -> float:
-    return settings.weight_decay if rule.decays else 0.0
+    is_on_sphere = settings.hyperball and rule.on_matrices
+    return settings.weight_decay if rule.decays and not is_on_sphere else 0.0

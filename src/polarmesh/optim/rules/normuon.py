@@ -46,13 +46,17 @@ class NorMuon(Muon):
 
     def transform(self, direction: Tensor, state: State, context: Context) -> Tensor:
         """Orthogonalise, and normalise."""
-        update, variance = context.orthogonalize(direction), state["variance"]
-        squares = update.square()
-        variance.lerp_(squares.mean(2 if variance.shape[2] == 1 else 1, True), 1.0 - self.beta2)
-        update = update / (variance.sqrt() + 1e-8)
-        before, after = (each.sum((1, 2), keepdim=True) for each in (squares, update.square()))
-        return update.mul_((before / after.masked_fill(after == 0, 1.0)).sqrt())
+        return normalised_slices(context.orthogonalize(direction), state["variance"], self.beta2)
 
     def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
         """Muon's, and beta2."""
         return *super().kernel_numbers(options), self.beta2
+
+
+def normalised_slices(update: Tensor, variance: Tensor, beta2: float) -> Tensor:
+    """Update each slice's `variance`, divide by its root, and restore each matrix's norm."""
+    squares = update.square()
+    variance.lerp_(squares.mean(2 if variance.shape[2] == 1 else 1, True), 1.0 - beta2)
+    update = update / (variance.sqrt() + 1e-8)
+    before, after = (each.sum((1, 2), keepdim=True) for each in (squares, update.square()))
+    return update.mul_((before / after.masked_fill(after == 0, 1.0)).sqrt())

@@ -1,6 +1,6 @@
 """The optimizer's parameters, each with its rule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,7 +8,9 @@ from torch import Tensor
 from polarmesh.optim import options
 from polarmesh.optim.cut import Cut, recorded_cuts
 from polarmesh.optim.groups import Group, rules_of
-from polarmesh.optim.rules.base import Rule
+from polarmesh.optim.rules import hyperball
+from polarmesh.optim.rules.base import Rule, StateSpec, overrides, sum_spec
+from polarmesh.optim.state.fixed_owners import FixedOwners, fixed_owners
 
 
 class Share(NamedTuple):
@@ -40,10 +42,33 @@ class Member(NamedTuple):
     share: Share | None = None
     offloaded: bool = False
     """Whether the state that has a value for each weight rests in host memory."""
+    hyperball: bool = False
+    owners: FixedOwners | None = None
+    """For a DTensor whose rule keeps state on the owners of its matrices."""
 
     @property
     def name(self) -> str:
         return self.given_name or f"group{self.group}.param{self.position}"
+
+    @property
+    def specs(self) -> Mapping[str, StateSpec]:
+        """The rule's state and Hyperball's, with each extent as it lies against a matrix."""
+        specs = self.rule.state.items()
+        found = {key: sum_spec(self.rule) if s.extent == "sum" else s for key, s in specs}
+        return found | hyperball.STATE if self.hyperball else found
+
+    @property
+    def rescales_gradient(self) -> bool:
+        return overrides(self.rule, "rescale_gradient")
+
+    @property
+    def keeps_update(self) -> bool:
+        """Whether the weights wait for sums over the whole update."""
+        return self.hyperball or overrides(self.rule, "rescale_update")
+
+    @property
+    def takes_sums(self) -> bool:
+        return self.keeps_update or self.rescales_gradient
 
 
 def parameters_of(groups: Sequence[Group]) -> list[Tensor]:
@@ -70,9 +95,13 @@ def members_in(index: int, group: Group) -> list[Member]:
     bits = options.state_width("state_bits", group["state_bits"])
     cuts = recorded_cuts(group["cuts"], params) if on_matrices else nothing
     rows = zip(params, names if len(names) == len(params) else nothing, cuts, strict=True)
+    owners = fixed_owners(index, on_matrices, params, cuts) if on_matrices else nothing
     return [
         Member(
-            param, index, k, name, cut, (cut and on_matrices) or other, bits or default_bits(param)
+            *(param, index, k, name, cut, (cut and on_matrices) or other),
+            bits=bits or default_bits(param),
+            hyperball=bool(cut and group["hyperball"]),
+            owners=owners[k],
         )
         for k, (param, name, cut) in enumerate(rows)
     ]

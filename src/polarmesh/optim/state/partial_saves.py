@@ -22,20 +22,20 @@ def refuse_accelerate() -> None:
         )
 
 
-def refuse_torchs_full_state_dict() -> None:
+def refuse_torchs_full_state_dict(cause: str = "with shard_state") -> None:
     """Raise if torch wants the state for `StateDictOptions(full_state_dict=True)`."""
     # torch switches that option off while it asks for the state in order to load into it.
     if getattr(checkpoint_locals("_get_optim_state_dict").get("info"), "full_state_dict", False):
         raise ValueError(
-            "StateDictOptions(full_state_dict=True) gathers only DTensors, so with shard_state it "
+            f"StateDictOptions(full_state_dict=True) gathers only DTensors, so {cause} it "
             f"would hold this rank's share alone; {SAVE_IT_WHOLE}"
         )
 
 
-def refuse_saving_alone() -> None:
+def refuse_saving_alone(cause: str) -> None:
     """Raise if torch.distributed.checkpoint is writing a share without the other ranks."""
     if checkpoint_locals("_save_state_dict").get("no_dist"):
         raise ValueError(
-            "with shard_state, a checkpoint that one rank writes with no_dist=True would hold its "
+            f"{cause}, a checkpoint that one rank writes with no_dist=True would hold its "
             f"share alone; {SAVE_IT_WHOLE} on every rank"
         )

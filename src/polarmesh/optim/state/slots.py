@@ -1,6 +1,7 @@
 """A parameter's state as data: each tensor's extent, encoding and placement."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -23,8 +24,8 @@ class Slot(NamedTuple):
     dtype: torch.dtype
     kind: Kind | None
     """None for small state, which is never narrow."""
-    placement: Literal["weights", "matrices", "everywhere"]
-    """With each weight, with each whole matrix, or whole on every rank."""
+    placement: Literal["weights", "matrices", "owners", "everywhere"]
+    """With each weight, with each whole matrix, on each matrix's fixed owner, or on every rank."""
 
 
 ROUNDINGS = Slot("roundings", (), torch.float32, None, "everywhere")
@@ -38,16 +39,18 @@ def slots_of(member: Member) -> list[Slot]:
     def large(key: str, kind: Kind) -> Slot:
         return Slot(key, shape, encodings.stored_dtype(member.bits, parameter), kind, "weights")
 
-    for key, spec in member.rule.state.items():
+    for key, spec in member.specs.items():
         if spec.extent == "weight":
             slots.append(large(key, "squares" if spec.squares else _signed_kind(member.rule)))
         elif cut is None:
             slots.append(Slot(key, (), torch.float32, None, "everywhere"))
         else:
             small = *stack_of(cut, shape), sum(part_lengths(spec, cut, shape))
-            placement: Literal["matrices", "everywhere"] = (
-                "matrices" if keeps_matrices_apart(member) else "everywhere"
-            )
+            placement: Literal["matrices", "owners", "everywhere"] = "everywhere"
+            if keeps_matrices_apart(member):
+                placement = "matrices"
+            elif member.owners and spec.is_on_owner:
+                placement = "owners"
             slots.append(Slot(key, small, encodings.wide_dtype(parameter), None, placement))
     if parameter.itemsize < 4:
         slots.append(large("residual", "residual"))
@@ -89,6 +92,8 @@ def local_shape(slot: Slot, member: Member, held: Sequence[int]) -> tuple[int, .
         return tuple(held)
     if slot.placement == "everywhere":
         return slot.shape
+    if slot.placement == "owners":
+        return (sum(map(len, owned_spans(member, slot.key).values())),)
     if len(slot.shape) == 1:
         return slot.shape if math.prod(held) else (0,)
     return *held[:-2], slot.shape[-1]
@@ -118,7 +123,24 @@ def part_shapes(cut: Cut, shape: tuple[int, ...]) -> list[tuple[int, int]]:
 
 def part_lengths(spec: StateSpec, cut: Cut, shape: Sequence[int]) -> list[int]:
     """Small state has the parts' values one after another, for each of the stack's entries."""
-    return [math.prod(spec.shape_for(*part)) for part in part_shapes(cut, tuple(shape))]
+    return [spec.length(*part) for part in part_shapes(cut, tuple(shape))]
+
+
+def owned_spans(member: Member, key: str) -> dict[int, range]:
+    """For each matrix that this rank owns, its values' places in the whole state, flattened.
+
+    The rank's own tensor holds those values one after another, in this order.
+    """
+    assert member.cut is not None
+    assert member.owners is not None
+    shape, (owners, here) = member.parameter.shape, member.owners
+    depth, spans, start = math.prod(stack_of(member.cut, shape)), {}, 0
+    lengths = part_lengths(member.specs[key], member.cut, shape)
+    for layer, (part, length) in itertools.product(range(depth), enumerate(lengths)):
+        if owners[number := part * depth + layer] == here:
+            spans[number] = range(start, start + length)
+        start += length
+    return spans
 
 
 def small_views(tensor: Tensor, spec: StateSpec, cut: Cut, shape: Sequence[int]) -> list[Tensor]:

@@ -28,7 +28,7 @@ from polarmesh.optim.options import Options
 from polarmesh.optim.planning.placement import Layout, Meshes
 from polarmesh.optim.ranks.broadcasts import WeightBroadcasts
 from polarmesh.optim.ranks.consistency import Agreement
-from polarmesh.optim.rules.base import Settings
+from polarmesh.optim.rules.base import READ_IN_EACH_STEP, Settings
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.step.device_plan import BucketStep, DevicePlan
 from polarmesh.optim.step.inputs import BucketInputs, StepInputs
@@ -36,7 +36,11 @@ from polarmesh.optim.tensors.dtensors import is_dtensor
 
 _PLAIN = Tensor, nn.Parameter
 _planned_settings = operator.attrgetter(
-    *(name for name in Settings._fields if name not in OPTIONS or OPTIONS[name].replans)
+    *(
+        name
+        for name in Settings._fields
+        if (OPTIONS[name].replans if name in OPTIONS else name not in READ_IN_EACH_STEP)
+    )
 )
 
 

@@ -10,6 +10,7 @@ from polarmesh.optim.rules.base import Settings
 from polarmesh.optim.step.executor import Executor
 from polarmesh.optim.step.fused.scratch import Scratch
 from polarmesh.optim.step.inputs import BucketInputs
+from polarmesh.optim.step.rescaler import Rescaler
 from polarmesh.optim.step.stats import StepStats
 from polarmesh.optim.step.torch.executor import TorchExecutor
 
@@ -25,6 +26,7 @@ class PlannedBucket:
     ) -> None:
         self.plan, self.device = BucketPlan(bucket), bucket.device
         self.stats = StepStats(self.plan) if bucket.options.track_stats else None
+        self.rescaler = Rescaler(self.plan, self.plan.rescaling) if self.plan.rescaling else None
         self.torch = TorchExecutor(self.plan)
         self.fused: FusedExecutor | None = None
         self.executors: list[Executor] = [self.torch]

@@ -23,6 +23,9 @@ class Executor(Protocol):
     def scale(self, inputs: BucketInputs) -> None:
         """Take up the numbers that are on the device. Clipping calls this a second time."""
 
+    def sum_gradients(self, inputs: BucketInputs) -> None:
+        """Add this rank's part to the sums for `rescale_gradient`."""
+
     def measure(self, inputs: BucketInputs) -> None:
         """Write this rank's part of the plan's sums."""
 
@@ -30,4 +33,10 @@ class Executor(Protocol):
         """Turn the sums of all ranks into the plan's decisions, and count the skipped updates."""
 
     def update(self, inputs: BucketInputs) -> None:
-        """Step the placements that went through no exchange, and write back any copies."""
+        """Step the placements that went through no exchange."""
+
+    def sum_updates(self, inputs: BucketInputs) -> None:
+        """Add this rank's part to the sums of the updates that were kept."""
+
+    def descend(self, inputs: BucketInputs) -> None:
+        """Step the weights by the updates that were kept, and by their factors."""

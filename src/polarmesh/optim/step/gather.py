@@ -67,7 +67,14 @@ def bucket_inputs(
         for (k, key), new in plan.new_small_state.items()
         if (work := works[k])  # type: ignore[assignment]
     ]
-    return BucketInputs(settings, works, unusable, absent, small), is_in_place and not unusable
+    inputs = BucketInputs(settings, works, unusable, absent, small, [*map(_small_state, works)])
+    return inputs, is_in_place and not unusable
+
+
+def _small_state(work: Work | None) -> State:
+    if work is None or work.cut is None:
+        return {}
+    return {key: work.state[key] for key, s in work.member.specs.items() if s.extent != "weight"}
 
 
 def staged(plan: DevicePlan, buckets: Sequence[BucketInputs]) -> Staging:
@@ -99,6 +106,8 @@ def _work(placement: Placement, gradient: Tensor | None, state: State) -> Work:
     if placement.fused and gradient is not None and is_odd:
         gradient = torch.empty_like(local(member.parameter), dtype=torch.float32).copy_(gradient)
     columns = "output" if member.cut and member.cut.transposed else "input"
-    by_column = any(spec.extent in (columns, "long_side") for spec in member.rule.state.values())
-    contiguous = by_column or (placement.is_optional and not is_channels_last(member))
+    specs = member.specs.values()
+    by_column = any(spec.extent in (columns, "long_side") or spec.is_on_owner for spec in specs)
+    has_pieces = placement.is_optional or member.takes_sums
+    contiguous = by_column or (has_pieces and not is_channels_last(member))
     return tensors.prepare(member, gradient, state, placement.cut, contiguous)

@@ -46,6 +46,8 @@ class BucketInputs(NamedTuple):
     """The shared placements for which only other ranks may have a gradient."""
     small_state: Sequence[tuple[Tensor, Tensor]] = ()
     """Each exchanged matrix's small state, and the buffer where its owner writes the new values."""
+    states: Sequence[State] = ()
+    """This rank's part of each placement's small state, which a steady step has too."""
     gradient_addresses: NDArray[np.int64] | None = None
     """In a steady step, each placement's, or 0."""
     scaling: Scaling = Scaling()

@@ -10,6 +10,7 @@ from polarmesh._compat import foreach_copy_, profiler_range
 from polarmesh.kernels.runtime import columns
 from polarmesh.kernels.runtime.graphs import on_device
 from polarmesh.optim.offload.total_norm import finite_squares
+from polarmesh.optim.state import widening
 from polarmesh.optim.step.cache import Loaded
 from polarmesh.optim.step.device_plan import BucketStep
 from polarmesh.optim.step.stats import GradientNorm, StepStats
@@ -18,6 +19,9 @@ from polarmesh.optim.step.stats import GradientNorm, StepStats
 def measure(step: BucketStep) -> None:
     """Sum each row's squares, over all the ranks that share the row."""
     (bucket, inputs), plan = step, step.bucket.plan
+    if bucket.rescaler and plan.rescales_gradients:
+        with profiler_range("Muon.rescale_gradient"):
+            bucket.rescaler.rescale_gradients(bucket.executors, inputs)
     with profiler_range("Muon.measure"):
         if plan.measured_in_torch or plan.selectors:  # The kernels overwrite their own sums.
             plan.memory.zero_()
@@ -89,10 +93,12 @@ def exchange(step: BucketStep) -> None:
             buffer.fill_(-math.inf)
         # The executors share each round: the kernels have launches, and torch takes what is left.
         launches = bucket.fused.exchange_launches if bucket.fused else None
-        mixed = bool(plan.measured_in_torch)
+        mixed = bool(plan.measured_in_torch) or bucket.torch.unpacks
+        on_kernels = bucket.fused.orthogonalizers if bucket.fused else {}
         for number, each in enumerate(plan.exchanges):
-            comms, stages = each.mesh.comms, bucket.torch.exchange_stages(inputs, number)
-            streams = not mixed and all(each.on_kernels) and all(c.backend == "nccl" for c in comms)
+            comms = each.mesh.comms
+            stages = bucket.torch.exchange_stages(inputs, number, on_kernels)
+            streams = not mixed and each.may_overlap and all(c.backend == "nccl" for c in comms)
             each.exchange(comms, inputs.buffers, stages, launches, streams, mixed)
         for mesh, buffer in plan.small_buffers:
             for comm in mesh.comms:
@@ -103,10 +109,17 @@ def exchange(step: BucketStep) -> None:
 
 
 def update(step: BucketStep) -> None:
-    """Step what this rank steps by itself."""
+    """Step what this rank steps by itself and what has waited for sums, and write back copies."""
+    bucket, inputs = step
     with profiler_range("Muon.update"):
-        for executor in step.bucket.executors:
-            executor.update(step.inputs)
+        for executor in bucket.executors:
+            executor.update(inputs)
+    if bucket.rescaler:
+        with profiler_range("Muon.rescale_update"):
+            bucket.rescaler.rescale_updates(bucket.executors, inputs)
+            bucket.rescaler.commit(inputs)
+    for work in filter(None, inputs.works):
+        widening.finish(work)
 
 
 def replay(step: BucketStep) -> None:

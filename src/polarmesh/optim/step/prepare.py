@@ -159,8 +159,7 @@ def _send(plan: DevicePlan, given: list[BucketInputs], scaling: Scaling) -> list
     """Borrow the buffers, and bring the device up to date."""
     steps, device, buffers = [], plan.layout.device, None
     with _for_real(device):
-        if any(bucket.plan.exchanges for bucket in plan.buckets):
-            nbytes = max(bucket.plan.nbytes for bucket in plan.buckets)
+        if nbytes := max(bucket.plan.nbytes for bucket in plan.buckets):
             buffers = torch.empty(nbytes, dtype=torch.uint8, device=device)
         for bucket, inputs in zip(plan.buckets, given, strict=True):
             steps.append(BucketStep(bucket, inputs._replace(scaling=scaling, buffers=buffers)))

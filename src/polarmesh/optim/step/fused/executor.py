@@ -7,13 +7,13 @@ from polarmesh.kernels.runtime.graphs import Replay
 from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.planning.pieces import matrix_regions
 from polarmesh.optim.rules.base import Settings
-from polarmesh.optim.state import widening
 from polarmesh.optim.state.tensors import Work
 from polarmesh.optim.step.executor import NEVER
 from polarmesh.optim.step.fused.forms import check_triton_form
 from polarmesh.optim.step.fused.local import FusedLocal
 from polarmesh.optim.step.fused.owner import FusedOwner
 from polarmesh.optim.step.fused.passes import FusedPasses
+from polarmesh.optim.step.fused.rescaling import FusedRescaling
 from polarmesh.optim.step.fused.scratch import Scratch
 from polarmesh.optim.step.fused.tables import Tables
 from polarmesh.optim.step.inputs import BucketInputs
@@ -34,7 +34,9 @@ class FusedExecutor:
         self._plan, self._tables = plan, Tables(plan, settings)
         self._owner, self._local = FusedOwner(self._tables, owner), FusedLocal(self._tables, local)
         self._passes: FusedPasses | None = None
+        self._rescaling: FusedRescaling | None = None
         self._whole: Replay | None = None
+        self.orthogonalizers = self._owner.orthogonalizers
         self._is_built = False
         self.exchange_launches: dict[int, Replay] = {}
         """For the steps of the exchanges, by their ids."""
@@ -86,6 +88,10 @@ class FusedExecutor:
     def scale(self, inputs: BucketInputs) -> None:
         self._tables.copy_tensors(inputs.settings, inputs.scaling)
 
+    def sum_gradients(self, inputs: BucketInputs) -> None:
+        if self._rescaling:
+            self._rescaling.sum_gradients()
+
     def measure(self, inputs: BucketInputs) -> None:
         if self._passes and not self._whole:
             self._passes.measure()
@@ -96,9 +102,14 @@ class FusedExecutor:
 
     def update(self, inputs: BucketInputs) -> None:
         (self._whole or self._local.replay)()
-        for work, placement in zip(inputs.works, self._plan.placements, strict=False):
-            if work and placement.fused:
-                widening.finish(work)
+
+    def sum_updates(self, inputs: BucketInputs) -> None:
+        if self._rescaling:
+            self._rescaling.sum_updates()
+
+    def descend(self, inputs: BucketInputs) -> None:
+        if self._rescaling:
+            self._rescaling.descend()
 
     def _build(self) -> None:
         """Make the launches that `load` has dropped. By now every bucket has reserved scratch."""
@@ -109,6 +120,10 @@ class FusedExecutor:
             self._passes = FusedPasses(self._tables, self._owner.links)
             self.exchange_launches = self._passes.exchange_launches | launches
             new += self._passes.measure, self._passes.decide, *self.exchange_launches.values()
+            new += (each.replay for each in self.orthogonalizers.values())
+            if plan.rescaling:
+                self._rescaling = passes = FusedRescaling(self._tables, plan.rescaling)
+                new += passes.sum_gradients, passes.sum_updates, passes.descend
         if self._local.needs_building:
             self._whole = None
             new.append(self._local.build())

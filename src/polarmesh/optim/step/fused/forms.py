@@ -13,7 +13,9 @@ def triton_form_of(rule: Rule) -> Any:
 
 def check_triton_form(rule: Rule, settings: Settings) -> None:
     """The kernels would otherwise ignore some of the rule's state, or read past its numbers."""
-    form, specs = triton_form_of(rule), rule.state.values()
+    if rule.traits.only_direction:  # Its state was checked when it was given to the kernels.
+        return
+    form, specs = triton_form_of(rule), [s for s in rule.state.values() if s.extent != "sum"]
     names = ["direction"] if rule.on_matrices else ["begin", "update", "WITH_SQUARES"]
     if has_transform(rule):
         names.append("transform_calls")

@@ -124,9 +124,13 @@ class FusedLocal:
             plan = kernel_plan(settings[placement.member.group].schedule, shape)
             assert plan is not None
             plan = plan.transposed() if flipped else plan
+            rescaling, sums = tables.plan.rescaling, None
+            if rescaling and index in rescaling.pieces:
+                sums = rescaling.place_of_matrix(index, first + row, flipped)
             accesses = tables.accesses(index, spec, region.is_aligned)
+            accesses = tables.rescaled_accesses(index, *accesses, sums)
             entry = tables.region_entry(
-                index, first + row, region, spec, SMALL_STATE=small.offset if small else 0
+                index, first + row, region, spec, sums, SMALL_STATE=small.offset if small else 0
             )
             yield _Kind(triton_form_of(rule), *accesses, plan, shape, small and small.axis), entry
 

@@ -7,6 +7,7 @@ direction's squares in the sums then make those a polynomial in that scale, whic
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Action, Replay
 from polarmesh.kernels.update import measure, rounding, shards
 from polarmesh.optim.planning.pieces import Piece, resident_pieces
+from polarmesh.optim.planning.placement import Placement, Selection
+from polarmesh.optim.planning.rescaling import SumsPlace
+from polarmesh.optim.rules.base import reads_weights
 from polarmesh.optim.step.fused.forms import triton_form_of
 from polarmesh.optim.step.fused.tables import Entry, Tables, TensorSpec, in_buffers
 from polarmesh.optim.step.fused.tiles import TILINGS, Tiles, tiles_of
@@ -41,6 +45,8 @@ class _Kind(NamedTuple):
     flat: bool
     axis: int | None = None
     compact: bool = False
+    wire: tuple[table.Access, ...] = ()
+    """To the buffer that it is packed into, and to the one that the kernels unpack, if they do."""
 
 
 class FusedPasses:
@@ -91,14 +97,11 @@ class FusedPasses:
             measuring.append(measure_call(measure.measure, reading | sums))
             first += measuring[-1].programs
             if kind.round is not None:
-                aligned = kind.source.aligned and not (kind.compact and kind.axis == 1)
-                wire = {
-                    "wire": table.Access(table.DTYPES[torch.float16], aligned),
-                    "compact": kind.compact,
-                }
+                sent, *received = ({"wire": wire, "compact": kind.compact} for wire in kind.wire)
                 writing = {"access": kind.target, "axis": kind.axis}
-                packs[kind.round].append([pack_call(shards.pack, reading | wire)])
-                unpacks[kind.round].append([unpack_call(shards.unpack, writing | wire)])
+                packs[kind.round].append([pack_call(shards.pack, reading | sent)])
+                for wire in received:
+                    unpacks[kind.round].append([unpack_call(shards.unpack, writing | wire)])
 
         indices = upload(np.array([*rows], dtype=np.int64), plan.device)
         by_row = {"rows": row_entries, "indices": indices, "sums": plan.sums}
@@ -157,7 +160,9 @@ class FusedPasses:
             for _, neighbours in itertools.groupby(ordered, lambda piece: piece.row):
                 of_row = list(neighbours)
                 index, selection = of_row[0].member, of_row[0].slices and of_row[0].slices.selection
-                flat = not selection and all(piece.region.is_one_run for piece in of_row)
+                sums = None if key is None else self._sums_place(of_row[0])
+                has_slices = selection or (sums and placements[index].member.rescales_gradient)
+                flat = not has_slices and all(piece.region.is_one_run for piece in of_row)
                 of_row = (
                     [p._replace(region=p.region.flattened()) for p in of_row] if flat else of_row
                 )
@@ -165,31 +170,44 @@ class FusedPasses:
                 source, target = self._tables.accesses(index, self._spec(index), aligned)
                 kind = _Kind(None, None, table.Access(source.dtype, source.aligned), None, flat)
                 if key is not None:
+                    form = triton_form_of(placements[index].member.rule)
+                    accesses = self._tables.rescaled_accesses(index, source, target, sums)
                     kind = _Kind(
-                        key, triton_form_of(placements[index].member.rule), source, target, flat
+                        key,
+                        form,
+                        *accesses,
+                        flat,
+                        wire=_wire(placements[index], selection or None, target),
                     )
                 if selection:
                     kind = kind._replace(axis=selection.axis, compact=selection.compact)
                 kinds[kind] += of_row
         return kinds
 
+    def _sums_place(self, piece: Piece) -> SumsPlace | None:
+        rescaling = self._tables.plan.rescaling
+        return rescaling.place_of(piece) if rescaling and piece.member in rescaling.pieces else None
+
     def _entry(self, kind: _Kind, piece: Piece) -> Entry:
-        others = {"SUPPLIES": int(piece.supplies)}
+        others, sums = {"SUPPLIES": int(piece.supplies)}, None
         if kind.round is not None and piece.received is not None:
             first, *_, last = self._tables.plan.exchanges[kind.round[0]].exchange.steps[
                 kind.round[1]
             ]
+            sums = self._sums_place(piece)
             others |= {
                 "IN_BUFFERS": in_buffers("SENT", "RECEIVED"),
-                "SENT": first.target.start + 2 * piece.sent,
-                "RECEIVED": last.source.start + 2 * piece.received,
+                "SENT": first.target.start + first.target.dtype.itemsize * piece.sent,
+                "RECEIVED": last.source.start + last.source.dtype.itemsize * piece.received,
                 "BUFFER_STRIDE": piece.on_the_wire[1],
             }
         if piece.slices:
             others["SCORES"] = piece.slices.scores.data_ptr()
             others["POSITIONS"] = piece.slices.positions.data_ptr()
         spec = self._spec(piece.member)
-        return self._tables.region_entry(piece.member, piece.row, piece.region, spec, **others)
+        return self._tables.region_entry(
+            piece.member, piece.row, piece.region, spec, sums, **others
+        )
 
     def _row_entries(self, spans: dict[int, list[int]]) -> dict[int, Entry]:
         plan, rows = self._tables.plan, {}
@@ -204,6 +222,17 @@ class FusedPasses:
                         SHAPE_FACTOR=int(np.float64(placement.factors[row]).view(np.int64)),
                     )  # fmt: skip
         return rows
+
+
+def _wire(
+    placement: Placement, selection: Selection | None, weights: table.Access
+) -> tuple[table.Access, ...]:
+    aligned = weights.aligned and not (selection and selection.compact and selection.axis == 1)
+    dtype = torch.float32 if placement.travels_wide else torch.float16
+    wire = table.Access(table.DTYPES[dtype], aligned)
+    has_weights = placement.travels_wide and reads_weights(placement.member.rule, "transform")
+    sent = replace(wire, weights=weights) if has_weights else wire
+    return (sent, wire) if placement.fused_apply else (sent,)
 
 
 def _call(

@@ -1,6 +1,7 @@
 """Builds the kernels' tables, and keeps them up to date with copies that nobody waits for."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from polarmesh.kernels.runtime import columns, narrow, table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.planning.pieces import Region, shift_of
+from polarmesh.optim.planning.rescaling import SumsPlace
 from polarmesh.optim.rules.base import Rule, Settings
 from polarmesh.optim.rules.factors import weight_decay_of
 from polarmesh.optim.state.blocks import codes_length
 from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.step.fused.forms import triton_form_of
 from polarmesh.optim.step.inputs import Scaling
 from polarmesh.optim.tensors.transfers import upload
 
@@ -114,9 +117,21 @@ class Tables:
         return entry
 
     def region_entry(
-        self, index: int, row: int, region: Region, spec: TensorSpec, **others: int
+        self,
+        index: int,
+        row: int,
+        region: Region,
+        spec: TensorSpec,
+        sums: SumsPlace | None = None,
+        **others: int,
     ) -> Entry:
-        offset, stride = region.offset, region.stride
+        offset, stride, rescaling = region.offset, region.stride, self.plan.rescaling
+        if rescaling and sums:
+            others["FACTORS"] = rescaling.factors.data_ptr() + 2 * 8 * sums.first
+        if rescaling and index in rescaling.kept_updates:
+            start, dtype = rescaling.kept_updates[index]
+            others["KEPT_UPDATE"] = start + offset * dtype.itemsize
+            others["IN_BUFFERS"] = others.get("IN_BUFFERS", 0) | in_buffers("KEPT_UPDATE")
         shift = shift_of(self.plan.placements[index], spec.strides)
         entry = self.entry(
             index, row, SOURCE=(offset + shift) * spec.gradient_dtype.itemsize,
@@ -133,13 +148,27 @@ class Tables:
         self, index: int, spec: TensorSpec, aligned: bool
     ) -> tuple[table.Access, table.Access]:
         """How the kernels reach a placement's gradient and state, and its weights and residual."""
-        group, aligned = self.plan.placements[index].member.group, aligned and spec.aligned
+        member, aligned = self.plan.placements[index].member, aligned and spec.aligned
+        has_momentum = getattr(triton_form_of(member.rule), "WITH_MOMENTUM", True)
         bits = spec.bits if spec.dtype.itemsize < 4 else 32
-        extras = {"cautious": self._cautious[group], "stats": self.plan.stats is not None}
+        cautious, stats = self._cautious[member.group], self.plan.stats is not None
         return (
-            table.Access(table.DTYPES[spec.gradient_dtype], aligned, spec.bits),
-            table.Access(table.DTYPES[spec.dtype], aligned, bits, **extras),
+            table.Access(table.DTYPES[spec.gradient_dtype], aligned, spec.bits * has_momentum),
+            table.Access(table.DTYPES[spec.dtype], aligned, bits, cautious=cautious, stats=stats),
         )
+
+    def rescaled_accesses(
+        self, index: int, source: table.Access, target: table.Access, sums: SumsPlace | None
+    ) -> tuple[table.Access, table.Access]:
+        """For a rule's stages, which may read a rescaled gradient and write a kept update."""
+        if sums is None or (rescaling := self.plan.rescaling) is None:
+            return source, target
+        if self.plan.placements[index].member.rescales_gradient:
+            source = replace(source, weights=target, factor_axis=sums.axis)
+        if index in rescaling.kept_updates:
+            dtype = table.DTYPES[rescaling.kept_updates[index][1]]
+            target = table.Access(dtype, target.aligned, keeps_update=True)
+        return source, target
 
     def linked(self, parts: Sequence[Sequence[Entry]]) -> tuple[list[Tensor], KernelCall]:
         """Each part's entries, and the launch that makes them all for a step."""
@@ -174,9 +203,9 @@ def _addresses_of(work: Work, shift: int) -> list[int]:
     state, gradient, residual = work.state, work.gradient, work.residual
     large, exponents, small, source = [], [], 0, 0
     for key, spec in work.rule.state.items():
-        if spec.extent != "weight":
+        if spec.is_for_transform:
             small = state[key].data_ptr()
-        elif gradient is not None:
+        elif spec.extent == "weight" and gradient is not None:
             large.append(state[key].data_ptr())
             exponents.append(large[-1] + codes_length(work.weights.numel()))
     if gradient is not None and work.member.share is None:

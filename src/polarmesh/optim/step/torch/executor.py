@@ -5,8 +5,10 @@ the same squares, scaled down and scaled up.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,23 +19,26 @@ from polarmesh._compat import foreach_add_
 from polarmesh.kernels.runtime import columns
 from polarmesh.optim.planning.bucket_plan import BucketPlan, MeshExchange
 from polarmesh.optim.planning.pieces import Piece, resident_pieces
-from polarmesh.optim.rules.base import Context, State
+from polarmesh.optim.planning.placement import Placement
+from polarmesh.optim.rules.base import Context, State, reads_weights
 from polarmesh.optim.rules.factors import weight_decay_of
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.residuals import true_weights
 from polarmesh.optim.state.tensors import Work
-from polarmesh.optim.state.widening import count_step, finish, widen, widened
+from polarmesh.optim.state.widening import count_step, widen, widened
 from polarmesh.optim.step.executor import ALWAYS, NEVER
 from polarmesh.optim.step.inputs import BucketInputs
-from polarmesh.optim.step.torch import stages
+from polarmesh.optim.step.torch import rescaling, stages
 from polarmesh.optim.step.torch.local import Job, torch_step
-from polarmesh.optim.step.torch.owner import compute_round
+from polarmesh.optim.step.torch.owner import Orthogonalizers, compute_round
+from polarmesh.optim.step.torch.pieces import decision_of, descend_piece, weights_of, with_gradient
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.backends.torch_path import FADED
 from polarmesh.ortho.schedules.program import STORED_NORM
 from polarmesh.ortho.sharded.exchange import Stages
 
 _FAR = 2.0**600
+_member = operator.attrgetter("member")
 
 
 class TorchExecutor:
@@ -42,11 +47,18 @@ class TorchExecutor:
     def __init__(self, plan: BucketPlan) -> None:
         self._plan, self._measured, placements = plan, plan.measured_in_torch, plan.placements
 
-        def not_fused(pieces: Sequence[Piece]) -> list[Piece]:
-            left = (piece for piece in pieces if not placements[piece.member].fused)
-            return sorted(left, key=lambda piece: piece.member)
+        def rounds_without(is_fused: Callable[[Placement], bool]) -> list[list[list[Piece]]]:
+            return [
+                [
+                    sorted((p for p in pieces if not is_fused(placements[p.member])), key=_member)
+                    for pieces in each.pieces
+                ]
+                for each in plan.exchanges
+            ]
 
-        self._rounds = [[*map(not_fused, each.pieces)] for each in plan.exchanges]
+        self._rounds = rounds_without(lambda placement: placement.fused)
+        self._unpacked = rounds_without(lambda placement: placement.fused_apply)
+        self.unpacks = any(map(any, self._unpacked))
         owners = [k for k, index in enumerate(self._measured) for _ in plan.rows_of(index)]
         rows = [row for index in self._measured for row in plan.rows_of(index)]
         self._owners, self._rows = (
@@ -62,10 +74,9 @@ class TorchExecutor:
 
     def load(self, inputs: BucketInputs, step: int) -> float:
         """It keeps no addresses, so a step can be steady only if it needs no tensor."""
-        plan, pairs = self._plan, zip(inputs.works, self._plan.placements, strict=True)
+        pairs = zip(inputs.works, self._plan.placements, strict=True)
         steps_any = any(work and not placement.fused for work, placement in pairs)
-        reads_state = plan.new_small_state and not all(all(e.on_kernels) for e in plan.exchanges)
-        return NEVER if self._measured or steps_any or reads_state else ALWAYS
+        return NEVER if self._measured or steps_any or self.unpacks else ALWAYS
 
     def send(self, inputs: BucketInputs) -> None:
         """Each phase reads the settings from its inputs."""
@@ -73,10 +84,13 @@ class TorchExecutor:
     def scale(self, inputs: BucketInputs) -> None:
         """Each phase reads the scale from its inputs."""
 
+    def sum_gradients(self, inputs: BucketInputs) -> None:
+        rescaling.sum_gradients(self._plan, inputs)
+
     def measure(self, inputs: BucketInputs) -> None:
         if not self._measured:
             return
-        plan, usable = self._plan, [_with_gradient(inputs, k) is not None for k in self._measured]
+        plan, usable = self._plan, [with_gradient(inputs, k) is not None for k in self._measured]
         present = [
             has or k in inputs.unusable for k, has in zip(self._measured, usable, strict=True)
         ]
@@ -85,13 +99,13 @@ class TorchExecutor:
             (flags * self._expected).T, plan.device
         )
         for index in self._measured:
-            if work := _with_gradient(inputs, index):
+            if work := with_gradient(inputs, index):
                 place = plan.placements[index], plan.first_rows[index], work.weights.stride()
                 for piece in resident_pieces(index, *place, plan.options.owners_only):
                     self._measure_gradient(piece, work)
         for pieces in itertools.chain(*self._rounds):
             for index, of_member in itertools.groupby(pieces, lambda piece: piece.member):
-                if work := _with_gradient(inputs, index):
+                if work := with_gradient(inputs, index):
                     work = widen(work)
                     for piece in of_member:
                         self._measure_gradient(piece, work)
@@ -174,16 +188,22 @@ class TorchExecutor:
         if found := [(work.state["skipped"], count) for work, count in pairs if work]:
             foreach_add_([total for total, _ in found], [n.to(total.device) for total, n in found])
 
-    def exchange_stages(self, inputs: BucketInputs, number: int) -> Stages:
-        return _Stages(self._plan, inputs, self._plan.exchanges[number], self._rounds[number])
+    def exchange_stages(
+        self, inputs: BucketInputs, number: int, on_kernels: Orthogonalizers
+    ) -> Stages:
+        rounds = self._rounds[number], self._unpacked[number]
+        return _Stages(self._plan, inputs, self._plan.exchanges[number], *rounds, on_kernels)
 
     def update(self, inputs: BucketInputs) -> None:
         plan = self._plan
         if jobs := [self._job(inputs, k) for k in plan.stepped_here(inputs.works, fused=False)]:
             torch_step(jobs, inputs.settings, inputs.scaling, plan.options.backend)
-        for work, placement in zip(inputs.works, plan.placements, strict=False):
-            if work and not placement.fused:
-                finish(work)
+
+    def sum_updates(self, inputs: BucketInputs) -> None:
+        rescaling.sum_updates(self._plan, inputs)
+
+    def descend(self, inputs: BucketInputs) -> None:
+        rescaling.descend(self._plan, inputs)
 
     def _job(self, inputs: BucketInputs, index: int) -> Job:
         plan, work, overflowed = self._plan, inputs.works[index], inputs.scaling.overflowed
@@ -201,27 +221,32 @@ class _Stages(NamedTuple):
     plan: BucketPlan
     inputs: BucketInputs
     exchange: MeshExchange
-    rounds: Sequence[Sequence[Piece]]
+    packed: Sequence[Sequence[Piece]]
+    unpacked: Sequence[Sequence[Piece]]
+    """Both have a list for each round."""
+    orthogonalizers: Orthogonalizers
 
     def compute(self, number: int, source: Tensor, results: Tensor) -> None:
-        compute_round(self.plan, self.exchange, number, (source, results), self.inputs)
+        compute_round(
+            self.plan, self.exchange, number, (source, results), self.inputs, self.orthogonalizers
+        )
 
     def pack(self, number: int, buffer: Tensor) -> None:
-        for piece in self.rounds[number]:
-            if piece.supplies and not _with_gradient(self.inputs, piece.member):
+        for piece in self.packed[number]:
+            if piece.supplies and not with_gradient(self.inputs, piece.member):
                 _inside(buffer, piece, piece.sent).zero_()
-        for piece, work, decision in self._taking_part(number):
+        for piece, work, decision in self._taking_part(self.packed[number]):
             live, selected = decision[columns.LIVE] != 0, _selected(piece, decision.device)
             with stages.updating(work.rule, _state(piece, work), live) as state:
                 direction = _direction(self.plan, self.inputs, piece, work, state, selected)
                 stages.flush_idle(state, decision[columns.FLOOR] != 0)
             if not piece.supplies:
                 continue
-            if not self._travels_whole(piece):
+            if not self.plan.placements[piece.member].travels_wide:
                 root = decision[columns.FACTOR].to(direction.dtype)
                 direction = (direction * root).mul_(root)
-            elif work.rule.reads_weights:
-                weights = true_weights(*_weights(piece, work))
+            elif reads_weights(work.rule, "transform"):
+                weights = true_weights(*weights_of(piece, work))
                 direction = torch.complex(direction, weights.to(direction.dtype))
             direction = direction.where(live if selected is None else live & selected, 0.0)
             if piece.slices and piece.slices.selection.compact:
@@ -231,43 +256,35 @@ class _Stages(NamedTuple):
             _inside(buffer, piece, piece.sent).copy_(direction)
 
     def unpack(self, number: int, buffer: Tensor) -> None:
-        for piece, work, decision in self._taking_part(number):
+        for piece, work, decision in self._taking_part(self.unpacked[number]):
             live, context = (
                 decision[columns.LIVE] != 0,
                 _context(self.plan, self.inputs, piece, work),
             )
-            weights, residual = _weights(piece, work)
+            weights, residual = weights_of(piece, work)
             update = _inside(buffer, piece, piece.received or 0).to(
                 weights.device, wide_dtype(weights), copy=True
             )
             if piece.slices and piece.slices.selection.compact:
                 axis, whole = piece.slices.selection.axis, update.new_zeros(weights.shape)
                 update = whole.index_copy_(axis, _chosen(piece, update.device), update)
+            elif (selected := _selected(piece, update.device)) is not None:
+                update = update.where(selected, 0.0)  # The kernels write only what is selected.
             with stages.updating(work.rule, _state(piece, work), live) as state:
-                change = stages.run_stage(work.rule, "apply", update, state, context)
-                decay = decision[columns.DECAY].to(update.dtype)
-                decay, change = stages.unless_skipped(live, decay, change)
-            stats = None if self.plan.stats is None else self.plan.stats[piece.member]
-            cautious = context.options.cautious_decay
-            stages.descend(weights, residual, decay, change, cautious=cautious, stats=stats)
+                given = update, state, context, partial(true_weights, weights, residual)
+                change = stages.run_stage(work.rule, "apply", *given, may_spoil=True)
+                # The change may be a view of the state, which is about to be written.
+                if work.member.keeps_update:
+                    rescaling.kept_update(self.plan, self.inputs, piece).copy_(change)
+                else:
+                    descend_piece(self.plan, self.inputs, piece, work, change)
 
-    def _travels_whole(self, piece: Piece) -> bool:
-        """Whether it goes in full precision and at its own scale, to a user's transform."""
-        exchanged = self.plan.placements[piece.member].exchanged
-        return bool(exchanged and (transform := exchanged.tasks[0].transform) and transform.inbound)
-
-    def _taking_part(self, number: int) -> Iterator[tuple[Piece, Work, Tensor]]:
-        for index, pieces in itertools.groupby(self.rounds[number], lambda p: p.member):
-            if work := _with_gradient(self.inputs, index):
+    def _taking_part(self, of_round: Sequence[Piece]) -> Iterator[tuple[Piece, Work, Tensor]]:
+        for index, pieces in itertools.groupby(of_round, _member):
+            if work := with_gradient(self.inputs, index):
                 with widened([work]) as (wide,):
                     for piece in pieces:
-                        decision = self.plan.decisions[piece.row]
-                        decision = decision.float() if work.weights.is_mps else decision
-                        yield piece, wide, decision.to(work.weights.device)
-
-
-def _with_gradient(inputs: BucketInputs, index: int) -> Work | None:
-    return work if (work := inputs.works[index]) and work.gradient is not None else None
+                        yield piece, wide, decision_of(self.plan, piece, work)
 
 
 def _context(plan: BucketPlan, inputs: BucketInputs, piece: Piece, work: Work) -> Context:
@@ -287,18 +304,15 @@ def _direction(
     gradient = piece.region.of(work.gradient)
     gradient = stages.unscaled(gradient, wide_dtype(work.weights), inputs.scaling)
     context = replace(_context(plan, inputs, piece, work), selected=selected)
-    return stages.run_stage(work.rule, "direction", gradient, state, context)
+    if work.member.rescales_gradient:
+        gradient = rescaling.rescaled(plan, piece, work, gradient)
+    weights = partial(true_weights, *weights_of(piece, work))
+    return stages.run_stage(work.rule, "direction", gradient, state, context, weights)
 
 
 def _state(piece: Piece, work: Work) -> State:
     keys = (key for key, spec in work.rule.state.items() if spec.extent == "weight")
     return {key: piece.region.of(work.state[key]) for key in keys}
-
-
-def _weights(piece: Piece, work: Work) -> tuple[Tensor, Tensor | None]:
-    """The piece's weights and their residual."""
-    residual = work.residual
-    return piece.region.of(work.weights), None if residual is None else piece.region.of(residual)
 
 
 def _inside(buffer: Tensor, piece: Piece, start: int) -> Tensor:

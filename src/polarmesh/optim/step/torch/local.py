@@ -94,7 +94,7 @@ def _step(
         options, device = settings[group], parts[0].weights.device
         rule, size = options.rules[0], batch_size(len(parts), shape, device)
         assert rule is not None
-        is_twin = rule.traits.triton_form is not None
+        is_twin = rule.traits.triton_form is not None and not rule.traits.only_direction
         context = stages.context_of(options, device, shape_factor(options.adjust_lr_fn, *shape[1:]))
         for start in range(0, len(parts), size):
             batch = parts[start : start + size]
@@ -121,6 +121,7 @@ def _parts(job: Job) -> Iterator[_Part]:
         if spec.extent == "weight"
         else small_views(work.state[key], spec, cut, work.weights.shape)
         for key, spec in work.rule.state.items()
+        if spec.extent != "sum"
     }
     weights, gradients = cut.matrices(work.weights), cut.matrices(work.gradient)
     residuals = None if work.residual is None else cut.matrices(work.residual)
@@ -151,8 +152,9 @@ def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
         assert part.gradient is not None
         gradient = stages.unscaled(part.gradient, wide, scaling)
         with stages.updating(rule, {key: part.state[key] for key in rule.state}, live) as state:
-            direction = stages.run_stage(rule, "direction", gradient, state, context)
-            change = stages.run_stage(rule, "apply", direction, state, context)
+            weights = partial(true_weights, part.weights, part.residual)
+            direction = stages.run_stage(rule, "direction", gradient, state, context, weights)
+            change = stages.run_stage(rule, "apply", direction, state, context, weights)
             stages.flush_idle(state, largest == 0)
         kept, change = stages.unless_skipped(live, decay, change)
         stages.descend(
@@ -166,27 +168,29 @@ def _matrices(
     large, small = (
         {
             key: torch.cat([part.state[key] for part in parts])
-            for key, spec in rule.state.items()
-            if (spec.extent == "weight") == is_large
+            for key in parts[0].state
+            if (rule.state[key].extent == "weight") == is_large
         }
         for is_large in (True, False)
     )
     settings, wide = context.options, wide_dtype(parts[0].weights)
     gradient = stages.unscaled(torch.cat([part.gradient for part in parts]), wide, scaling)
     idle = _largest(gradient) == 0
-    direction = stages.run_stage(rule, "direction", gradient, large, context)
+
+    def weights() -> Tensor:
+        return torch.cat([true_weights(part.weights, part.residual) for part in parts])
+
+    direction = stages.run_stage(
+        rule, "direction", gradient, large, context, weights, may_spoil=True
+    )
     wanted = torch.cat([part.wanted for part in parts]) if parts[1:] else parts[0].wanted
     live, skipped = stages.split_by_finite(wanted, _largest(direction) < math.inf)
     # With no gradient to feed the momentum, the update fades instead of staying full size.
     floor = idle.to(wide) * settings.eps
-    weights = [true_weights(p.weights, p.residual) for p in parts if rule.reads_weights]
-    whole = replace(
-        context,
-        orthogonalize=partial(orthogonalize_with_floor, settings.schedule, backend, floor),
-        weights=torch.cat(weights) if weights else None,
-    )
-    update = stages.run_stage(rule, "transform", direction.where(live, 0.0), small, whole)
-    change = stages.run_stage(rule, "apply", update, large, context)
+    orthogonalize = partial(orthogonalize_with_floor, settings.schedule, backend, floor)
+    whole, direction = replace(context, orthogonalize=orthogonalize), direction.where(live, 0.0)
+    update = stages.run_stage(rule, "transform", direction, small, whole, weights, may_spoil=True)
+    change = stages.run_stage(rule, "apply", update, large, context, weights)
     stages.flush_idle(large, idle)
     decay = stages.decay_factor(context.lr, weight_decay_of(settings, rule), live.to(wide))
     decay, change = stages.unless_skipped(live, decay, change)
@@ -242,7 +246,10 @@ def _ordinary_matrices(
         places = {number: place[: len(ordinary) * count] for number, place in places.items()}
     updates = run(choice.plan.program, places[0], places=places)
     lr, cautious = float(context.lr), settings.cautious_decay
-    decay, size = stages.decay_factor(lr, weight_decay_of(settings, rule)), lr * context.factor
+    decay, size = (
+        stages.decay_factor(lr, weight_decay_of(settings, rule)),
+        lr * float(context.factor),
+    )
     for part, update in zip(ordinary, updates.view(-1, count, *shape), strict=True):
         change = update if update.dtype == wide else scratch.copy_(update)
         stages.descend(

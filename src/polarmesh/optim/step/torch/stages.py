@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Rule, Settings, State
+from polarmesh.optim.rules import calling
+from polarmesh.optim.rules.base import Context, Rule, Settings, State, overrides, reads_weights
 from polarmesh.optim.state import residuals
 from polarmesh.optim.step.inputs import Scaling
 
@@ -40,26 +42,24 @@ def unless_skipped(live: Tensor, decay: Tensor, change: Tensor) -> tuple[Tensor,
     return decay.where(live, 1.0), change.where(live, 0.0)
 
 
-def run_stage(rule: Rule, stage: str, value: Tensor, state: State, context: Context) -> Tensor:
-    """A user's stage gets a copy, since `value` may be `.grad` or state, and is checked."""
-    function: Callable[[Tensor, State, Context], Tensor] = getattr(rule, stage)
+def run_stage(
+    rule: Rule,
+    stage: str,
+    value: Tensor,
+    state: State,
+    context: Context,
+    weights: Callable[[], Tensor] | None = None,
+    *,
+    may_spoil: bool = False,
+) -> Tensor:
+    """A user's stage is checked, and gets copies, since `value` may be `.grad` or state."""
     if rule.traits.keeps_inputs:
-        return function(value, state, context)
-    given = set(state)
-    result = function(value.clone(), state, context)
-    name = f"{type(rule).__name__}.{stage}"
-    if new := state.keys() - given:
-        raise ValueError(
-            f"{name} made state[{min(new)!r}], which would be lost; declare it in the class's "
-            "`state`, with the extent 'weight' for direction and apply, or another for transform"
-        )
-    if not isinstance(result, Tensor) or result.shape != value.shape:
-        found = tuple(result.shape) if isinstance(result, Tensor) else result
-        raise ValueError(
-            f"{name} was given {tuple(value.shape)} and returned {found}; return a tensor of the "
-            "shape that it is given"
-        )
-    return result
+        result: Tensor = getattr(rule, stage)(value, state, context)
+        return result
+    if weights and reads_weights(rule, stage):
+        context = replace(context, weights=weights().to(value.dtype, copy=True))
+    is_safe = may_spoil or not overrides(rule, stage)
+    return calling.run_stage(rule, stage, value if is_safe else value.clone(), state, context)
 
 
 @contextlib.contextmanager

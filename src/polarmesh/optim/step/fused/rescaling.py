@@ -1,0 +1,64 @@
+"""The launches that sum for the rules that rescale, and that then step by the kept updates."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.runtime.columns import WHOLE_MATRIX
+from polarmesh.kernels.runtime.graphs import Replay
+from polarmesh.kernels.update import rescaling
+from polarmesh.optim.planning.rescaling import RescalingPlan
+from polarmesh.optim.step.fused.tables import Entry, Tables
+from polarmesh.optim.step.fused.tiles import Tiling, tiles_of
+
+# By the axis that has the sums. A tile is long along what it sums, so that it needs few atomics.
+_SUMMING = {0: Tiling((4, 1024), 4), 1: Tiling((128, 64), 8), WHOLE_MATRIX: Tiling((16, 512), 8)}
+
+
+class _Kind(NamedTuple):
+    """What the pieces of one launch have in common."""
+
+    values: table.Access
+    weights: table.Access
+    axis: int
+
+
+class FusedRescaling:
+    """For the placements that have had a gradient."""
+
+    def __init__(self, tables: Tables, plan: RescalingPlan) -> None:
+        self._tables = tables
+        gradients: dict[_Kind, list[Entry]] = defaultdict(list)
+        updates: dict[_Kind, list[Entry]] = defaultdict(list)
+        for index in sorted(plan.pieces.keys() & tables.specs.keys()):
+            placement, spec = tables.plan.placements[index], tables.specs[index]
+            for piece, place in plan.pieces[index]:
+                source, weights = tables.accesses(index, spec, piece.region.is_aligned)
+                sums = plan.sums.data_ptr() + 3 * 8 * place.first
+                entry = tables.region_entry(
+                    index, piece.row, piece.region, spec, place,
+                    SCORES=sums, SUPPLIES=int(piece.supplies),
+                )  # fmt: skip
+                if placement.member.rescales_gradient and piece.supplies:
+                    gradients[_Kind(source, weights, place.axis)].append(entry)
+                if placement.member.keeps_update and placement.fused_apply:
+                    _, kept = tables.rescaled_accesses(index, source, weights, place)
+                    updates[_Kind(kept, weights, place.axis)].append(entry)
+        self.sum_gradients = self._launches(rescaling.add_sums, gradients)
+        self.sum_updates = self._launches(rescaling.add_sums, updates)
+        self.descend = self._launches(rescaling.descend, updates)
+
+    def _launches(self, kernel: Any, kinds: dict[_Kind, list[Entry]]) -> Replay:
+        tables, device, sums = self._tables, self._tables.plan.device, kernel is rescaling.add_sums
+        if not kinds:
+            return Replay([], device)
+        parts, link = tables.linked([*kinds.values()])
+        calls = []
+        for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
+            shape, warps = _SUMMING[kind.axis] if sums else Tiling()
+            tiles = tiles_of(listed, device, shape)
+            arguments = {"entries": entries} | tiles.arguments | kind._asdict()
+            arguments |= {"settings": tables.settings} if sums else {}
+            calls.append([KernelCall(kernel, sum(tiles.counts), arguments, {"num_warps": warps})])
+        return Replay([[[link]], calls], device)
