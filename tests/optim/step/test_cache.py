@@ -62,6 +62,21 @@ def test_a_change_between_steps_is_noticed(kernel_device, captured, change):
     assert error(*results) < 1e-2
 
 
+def test_a_parameter_that_was_replaced_while_frozen_steps_once_it_thaws(kernel_device, captured):
+    results = []
+    for backend in "triton", "torch":
+        params = parameters((8, 16), (8, 16), device=kernel_device)
+        optimizer = pm.Muon(params, 0.1, schedule=SHORT, backend=backend)
+        for step in range(5):
+            give_gradients(params, step)
+            if not params[1].requires_grad_(step in (0, 4)).requires_grad:
+                params[1].grad, params[1].data = None, params[1].detach().neg()
+            optimizer.step()
+        results.append(params[1].detach())
+    assert captured.call_count == 2
+    assert error(*results) < 1e-2
+
+
 def test_every_option_is_in_the_keys_unless_each_step_uploads_it(kernel_device):
     params = parameters((8, 16), (8,), device=kernel_device)
     optimizer = pm.Muon(params, schedule=SHORT, backend="triton")

@@ -21,7 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from polarmesh._compat import layout_of, local_part
+from polarmesh._compat import layout_of, local_part, spec_of
 from polarmesh.optim.groups import OPTIONS
 from polarmesh.optim.offload.staging import Staging
 from polarmesh.optim.options import Options
@@ -200,33 +200,39 @@ def _tensors_key(inputs: StepInputs) -> tuple[list[object], list[int], list[Tens
     address, such as a sparse gradient or a user's note in the state.
     """
     key: list[object] = [inputs.options, inputs.weights_order]
-    stepped, addresses = [], []
+    stepped, addresses, is_alone = [], [], inputs.options.comm is None
     try:
         for group, settings in zip(inputs.groups, inputs.settings, strict=True):
             key += group["cuts"], _planned_settings(settings), len(group["params"])
             for whole in group["params"]:
                 p, g = whole, whole.grad
                 if type(p) not in _PLAIN:
-                    key += layout_of(p), g is None or layout_of(g)
+                    key += spec_of(p), g is None or spec_of(g), p.requires_grad
                     p = local_part(p)
                     if g is not None:
                         g = local_part(g)
                         stepped.append(whole)
-                key += id(whole), whole.requires_grad, p.data_ptr()
-                key += p.shape, p.dtype, p.is_contiguous() or p.stride()
+                elif g is None or not is_alone:
+                    key.append(is_trainable := p.requires_grad)
+                    if is_alone and not is_trainable:  # No step looks at it while it is frozen.
+                        addresses.append(0)
+                        continue
+                key += id(whole), p.data_ptr(), p.shape, p.dtype, p.is_contiguous() or p.stride()
                 if g is None:
                     addresses.append(0)
                     continue
                 stepped.append(p)
                 addresses.append(address := g.data_ptr())
-                key += type(g), address % 16, g.shape, g.dtype, g.is_contiguous() or g.stride()
+                key += type(g), address % 16, g.nbytes, g.dtype, g.is_contiguous() or g.stride()
         # Looking each parameter up would call Tensor.__hash__, which is written in Python.
-        for whole, state in inputs.states.items():
-            if isinstance(whole, Tensor):
-                key.append(id(whole))
-                for name, tensor in state.items():
+        key += map(id, inputs.states)
+        for state in inputs.states.values():
+            if isinstance(state, dict):
+                key += state
+                for tensor in state.values():
                     part = tensor if type(tensor) is Tensor else local_part(tensor)
-                    key += name, id(tensor), part.data_ptr()
+                    key += id(tensor), part.data_ptr()
+                key.append(None)
     except (RuntimeError, AttributeError):
         return None
     return key, addresses, stepped
