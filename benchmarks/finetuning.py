@@ -30,7 +30,7 @@ import polarmesh as pm
 
 MODELS = {"pythia": "EleutherAI/pythia-14m", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
 BATCH = {"pythia": 8, "minilm": 32}
-LOWEST_RATES = {"full": 5e-5, "lora": 2e-4}
+LOWEST_RATES = {"full": 5e-5, "lora": 4e-4}
 RATES = 4  # Each is twice the one before.
 HELD_OUT_BATCHES = 24
 

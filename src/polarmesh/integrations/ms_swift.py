@@ -25,7 +25,9 @@ class MuonCallback(OptimizerCallback):  # type: ignore[misc]
     def _adamw(self, model: Any) -> Any:
         """From the callback that ms-swift chooses if no optimizer is named."""
         args, name = self.args, "default"
-        if getattr(args, "lorap_lr_ratio", None):
+        # The trainer's arguments lack this one, which ms-swift keeps with the adapter.
+        adapters = getattr(self.trainer.model, "peft_config", {}).values()
+        if any(getattr(adapter, "lorap_lr_ratio", None) for adapter in adapters):
             name = "lorap"
         elif args.vit_lr is not None or args.aligner_lr is not None:
             name = "multimodal"
