@@ -251,6 +251,13 @@ def test_the_options_of_format_2_reach_an_optimizer_that_lacks_them(way, name, t
     check_goes_on_alike(source, target)
 
 
+def test_under_cpu_offload_it_warns_that_format_2s_decay_cannot_be_seen(tmp_path):
+    source = trained(cautious_decay=True, adjust_lr_fn="spectral")
+    source[1].register_state_dict_post_hook(as_format_1_or_2)
+    with pytest.warns(UserWarning, match="whether this checkpoint has cautious_decay"):
+        by_checkpoint(source, build(adjust_lr_fn="spectral"), tmp_path, cpu_offload=True)
+
+
 @pytest.mark.parametrize("way", ALL_WAYS)
 def test_format_2_named_a_default_rule_that_was_given_as_an_object(way, tmp_path):
     def name_the_rule(optimizer, saved):

@@ -62,6 +62,7 @@ def _load(
     unpacked = [formats.unpacked(group) for group in templates.as_saved(saved["param_groups"])]
     ours = routing.regrouped(current, unpacked, decisions)
     restored = formats.restored(unpacked, ours)
+    templates.warn_if_not_fitted(saved["param_groups"])
     members, found = [], {}
     for index, (live, theirs) in enumerate(zip(ours, restored, strict=True)):
         if foreign.is_jordans_muon(unpacked[index]):

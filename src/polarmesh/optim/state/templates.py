@@ -6,6 +6,7 @@ never show the optimizer the checkpoint, so this module finds it on the call sta
 the template stays as it is, and the checks in `formats` and `routing.saved` refuse what they can.
 """
 
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -161,6 +162,19 @@ def as_saved(groups: Sequence[Group]) -> Sequence[Group]:
         return [group | _flattened_options(group, given) for group in groups] if given else groups
     original = given["param_groups"]
     return original if sorted(_keys(original)) == sorted(_keys(groups)) else groups
+
+
+def warn_if_not_fitted(groups: Sequence[Group]) -> None:
+    """torch's `cpu_offload` copies a template, and leaves a plain dict in place of each trigger."""
+    for group in groups:
+        lost_trigger = type(group.get("state_bits")) is dict
+        if lost_trigger and group.get("state_format") == 2 and group.get("cautious_decay") == {}:
+            warnings.warn(
+                "with cpu_offload, torch does not tell whether this checkpoint has cautious_decay, "
+                "and the run goes on without it; to be sure, load without cpu_offload",
+                stacklevel=2,
+            )
+            return
 
 
 def _keys(groups: Sequence[Group]) -> Iterator[str]:
