@@ -33,23 +33,19 @@ def path(tmp_path):
 def test_it_is_an_ordinary_torch_file(path):
     assert checkpoint.load(path)[0] == STATE
     contents = torch.load(path, weights_only=True)
-    assert (contents["format"], contents["version"]) == ("polarmesh.train", 1)
+    assert (contents["format"], contents["version"]) == ("polarmesh.train", checkpoint.VERSION)
     assert contents["model"]["weight"].item() == 1.5
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
 
 
-def test_it_is_of_version_1_unless_it_has_a_later_option(path):
-    released = torch.load(Path(__file__).parents[1] / "api/released/c2c2e43/checkpoint.pt")
-    later = {"rule": "adamw", "cautious_decay": True, "state_bits": 8, "shard_state": True}
-    later |= {"max_grad_norm": 2.0, "qk_clip": 50.0}
-    for name, value in (*later.items(), ("optimizer", "adamw")):
+def test_every_setting_is_kept(path):
+    settings = {"rule": "adamw", "cautious_decay": True, "state_bits": 8, "shard_state": True}
+    settings |= {"max_grad_norm": 2.0, "qk_clip": 50.0, "optimizer": "adamw"}
+    for name, value in settings.items():
         state = dataclasses.replace(STATE, settings=Request(**{name: value}).new_settings())
         checkpoint.save(state, path)
         assert checkpoint.load(path)[0] == state
-        contents = torch.load(path, weights_only=True)
-        assert contents["version"] == (2 if name in later else 1)
-        assert (contents["settings"].keys() == released["settings"].keys()) == (name not in later)
 
 
 def test_every_flipped_byte_and_every_cut_is_noticed(path):

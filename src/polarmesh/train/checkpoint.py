@@ -24,10 +24,6 @@ PARTIAL_FILES = ".checkpoint-*.partial"
 
 _CHECKSUM_LABEL = b"polarmesh sha256 "
 _DIGEST_BYTES = 64
-_SETTINGS_OF_VERSION_1 = (
-    *("preset", "layers", "heads", "width", "context", "batch_size"),
-    *("optimizer", "lr", "warmup_steps", "weight_decay", "seed"),
-)
 
 
 @dataclass(frozen=True)
@@ -48,9 +44,6 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
     """Replace `path` in one step: a crash leaves the old file or the new one, whole."""
     contents = {"format": FORMAT, "version": VERSION, **vars(checkpoint)}
     contents["settings"] = dataclasses.asdict(checkpoint.settings)
-    older = {name: contents["settings"][name] for name in _SETTINGS_OF_VERSION_1}
-    if _settings(older) == checkpoint.settings:  # so that an older polarmesh can resume it
-        contents |= {"version": 1, "settings": older}
     partial = path.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
     try:
         with partial.open("xb") as file:
