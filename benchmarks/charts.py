@@ -22,7 +22,10 @@ RULES = {
     "muon": ("Muon", COLOURS["polarmesh"]),
     "torch.optim.Muon": ("torch.optim.Muon", COLOURS["torch.optim.Muon"]),
     "normuon": ("NorMuon", "#0f9d6b"),
+    "muown": ("Muown", "#0891b2"),
+    "hyperball": ("Muon on a hyperball", "#be185d"),
     "dion2": ("Dion2", "#e08a00"),
+    "dion3": ("Dion3", "#92400e"),
     "adamw": ("AdamW", COLOURS["AdamW"]),
     "lion": ("Lion", "#7c4dcc"),
 }
@@ -68,6 +71,8 @@ def rules(axes, reports):
     runs = runs_of("rules", reports)
     for name, (label, colour) in RULES.items():
         losses = {lr: [run["loss"] for run in runs[own, lr]] for own, lr in runs if own == name}
+        if not losses:
+            continue
         style = "--" if name == "torch.optim.Muon" else "-"
         axes.plot([*losses], [*map(fmean, losses.values())], style, c=colour, lw=1.3, label=label)
         for lr, own in losses.items():

@@ -45,6 +45,8 @@ MODELS = {  # layers, heads, width, context, batch size
 }
 READINGS = 10
 BETAS, DECAY = (0.9, 0.95), 0.1
+# Hyperball's rate is a share of a matrix's norm, so it is not on the scale of AdamW's.
+HYPERBALL_SCALE = 4.0
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -57,10 +59,11 @@ class AtTorchsNorm(pm.rules.Muon):
         return ours * (norm(torchs) / norm(ours).clamp(min=1e-30))
 
 
-RULES = "muon", "normuon", "dion2", "lion", "adamw"
+RULES = "muon", "normuon", "muown", "dion2", "dion3", "lion", "adamw"
 # pm.Muon's options, but for `weights` (their dtype) and `clip` (QK-clip's threshold).
 CONTENDERS = {
     **{rule: {"rule": rule} for rule in RULES},
+    "hyperball": {"hyperball": True},
     **{f"dion2, momentum {m}": {"rule": "dion2", "momentum": m} for m in (0.8, 0.5)},
     **{f"dion2, fraction {f}": {"rule": pm.rules.Dion2(f)} for f in (0.5, 1.0)},
     **{f"muon, {name}": {"schedule": name} for name in ("fast", "default")},
@@ -70,7 +73,10 @@ CONTENDERS = {
     "no clip": {"clip": math.inf, "weight_decay": 0.0},
     "clip at 100": {"clip": 100.0, "weight_decay": 0.0},
 }
-MIDDLE_RATES = dict.fromkeys(("torch.optim.Muon", *RULES), 8e-3) | {"lion": 2.5e-4, "adamw": 2e-3}
+MIDDLE_RATES = dict.fromkeys(("torch.optim.Muon", *RULES, "hyperball"), 8e-3) | {
+    "lion": 2.5e-4,
+    "adamw": 2e-3,
+}
 
 
 class Study(NamedTuple):
@@ -125,6 +131,8 @@ def optimizers(name, options, model, hidden, lr):
     if name == "torch.optim.AdamW":
         return [torch.optim.AdamW(model.parameters(), **adamw)]
     groups = [{"params": hidden}, {"params": others, "use_muon": False}]
+    if name == "hyperball":
+        groups[0]["lr_scale"] = HYPERBALL_SCALE
     if name == "lion":
         groups = model.parameters()
     return [pm.Muon(groups, adamw_betas=BETAS, **muon | options)]
@@ -215,7 +223,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="default: the study's, from 0")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="default: all in the study")
     parser.add_argument("--model", choices=MODELS, help="default: the study's")
-    parser.add_argument("--lr", type=float, help="default: the study's")
+    parser.add_argument("--lr", type=float, nargs="+", help="default: the study's")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--text", help="default: Python's standard library")
     options = parser.parse_args()
@@ -227,12 +235,13 @@ def main():
     results = [json.loads(line) for line in options.out.read_text().splitlines()]
     done = {Run(*(result[field] for field in Run._fields)) for result in results}
     runs = dict.fromkeys(
-        Run(study, options.model or model, name, options.lr or lr, seed, length * steps, text)
+        Run(study, options.model or model, name, lr, seed, length * steps, text)
         for study in options.study
         for model, seeds, cases, length in [STUDIES[study]]
         for seed in options.seeds or range(seeds)
-        for name, lr in cases
+        for name, rate in cases
         if name in (options.only or [name])
+        for lr in options.lr or [rate]
     )
     # Seed by seed, so that a job that is cut short has some of everything.
     runs = sorted((run for run in runs if run not in done), key=lambda run: run.seed)

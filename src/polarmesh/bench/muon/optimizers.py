@@ -11,17 +11,28 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from polarmesh.bench.muon.contenders import Contender, contenders, fits_gns_kernels, polarmesh_muon
 from polarmesh.bench.muon.job import LR, WEIGHT_DECAY, Job
+from polarmesh.optim import rules
+from polarmesh.optim.rules.base import State
 
 # For each rule, dion's class and what makes it do the work that polarmesh does.
 _DION: dict[str, tuple[str, dict[str, Any]]] = {
     "muon": ("Muon", {"nesterov": True}),
     "normuon": ("NorMuon", {"nesterov": True}),
     "dion2": ("Dion2", {"fraction": 0.25}),
+    "dion3": ("Dion3", {"fraction": 0.25}),
 }
+
+
+class Subclass(rules.Muon):
+    """Muon as a user would change it. `--variant rule=subclass` shows what that costs."""
+
+    def transform(self, direction: Tensor, state: State, context: rules.Context) -> Tensor:
+        return context.orthogonalize(direction)
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,7 @@ def _dions(device: torch.device, rule: str) -> list[Contender]:
     configurations: dict[str, dict[str, Any]] = {"": {}}
     if device.type == "cuda" and importlib.util.find_spec("gram_newton_schulz"):
         configurations["+gns"] = {"gns": True}
-    if device.type == "cuda" and rule == "dion2":
+    if device.type == "cuda" and rule in ("dion2", "dion3"):
         configurations |= {
             f"{suffix}+post": keywords | {"triton_post_ortho": True}
             for suffix, keywords in configurations.items()
@@ -113,5 +124,9 @@ def _variant(text: str, backend: str) -> Contender:
             keywords[key] = json.loads(value.lower())
         except ValueError:
             keywords[key] = value
-    build = partial(polarmesh_muon, **keywords)
-    return Contender(f"polarmesh:{text}", optimizer=build, rule=str(keywords.get("rule", "muon")))
+    rule = str(keywords.get("rule", "muon"))
+    if rule == "subclass":
+        rule, keywords["rule"] = "muon", Subclass()
+    if keywords.get("hyperball"):  # No peer has it, and its update is no polar factor.
+        rule += " on a hyperball"
+    return Contender(f"polarmesh:{text}", optimizer=partial(polarmesh_muon, **keywords), rule=rule)
