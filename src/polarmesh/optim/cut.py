@@ -18,6 +18,8 @@ Record = tuple[tuple[tuple[int, ...], tuple[Any, ...] | None], ...]
 
 @dataclass(frozen=True)
 class Cut:
+    """How one parameter divides into matrices: as a stack, into fused parts, or not at all."""
+
     stacked: bool = False
     """The last two dimensions are the matrix. Otherwise all after the first are flattened."""
     transposed: bool = False
@@ -106,7 +108,7 @@ def record_from_options(
 
 
 def restored_record(saved: Any) -> Record | None:
-    """With its tuples back: `set_state_dict` makes lists of them, and None of an empty one."""
+    """The record with its tuples back. `set_state_dict` makes lists of them, or None if empty."""
     if saved is None:
         return None
     return tuple((tuple(shape or ()), _as_tuples(fields)) for shape, fields in saved)

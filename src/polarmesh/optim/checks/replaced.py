@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from polarmesh.optim.groups import Group, rules_of
 
 STEPS_BETWEEN_CHECKS = 100
-"""Of the model, since walking its modules takes longer than the rest of a step's host work."""
+"""Walking the model's modules takes longer than the rest of a step's host work, so it is rare."""
 
 
 class GroupWatch:

@@ -30,21 +30,23 @@ from polarmesh.ortho.sharded.rounds import Round
 
 
 class Matrix(NamedTuple):
-    """One of an exchange's."""
+    """A matrix that goes through an exchange."""
 
     member: int
     number: int
-    """Among the member's tasks."""
+    """Its place among the member's tasks."""
     row: int
     exchanged: Exchanged
 
 
 class MeshExchange(NamedTuple):
+    """The exchange of a bucket's matrices on one mesh, as this rank takes part in it."""
+
     mesh: Mesh
     exchange: Exchange
     matrices: list[Matrix]
     pieces: list[list[Piece]]
-    """For each round."""
+    """This rank's pieces in each round."""
     on_kernels: list[bool]
     """For each round, whether this rank computes its batches with launches fixed beforehand."""
     flops: float
@@ -83,9 +85,9 @@ class BucketPlan:
         self.bucket, self.options = bucket, bucket.options
         self.placements = placements = bucket.placements
         self.device = torch.device("cpu") if bucket.device.type == "mps" else bucket.device
-        """Of the tables, which are float64."""
+        """The device of the tables. They are float64, which MPS lacks."""
         self.first_rows: dict[int, int] = {}
-        """For the placements that are measured. A lone torch path measures as it goes."""
+        """The first row of each measured placement. On one rank, torch measures as it steps."""
         rows = 0
         for index in sorted(range(len(placements)), key=lambda k: not placements[k].agreed):
             placement = placements[index]

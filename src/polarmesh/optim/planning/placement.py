@@ -51,6 +51,8 @@ _WHOLE = Sharding((1,))
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
+    """A grid of ranks that share parameters."""
+
     comms: tuple[Communicator, ...]
     """One for each axis."""
     ranks: Sequence[int]
@@ -69,7 +71,7 @@ ALONE = Mesh((), (0,))
 
 
 class Selection(NamedTuple):
-    """Of a matrix as it is stored: `selected` of its `slices` along `axis`."""
+    """A rule's choice of `selected` out of the `slices` along `axis` of a matrix as stored."""
 
     axis: int
     slices: int
@@ -85,11 +87,13 @@ class Exchanged(NamedTuple):
     geometry: Geometry
     tasks: list[Task]
     rows: Sequence[int]
-    """Each task's among the parameter's."""
+    """For each task, its row among the parameter's rows."""
     selections: list[Selection | None]
 
 
 class Placement(NamedTuple):
+    """Where one parameter lies, and which rank and executor step it."""
+
     member: Member
     mesh: Mesh
     sharding: Sharding
@@ -100,11 +104,11 @@ class Placement(NamedTuple):
     agreed: bool
     """Whether the ranks add up its rows' sums, and so take or skip them together."""
     cut: Cut | None = None
-    """Of this rank's tensor, if that holds whole matrices."""
+    """The cut of this rank's tensor, if that holds whole matrices."""
     held: Sequence[int] = (0,)
     """The rows that this rank's tensor has some of."""
     owned: Sequence[int] = (0,)
-    """Those whose state it keeps."""
+    """The rows whose state this rank keeps."""
     exchanged: Exchanged | None = None
 
     @property
@@ -316,7 +320,7 @@ def _on_fixed_owners(member: Member, tasks: Sequence[Task]) -> tuple[Task, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _reduced(where: Distribution, axis: int, count: int) -> Distribution:
-    """With only `count` slices along `axis`."""
+    """The same distribution, with only `count` slices along `axis`."""
     sides = {("rows", "cols")[axis]: count}
     blocks = {rank: block._replace(**sides) for rank, block in where.blocks.items()}
     return replace(where, shape=where.whole._replace(**sides)[2:], blocks=blocks)

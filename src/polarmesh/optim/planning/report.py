@@ -28,7 +28,7 @@ class PlanRow:
     guess: bool = False
     """Whether the evidence for its role or its matrices was weak."""
     state_bytes: int = 0
-    """Of its state on this rank."""
+    """The size of its state on this rank."""
     lr: float = 0.0
     """Its learning rate at present, with `lr_scale` and without the factor of `adjust_lr_fn`."""
     weight_decay: float = 0.0
@@ -41,7 +41,7 @@ class Plan(Sequence[PlanRow]):
 
     rows: tuple[PlanRow, ...]
     state_bytes: Mapping[int, int] = field(default_factory=dict, hash=False)
-    """Of the state on each rank, once every trainable parameter has stepped."""
+    """The size of the state on each rank, once every trainable parameter has stepped."""
     device_bytes: int = 0
     """Of this rank's state and gradients that stay on the parameters' device."""
     host_bytes: int = 0

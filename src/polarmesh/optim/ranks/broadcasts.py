@@ -74,7 +74,7 @@ class _Group:
 
 
 def _parts(member: Member) -> list[tuple[Tensor, int]]:
-    """With their owners. They lack the parameter's version, as they may arrive after the step."""
+    """Each part with its owner. A part may arrive after the step, so it has no version to bump."""
     assert member.share is not None
     spans = enumerate(itertools.pairwise(member.share.bounds))
     return [
@@ -83,6 +83,8 @@ def _parts(member: Member) -> list[tuple[Tensor, int]]:
 
 
 class WeightBroadcasts:
+    """The broadcasts that take these members' weights from their owners to all replicas."""
+
     def __init__(
         self, comm: Communicator, members: Sequence[Member], order: Mapping[int, int]
     ) -> None:
@@ -120,7 +122,7 @@ class WeightBroadcasts:
             group.mark(partial(self.wait, leaving=later))
 
     def wait(self, leaving: int = 0) -> None:
-        """For all but the last groups. On NCCL it is the current stream that waits."""
+        """Wait for all but the last `leaving` groups. On NCCL, only the current stream waits."""
         while len(self._pending) > leaving:
             group, handle = self._pending[0]
             try:

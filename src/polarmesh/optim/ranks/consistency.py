@@ -53,6 +53,8 @@ class PlanRequest(NamedTuple):
 
 
 class Agreement(NamedTuple):
+    """The layout and the request by which all ranks plan, until they agree afresh."""
+
     fingerprint: int
     lines: Sequence[str]
     comms: Sequence[Communicator]
@@ -60,6 +62,8 @@ class Agreement(NamedTuple):
 
 
 class Consistency:
+    """One device's agreement with the other ranks, and the header that it has yet to read."""
+
     def __init__(self, compares: bool = True) -> None:
         self._compares = compares
         self.agreement: Agreement | None = None

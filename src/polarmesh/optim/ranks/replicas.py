@@ -31,7 +31,7 @@ class Replicated(NamedTuple):
     """A tensor that several ranks should hold alike."""
 
     number: int
-    """Its placement's."""
+    """The place of its placement in the layout."""
     placement: Placement
     kind: Kind
     key: str | None = None

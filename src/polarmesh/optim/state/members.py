@@ -14,7 +14,7 @@ from polarmesh.optim.state.fixed_owners import FixedOwners, fixed_owners
 
 
 class Share(NamedTuple):
-    """With `shard_state`: rank r keeps the state of `parameter[bounds[r] : bounds[r + 1]]`."""
+    """A replica's division by `shard_state`: rank r has rows `bounds[r]` to `bounds[r + 1]`."""
 
     bounds: tuple[int, ...]
     rank: int

@@ -40,7 +40,7 @@ _OPTIONAL = ("residual", "skipped", "roundings")
 
 
 def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
-    """With zeros for what is not there yet, which step as no state does."""
+    """The state to save. What is not there yet is saved as zeros, which step as no state does."""
     # Weights that have 32 bits by now have no use for a residual.
     saved, weights = {key: state[key] for key in state if key != "residual"}, kept_weights(member)
     # 8-bit codes are decoded where the weights are, which is far faster on a GPU.

@@ -18,9 +18,11 @@ from polarmesh.optim.tensors.dtensors import is_dtensor, sharding_of
 
 
 class Slot(NamedTuple):
+    """The description of one tensor of a parameter's state."""
+
     key: str
     shape: tuple[int, ...]
-    """Of the whole, over all ranks."""
+    """The shape of the whole tensor, over all ranks."""
     dtype: torch.dtype
     kind: Kind | None
     """None for small state, which is never narrow."""

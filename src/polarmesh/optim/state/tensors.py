@@ -25,12 +25,12 @@ class Work(NamedTuple):
 
     member: Member
     weights: Tensor
-    """Those whose state this rank keeps. A contiguous copy, if they have gaps or an odd order."""
+    """The weights whose state this rank keeps, or a copy if they have gaps or an odd order."""
     gradient: Tensor | None
     """The same part of it. With `shard_state`, the rest lies around it in memory."""
     state: State
     cut: Cut | None
-    """Of these weights, which may be some of the parameter's parts."""
+    """The cut of these weights, which may be only some of the parameter's parts."""
     original: Tensor | None = None
     """If the weights are a copy, where to write them back."""
     encoded: Mapping[str, Encoded] | None = None

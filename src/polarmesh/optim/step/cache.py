@@ -59,6 +59,8 @@ class Loaded(NamedTuple):
 
 
 class _Kept(NamedTuple):
+    """The last step's tensors, and the key under which a later step may reuse them."""
+
     key: list[object]
     loaded: Loaded
     positions: Sequence[NDArray[np.intp]]

@@ -15,6 +15,8 @@ Box = tuple[range, ...]
 
 
 class Sharding(NamedTuple):
+    """How a tensor is cut over a mesh. Along every other axis, the ranks hold copies."""
+
     mesh: tuple[int, ...]
     cuts: tuple[tuple[int, int], ...] = ()
     """(axis of the mesh, dimension of the tensor), in the order in which they cut."""
@@ -27,7 +29,7 @@ class Sharding(NamedTuple):
         return tuple(a for a, ranks in enumerate(self.mesh) if ranks > 1 and a not in cutting)
 
     def box(self, shape: Sequence[int], rank: Sequence[int]) -> Box:
-        """As `torch.chunk` cuts: the last ranks may hold less, or nothing."""
+        """A rank's box. As with `torch.chunk`, the last ranks may hold less, or nothing."""
         if self.ranges:
             return (range(*self.ranges.bounds[rank[0] : rank[0] + 2]),)
         box = [range(side) for side in shape]
@@ -38,7 +40,7 @@ class Sharding(NamedTuple):
 
 
 def is_dtensor(tensor: object) -> bool:
-    """By its attributes, since importing DTensor takes a second."""
+    """This goes by the attributes, since importing DTensor takes a second."""
     return type(tensor) not in _PLAIN and hasattr(tensor, "device_mesh")
 
 

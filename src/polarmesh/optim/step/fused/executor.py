@@ -39,7 +39,7 @@ class FusedExecutor:
         self.orthogonalizers = self._owner.orthogonalizers
         self._is_built = False
         self.exchange_launches: dict[int, Replay] = {}
-        """For the steps of the exchanges, by their ids."""
+        """The launches that take steps of the exchanges, by the ids of those steps."""
         pieces = (piece for each in plan.exchanges for pieces in each.pieces for piece in pieces)
         self._unaligned = {piece.member for piece in pieces if not piece.region.has_whole_blocks}
         self._blocks_fit: dict[tuple[int, tuple[int, ...]], bool] = {}
