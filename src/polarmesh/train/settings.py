@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 OPTIMIZERS = ("muon", "adamw")
-MATRIX_RULES = ("muon", "normuon", "dion2")
+MATRIX_RULES = ("muon", "normuon", "muown", "dion2", "dion3")
 RULES = (*MATRIX_RULES, "adamw", "lion")
 STATE_BITS = (32, 16, 8)
 OFFLOADS = ("state", "all")

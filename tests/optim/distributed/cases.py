@@ -14,6 +14,7 @@ import models
 import option_cases  # noqa: F401
 import pytest
 import rank_cases
+import rule_cases  # noqa: F401
 import steady_cases  # noqa: F401
 import torch
 import torch.distributed as dist

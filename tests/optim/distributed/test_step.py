@@ -15,9 +15,10 @@ _STEADY = (
     "after_steady|every_rank_takes|returns_on|partial_gradient_|rounds_overlap|_drift|connected"
 )
 ON_OTHER_SIZES = {
-    2: _RULES,
-    3: f"{_STEADY}|replicas_that_differ",
-    4: f"{_RULES}|{_STEADY}|dion2|sharded_state|state_stays|float64|fp32_on|every_cut_under",
+    2: f"{_RULES}|users_rules_on",
+    3: f"{_STEADY}|replicas_that_differ|users_rules",
+    4: f"{_RULES}|{_STEADY}|dion2|sharded_state|state_stays|float64|fp32_on|every_cut_under"
+    "|users_rules_under",
 }
 
 
@@ -45,6 +46,7 @@ def test_the_kernels_and_nccls_protocol_in_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     wanted = "every_rule_(un|sk)|clipping|narrow|sharded_state|after_steady|every_rank_takes"
     wanted += "|returns_on|partial_gradient_|rounds_overlap|without_kernels|several_buckets"
+    wanted += "|users_rules_under"
     wanted += "|without_the_gradient|differ_later|sends_checksums"
     run(2, "interpreter", tmp_path, POLARMESH_TEST_CASES=wanted, TRITON_INTERPRET="1")
 

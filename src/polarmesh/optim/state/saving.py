@@ -13,7 +13,7 @@ from torch import Tensor
 from polarmesh.comm import Communicator
 from polarmesh.comm.control import control_device
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state import counters, encodings, residuals
+from polarmesh.optim.state import counters, encodings, owned_state, residuals
 from polarmesh.optim.state._compat import StateShare
 from polarmesh.optim.state.encodings import Encoded
 from polarmesh.optim.state.members import Member, Share
@@ -63,6 +63,8 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
             span = _span(slot, member.share)
             value = value[span.start : span.stop] if value.shape == slot.shape else value
             value = StateShare(value, slot.shape, span.start, member.share)
+        if slot.placement == "owners":
+            value = owned_state.exported(slot, member, value)
         saved[slot.key] = value
     if not saves_roundings(member.rule):
         counters.pack(saved)
@@ -112,6 +114,8 @@ def gathered(value: Any, comm: Communicator | None) -> Any:
             if start < stop:
                 comm.broadcast(whole if stop - start == bounds[-1] else whole[start:stop], rank)
         return whole.cpu()
+    if isinstance(value, owned_state.OwnedState):
+        return value.gathered()
     if not isinstance(value, Tensor):
         return value
     part: Any = value
@@ -194,7 +198,7 @@ def _stored_order(slot: Slot, member: Member) -> Tensor | None:
         return None
     columns = geometry_of(shape, cut, sharding).flattened_columns()
     order = torch.arange(slot.shape[0], device="cpu")
-    for part in small_views(order, member.rule.state[slot.key], cut, shape):
+    for part in small_views(order, member.specs[slot.key], cut, shape):
         if part.shape[1 if cut.transposed else 2] > 1:
             part.copy_(part.flatten()[columns].view_as(part))
     return order
@@ -219,6 +223,8 @@ def _own_part(slot: Slot, value: Any, member: Member) -> Tensor:
     dtype = _saved_dtype(slot)
     if not slot.shape and slot.kind is None:
         return torch.as_tensor(local(value)).to(weights.device, dtype, copy=True)
+    if slot.placement == "owners":
+        return owned_state.restored(slot, member, value)
     value = StateShare.from_saved(value)
     if isinstance(member.parameter, FlatShard) and slot.kind and isinstance(value, Tensor):
         part = member.parameter.range_of(what, value)

@@ -95,7 +95,7 @@ def ready(member: Member, weights: Tensor, state: State, small_only: bool = Fals
 
 def placed(slot: Slot, member: Member, value: Tensor) -> Tensor:
     """This rank's part of a slot, as a DTensor where it is a part of one."""
-    if slot.placement == "everywhere" or encodings.has_blocks(slot.kind, value.dtype):
+    if slot.placement in ("everywhere", "owners") or encodings.has_blocks(slot.kind, value.dtype):
         return value
     return wrapped(value, member.parameter, None if slot.kind else slot.shape)
 
