@@ -17,7 +17,10 @@ from torch import Tensor, nn
 from polarmesh._compat import has_own_memory
 from polarmesh.ddp import _compat
 
-_PROPERTIES = "grad", "requires_grad", "shape", "ndim", "dtype", "device", "is_cuda", "is_leaf"
+_PROPERTIES = (
+    "grad", "requires_grad", "is_leaf", "shape", "ndim", "dtype", "itemsize", "nbytes", "device",
+    "is_cuda", "is_cpu",
+)  # fmt: skip
 # What a training loop asks of parameters between steps, such as in zero_grad().
 _READS_NO_WEIGHTS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
