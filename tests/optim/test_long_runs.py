@@ -75,8 +75,11 @@ def test_thousands_of_steps_on_the_gpu(graphs):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_a_step_never_waits_and_the_host_may_run_ahead(backend):
+    # The driver queues about 1,000 launches, and the torch path makes over 100 for each shape.
+    shapes = SHAPES if backend == "triton" else SHAPES[2:]
+
     def train(hold_up):
-        params = parameters(*SHAPES, device="cuda")
+        params = parameters(*shapes, device="cuda")
         optimizer, scaler = (
             pm.Muon(params, backend=backend, fused_unscale=True),
             torch.amp.GradScaler(),

@@ -72,5 +72,6 @@ def test_more_than_two_to_the_31_elements(shape):
 def test_the_torch_path_keeps_its_precision_when_torch_may_add_in_fp16(monkeypatch):
     x = torch.randn(3, 200, 900, device="cuda")
     expected = pm.orthogonalize(x.double())
+    usual = error(pm.orthogonalize(x, backend="torch"), expected)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
-    assert error(pm.orthogonalize(x, backend="torch"), expected) < 5e-3
+    assert error(pm.orthogonalize(x, backend="torch"), expected) < 1.2 * usual

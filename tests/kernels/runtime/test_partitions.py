@@ -12,7 +12,8 @@ from polarmesh.ortho.backends import triton_path
 
 
 @pytest.mark.gpu
-def test_a_cluster_of_blocks_starts_beside_a_chain_that_leaves_multiprocessors_idle(monkeypatch):
+@pytest.mark.parametrize("on_default_stream", [False, True])
+def test_a_cluster_of_blocks_starts_beside_a_confined_chain(monkeypatch, on_default_stream):
     device = torch.device("cuda", torch.cuda.current_device())
     if (gpu := gpu_of(device)).capability != 90:
         pytest.skip("needs Hopper")
@@ -20,7 +21,9 @@ def test_a_cluster_of_blocks_starts_beside_a_chain_that_leaves_multiprocessors_i
     x = torch.randn(8192, 16384, device=device)
     expected = pm.orthogonalize(x)
     transfer = link.transfer_call(link.transfer_table([], 0.0).to(device), 8, link.CLUSTER)
+    # A kernel's first launch loads it, which waits for the whole GPU.
     transfer()
+    torch.cuda._sleep(1)
     monkeypatch.setattr(triton_path, "gpu_of", lambda device: fewer)
     triton_path._recipe.cache_clear()
     triton_path._kept_graph.cache_clear()
@@ -32,10 +35,11 @@ def test_a_cluster_of_blocks_starts_beside_a_chain_that_leaves_multiprocessors_i
             began.record()
             result = pm.orthogonalize(x)
         multiplied.record()
-    began.wait()
-    torch.cuda._sleep(5 * 10**6)  # This lasts until the chain has started.
-    transfer()
-    transferred.record()
+    with torch.cuda.stream(None if on_default_stream else own_stream(device, "link")):
+        began.wait()
+        torch.cuda._sleep(5 * 10**6)  # This lasts until the chain has started.
+        transfer()
+        transferred.record()
     torch.cuda.synchronize()
     triton_path._recipe.cache_clear()
     triton_path._kept_graph.cache_clear()

@@ -92,8 +92,11 @@ def normalise_calls(
     writing = reading | padding | {"guesses": norms.guesses, "sums": None, "splits": None}
     has_floor = entries.settings is not None or entries.has_decisions
 
+    # Encoding in 8 bits is bound by arithmetic, and fewer threads repeat less of it.
+    options = {"num_warps": 2} if entries.source.bits == 8 else {}
+
     def prepare(programs: int, **special: object) -> KernelCall:
-        return KernelCall(normalise.prepare, count * programs, writing | special)
+        return KernelCall(normalise.prepare, count * programs, writing | special, options)
 
     def conclude(parts: int, target: float, reviews: bool) -> KernelCall:
         summing = {"parts": parts, "norm": target, "reviews": reviews, "has_floor": has_floor}
