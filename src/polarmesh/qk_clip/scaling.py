@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from polarmesh._compat import has_own_memory
+from polarmesh.errors import PolarmeshError
 from polarmesh.kernels.runtime.probe import probe
 from polarmesh.optim import Muon
+from polarmesh.optim.flat._compat import is_managed_by_zero
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import residuals
 from polarmesh.optim.state.widening import wide_residual
@@ -29,13 +31,19 @@ class Target(NamedTuple):
 
 def targets_of(layers: Sequence[tuple[str, nn.Module, HeadLayout]]) -> list[Target]:
     """The weights and biases as they are now: sharding a model replaces them."""
-    return [
+    targets = [
         Target(f"{name}.{path}", module.get_parameter(path), dim, layer, index)
         for layer, (name, module, layout) in enumerate(layers)
         for index, projection in enumerate(layout.projections)
         for path, dim in ((projection.weight, projection.dim), (projection.bias, 0))
         if path is not None
     ]
+    if any(is_managed_by_zero(target.parameter) for target in targets):
+        raise PolarmeshError(
+            "DeepSpeed ZeRO would overwrite the clipped weights with its master weights; to use "
+            "QK-clip, shard the model with fully_shard (FSDP2)"
+        )
+    return targets
 
 
 class RowScaling:

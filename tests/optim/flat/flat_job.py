@@ -5,7 +5,9 @@ flat_job.py FOLDER [interpreter]
 
 import datetime
 import gc
+import importlib
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,9 +41,12 @@ def main():
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.init_distributed(multirank.backend())
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it on any CPU.
+    cases = fsdp_cases.CASES | zero_cases.CASES
+    if re.search(os.environ.get("POLARMESH_TEST_CASES", ""), "Trainer"):  # It is slow to import.
+        cases |= importlib.import_module("trainer_cases").CASES
     gc.freeze()  # DeepSpeed collects often, and each time would walk all that was imported.
     world = SimpleNamespace(rank=dist.get_rank(), folder=Path(sys.argv[1]))
-    rank_cases.run_all(fsdp_cases.CASES | zero_cases.CASES, world, dist.barrier)
+    rank_cases.run_all(cases, world, dist.barrier)
     dist.destroy_process_group()
 
 

@@ -65,7 +65,7 @@ class Run:
 
 def whole_state(run, saved=None):
     # On a CPU, torch's offloading makes no copy, and leaves any optimizer's tensors in one buffer.
-    config = FullOptimStateDictConfig(offload_to_cpu=False)
+    config = FullOptimStateDictConfig(offload_to_cpu=False, rank0_only=True)
     FSDP.set_state_dict_type(run.model, StateDictType.FULL_STATE_DICT, None, config)
     if saved is None:
         return copy.deepcopy(
@@ -99,10 +99,11 @@ def matches_and_resumes(name, world, frozen=(), files=False, tolerance=None, **o
     last = run.weights()
     assert not run.optimizer.skipped_steps()
     steps = [step for step in range(4) if step != overflow_at]
-    alike = {key: options[key] for key in options.keys() & {"rule"}}
+    alike = {key: options[key] for key in options.keys() & {"rule", "hyperball"}}
     wanted, reference = probes.alone(first, steps, frozen, **alike)
     check_close(last, first, wanted, tolerance)
-    assert [row.matrices for row in run.optimizer.plan()] == [r.matrices for r in reference.plan()]
+    matrices = {without_wrappers(row.name): row.matrices for row in run.optimizer.plan()}
+    assert matrices == {row.name: row.matrices for row in reference.plan()}
 
     run = Run(probes.spoil(Model(frozen)), **options)
     checkpoint(run, saved)
@@ -117,14 +118,21 @@ def mixed(dtype):
 
 RUNS = {
     "FSDP1": {"frozen": ["0.out", "1.norm"]},
-    "FSDP1, one unit, built first": {"settings": {"auto_wrap_policy": None}, "built_first": True},
-    "FSDP1, bf16, files": {"settings": mixed(torch.bfloat16), "files": True},
+    "FSDP1, one unit, built first, NorMuon": {
+        "settings": {"auto_wrap_policy": None},
+        "built_first": True,
+        "rule": "normuon",
+    },
+    "FSDP1, bf16, NorMuon, files": {
+        "settings": mixed(torch.bfloat16),
+        "files": True,
+        "rule": "normuon",
+    },
     "FSDP1, fp16 with an overflow": {"settings": mixed(torch.float16), "scales": True},
-    "FSDP1, NorMuon, files": {"rule": "normuon", "files": True},
     "FSDP1, Dion2, max_grad_norm": {"rule": "dion2", "max_grad_norm": MAX_NORM},
-    "FSDP1, 16-bit state, SHARD_GRAD_OP": {
+    "FSDP1, narrow state, SHARD_GRAD_OP": {
         "settings": {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP},
-        "roles": {"hidden": {"state_bits": 16}},
+        "overrides": probes.CUTS | {"*.out.*": {"state_bits": 16}, "*.conv.*": {"state_bits": 8}},
         "tolerance": 3e-2,
     },
     "FSDP1, NO_SHARD": {
@@ -162,9 +170,12 @@ def fsdp1_skips_on_every_rank_a_matrix_that_is_not_finite(world):
 @case
 def fsdp1_takes_bare_parameters(world):
     model, twin = wrap(Model()), Model().to(DEVICE)
-    optimizers = [pm.Muon(each.parameters()) for each in (model, twin)]
-    ours, theirs = ([(row.algorithm, row.matrices) for row in each.plan()] for each in optimizers)
-    assert ours == theirs
+    for kind in pm.Muon, pm.MuonAdamW:
+        plans = [kind(each.parameters()).plan() for each in (model, twin)]
+        ours, theirs = ([(row.algorithm, row.matrices) for row in plan] for plan in plans)
+        assert ours == theirs
+    with pytest.raises(ValueError, match="carried over under FSDP1"):
+        pm.transfer_state(torch.optim.AdamW(model.parameters()), probes.muon(model))
 
 
 @case

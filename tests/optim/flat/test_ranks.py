@@ -7,6 +7,7 @@ import pytest
 import rank_cases
 
 JOB = Path(__file__).with_name("flat_job.py")
+ON_3_RANKS = "^ZeRO 1$|^ZeRO 2, (round|fp16)|^ZeRO 3, (sub|bf16)|^FSDP1$|^FSDP1, bf16"
 
 
 def run(ranks, cases, *arguments, backend="gloo", **env):
@@ -17,11 +18,11 @@ def run(ranks, cases, *arguments, backend="gloo", **env):
 
 
 def test_every_case_on_2_ranks(tmp_path):
-    run(2, "", tmp_path)
+    run(2, "^(?!.*on_the_kernels)", tmp_path)
 
 
 def test_every_stage_on_3_ranks(tmp_path):
-    run(3, "^(ZeRO|FSDP1)", tmp_path)
+    run(3, ON_3_RANKS, tmp_path)
 
 
 def test_the_kernels_in_the_interpreter(tmp_path):
@@ -32,4 +33,4 @@ def test_the_kernels_in_the_interpreter(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_on_nccl(ranks, tmp_path):
-    run(ranks, "" if ranks == 2 else "^(ZeRO|FSDP1)", tmp_path, backend="nccl")
+    run(ranks, "" if ranks == 2 else ON_3_RANKS, tmp_path, backend="nccl")

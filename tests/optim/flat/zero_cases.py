@@ -13,6 +13,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 from probes import MAX_NORM, MICRO_BATCHES, Model, check_close, check_equal
 
+import polarmesh as pm
 from polarmesh.optim.flat import _compat
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -98,7 +99,10 @@ RUNS = {
     "ZeRO 1, bf16 with fp32 gradients": {
         "config": config_for(1, data_types={"grad_accum_dtype": "fp32"}, **BF16)
     },
-    "ZeRO 2, round robin": {"config": config_for(2, {"round_robin_gradients": True})},
+    "ZeRO 2, round robin, Muown": {
+        "config": config_for(2, {"round_robin_gradients": True}),
+        "rule": "muown",
+    },
     "ZeRO 2, fp16 with an overflow": {"config": config_for(2, **FP16)},
     "ZeRO 2, bf16, offload": {"config": config_for(2, OFFLOAD, **BF16)},
     "ZeRO 2, all of AdamW's frozen": {"config": config_for(2), "frozen": ALL_OF_ADAMWS},
@@ -130,6 +134,15 @@ def zero_0_steps_replicas(world):
     first = weights(engine)
     train(engine, range(2))
     check_close(weights(engine), first, probes.alone(first, range(2))[0])
+
+
+@case
+def zero_refuses_qk_clip(world):
+    model = torch.nn.TransformerEncoderLayer(8, 2, 16)
+    with pm.QKClip(model) as clip:
+        deepspeed.initialize(model=model, optimizer=pm.Muon.for_model(model), config=config_for(2))
+        with pytest.raises(pm.PolarmeshError, match="ZeRO would overwrite"):
+            clip.step()
 
 
 @case

@@ -4,18 +4,18 @@ Nothing that is read here is trusted: the bridges check it before they change a 
 """
 
 import contextlib
-import gc
 import importlib
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from polarmesh._callers import instances
 from polarmesh._compat import is_fsdp1_flattened
 from polarmesh.optim.tensors.flat_shards import FlatRanges, even_ranges
 
@@ -52,13 +52,6 @@ def _reading(library: str, package: str) -> Iterator[None]:
         ) from error
 
 
-def _instances(is_wanted: Callable[[type], bool]) -> list[Any]:
-    """Neither library tells an optimizer who holds it, so this searches the process's objects."""
-    everything = gc.get_objects()
-    kinds = set(filter(is_wanted, set(map(type, everything))))
-    return [each for each in everything if type(each) in kinds]
-
-
 def _end_to_end(
     parameter: Tensor, shape: Sequence[int], start: int, per_rank: int, process_group: Any
 ) -> Fragment:
@@ -86,7 +79,7 @@ def fsdp_units(parameters: Sequence[Tensor]) -> list[Any]:
             )
         units = _units_by_parameter()
         if not all(id(parameter) in units for parameter in wanted):
-            _known_units.update(_instances(lambda kind: kind.__name__ == "FlatParamHandle"))
+            _known_units.update(instances(lambda kind: kind.__name__ == "FlatParamHandle"))
             units = _units_by_parameter()
         if not all(id(parameter) in units for parameter in wanted):
             raise TypeError(
@@ -175,7 +168,7 @@ def zero_stage_of_caller() -> int | None:
 
 def zero_buffers(optimizer: Optimizer) -> list[FlatBuffer] | None:
     """The master weights that DeepSpeed hands to this optimizer; None if it has made none."""
-    candidates = _instances(
+    candidates = instances(
         lambda kind: str(kind.__module__).startswith("deepspeed.") and "Optimizer" in kind.__name__
     )
     wrappers = [each for each in candidates if vars(each).get("optimizer") is optimizer]

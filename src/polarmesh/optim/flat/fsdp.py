@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -108,13 +107,11 @@ class FsdpBridge(Bridge):
         saved: dict[str, Any] = self.inner[0].state_dict()
         members = members_of(self.inner[0].param_groups)
         sharded = {k: m for k, m in enumerate(members) if id(m.parameter) in self._standins}
-        saved["state"] |= fsdp_state.exported(sharded, saved["state"])
-        return saved
+        return fsdp_state.exported(saved, sharded)
 
     def _load(self, outer: Optimizer, saved: dict[str, Any]) -> None:
         (inner,) = self.inner
-        states = self._with_every_rank(saved.get("state", {}))
-        inner.load_state_dict(saved | {"state": states} if "state" in saved else saved)
+        inner.load_state_dict(fsdp_state.imported(saved))
         groups = [
             group | {"params": [*map(self._original, group["params"])]}
             for group in inner.param_groups
@@ -124,21 +121,6 @@ class FsdpBridge(Bridge):
         self._sizes = [len(group["params"]) for group in groups]
         outer.state = defaultdict(dict)
         self._take_back_state(outer)
-
-    def _with_every_rank(self, states: dict[Any, Any]) -> dict[Any, Any]:
-        """The states as the inner optimizer saved them.
-
-        FSDP1 gives a rank no state for a parameter of which it holds nothing. Such a rank may still
-        own the matrix, so it takes the state that is not sharded from the others.
-        """
-        small = {key: fsdp_state.without_shards(state) for key, state in states.items()}
-        for group in dict.fromkeys(buffer.process_group for buffer in self._buffers):
-            gathered: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(gathered, small, group)
-            small = {key: state for each in gathered for key, state in each.items() if state}
-        found = {key: fsdp_state.emptied(state) for key, state in small.items() if state}
-        found |= {key: state for key, state in states.items() if state}
-        return {key: fsdp_state.imported(state) for key, state in found.items()}
 
 
 def _is_same_memory(standin: Standin) -> bool:

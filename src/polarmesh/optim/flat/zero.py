@@ -109,6 +109,7 @@ class ZeroBridge(Bridge):
 
     def step(self, outer: Optimizer) -> None:
         if not self._is_checked:
+            self.plan(outer)  # What any buffer refuses is refused before the first one has stepped.
             self._check_ranges()
         masters = parameters_of(outer.param_groups)
         if not all(id(master) in self._partitions for master in masters):
