@@ -28,7 +28,8 @@ def build(world, offloaded, options):
 
 
 def weights(world, model):
-    return [param.detach().to(world.device).full_tensor() for param in model.parameters()]
+    # On one rank, the full tensor is the parameter's own.
+    return [param.detach().to(world.device).full_tensor().clone() for param in model.parameters()]
 
 
 def train(world, model, optimizer, steps):

@@ -109,7 +109,7 @@ def ranks_that_differ_change_nothing(world):
     optimizer.param_groups[-1]["momentum"] = 0.5 + 0.1 * world.rank
 
     with pytest.raises(pm.CommunicationError, match="options differ"):
-        train(world, model, optimizer, None, [2])
+        train(world, model, optimizer, None, [2, 4])  # On NCCL it is the next step that raises.
 
     assert torch.equal(whole(model.embedding.weight), before)
 

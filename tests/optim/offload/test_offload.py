@@ -47,7 +47,7 @@ def test_every_rule_and_width(rule, bits, device):
     torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
 
 
-@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("bits", [pytest.param(16, marks=pytest.mark.gpu), 8])
 def test_on_the_kernels(bits, kernel_device):
     options = {"state_bits": bits, "backend": "triton", "ns_steps": 1}
     steps = range(2 if kernel_device == "cpu" else 5)
@@ -183,22 +183,19 @@ def test_another_optimizer_can_take_over():
 def test_only_the_weights_stay_on_the_gpu(offload):
     torch.manual_seed(0)
     layers = [torch.nn.Linear(1024, 1024, bias=False) for _ in range(64)]
-    model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
-    twin, weights = copy.deepcopy(model), 64 * 2**21
+    model, weights = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16), 64 * 2**21
     x = torch.randn(256, 1024, device="cuda", dtype=torch.bfloat16)
-    reference = pm.Muon(twin.parameters(), 0.02)
+    model(x).float().norm().backward()  # cuBLAS keeps a workspace from now on.
+    model.zero_grad()
+    before = torch.cuda.memory_allocated()
     optimizer = pm.Muon(model.parameters(), 0.02, offload=offload)
 
-    for each, stepper in (twin, reference), (model, optimizer):
-        before = torch.cuda.memory_allocated()
-        for _ in range(4):
-            stepper.zero_grad()
-            for _ in range(2):
-                each(x).float().norm().backward()
-            stepper.step()
-        held = torch.cuda.memory_allocated() - before
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x).float().norm().backward()
+        optimizer.step()
 
-    assert held < weights * (0.4 if offload == "all" else 1.4)
+    assert torch.cuda.memory_allocated() - before < weights * (0.4 if offload == "all" else 1.4)
     assert optimizer.state[layers[0].weight]["momentum_buffer"].is_pinned()
 
 

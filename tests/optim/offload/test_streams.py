@@ -10,11 +10,12 @@ from optim.offload.stream_stand_in import watched_streams
 from polarmesh.optim.offload import host_gradient, ring
 
 
-def test_the_ring_holds_a_few_usual_buckets_or_the_largest(monkeypatch):
+def test_the_ring_holds_a_few_usual_buckets_beside_the_largest(monkeypatch):
     monkeypatch.setattr(ring, "_BUCKETS_IN_RING", 4)
 
-    assert ring.ring_bytes([25, *[10] * 20, 25]) == 40
-    assert ring.ring_bytes([70, *[10] * 20, 70]) == 70
+    assert ring.ring_bytes([10] * 20) == 40
+    assert ring.ring_bytes([25, *[10] * 20, 25]) == 45
+    assert ring.ring_bytes([70, *[10] * 20, 70]) == 90
     assert ring.ring_bytes([10, 0, 10]) == 20
     assert ring.ring_bytes([0]) == 0
 

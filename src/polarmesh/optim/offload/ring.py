@@ -13,10 +13,10 @@ _BUCKETS_IN_RING = 4
 
 
 def ring_bytes(sizes: Sequence[int]) -> int:
-    """Room for a few usual buckets. A far larger one, such as an embedding, takes it alone."""
+    """Room for a few usual buckets. A far larger one, such as an embedding, has two beside it."""
     ordered = sorted(size for size in sizes if size) or [0]
     usual = ordered[(len(ordered) - 1) * 3 // 4]
-    return min(sum(sizes), max(ordered[-1], _BUCKETS_IN_RING * usual))
+    return min(sum(sizes), max(ordered[-1], 2 * usual) + (_BUCKETS_IN_RING - 2) * usual)
 
 
 class Place(NamedTuple):
