@@ -45,8 +45,8 @@ class ModelledStep:
 
 
 def tasks_for(batches: Sequence[Batch], sharding: Sharding) -> list[Task]:
-    """As the Triton kernels would run the default schedule."""
-    schedule, tasks = Schedule.named("default"), []
+    """As the Triton kernels would run the schedule that Muon takes."""
+    schedule, tasks = Schedule.named("fast"), []
     for count, rows, cols in batches:
         (where,) = geometry_of((rows, cols), Cut(), sharding).distributions
         plan = kernel_plan(schedule, where.shape)
