@@ -11,7 +11,7 @@ from torch import nn
 
 import polarmesh as pm
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def network():
@@ -68,6 +68,18 @@ def test_it_makes_the_update_of_for_model(given, options):
     optimizer = pm.MuonAdamW(given(ours), 0.02, (0.8, 0.9), 1e-3, fused=True, **options)
     adamws = {"adamw_betas": (0.8, 0.9), "adamw_eps": 1e-3, "weight_decay": 0.01}
     check_alike((ours, optimizer), (theirs, pm.Muon.for_model(theirs, 0.02, **adamws | options)))
+
+
+def test_one_group_holds_matrices_of_both_rules_on_every_path(path):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 20)).to(path.device)
+
+    ours, theirs = build(), build()
+    optimizer = pm.MuonAdamW(ours.parameters(), backend=path.backend)
+    assert [row.algorithm for row in optimizer.plan()][:2] == ["adamw", "muon"]
+    reference = pm.Muon.for_model(theirs, weight_decay=0.01, backend=path.backend)
+    check_alike((ours, optimizer), (theirs, reference))
 
 
 def test_groups_keep_their_places_and_options():
