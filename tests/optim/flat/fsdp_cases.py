@@ -41,8 +41,11 @@ class Run:
         self.scaler = ShardedGradScaler(DEVICE.type, init_scale=16.0, enabled=scales)
 
     def backward(self, step, overflow_at=None):
-        for part in range(MICRO_BATCHES):
-            loss = self.model(step, part, step == overflow_at and dist.get_rank() == 1)
+        passes = [[part] for part in range(MICRO_BATCHES)]
+        if self.model.cpu_offload.offload_params:  # FSDP1 then keeps only the last pass's gradient.
+            passes = [range(MICRO_BATCHES)]
+        for parts in passes:
+            loss = self.model(step, parts, step == overflow_at and dist.get_rank() == 1)
             self.scaler.scale(loss / MICRO_BATCHES).backward()
 
     def train(self, steps, overflow_at=None):
@@ -129,6 +132,8 @@ RUNS = {
         "rule": "normuon",
     },
     "FSDP1, fp16 with an overflow": {"settings": mixed(torch.float16), "scales": True},
+    "FSDP1, Muown on a hyperball": {"rule": "muown", "hyperball": True},
+    "FSDP1, Dion3": {"rule": "dion3"},
     "FSDP1, Dion2, max_grad_norm": {"rule": "dion2", "max_grad_norm": MAX_NORM},
     "FSDP1, narrow state, SHARD_GRAD_OP": {
         "settings": {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP},
@@ -185,11 +190,11 @@ def fsdp1_refuses_what_cannot_work(world):
     with pytest.raises(TypeError, match=r"conv\.weight was not contiguous"):
         probes.muon(wrap(Model().to(memory_format=torch.channels_last)))
     optimizer = probes.muon(model := Model().to(DEVICE))
-    model(0, 0).backward()
+    model(0, [0]).backward()
     optimizer.step()
     optimizer.zero_grad()
     wrapped = wrap(model)
-    wrapped(0, 0).backward()
+    wrapped(0, [0]).backward()
     with pytest.raises(ValueError, match="state from before"):
         optimizer.step()
 

@@ -30,10 +30,12 @@ def gradient(name, shape, step, part, rank):
 class Probe:
     """A layer whose loss is linear in its parameters."""
 
-    def forward(self, step, part, overflow=False):
-        total = sum(child(step, part, overflow) for child in self.children())
+    def forward(self, step, parts, overflow=False):
+        """`parts` are the step's micro-batches that this pass covers."""
+        total = sum(child(step, parts, overflow) for child in self.children())
         for name, weights in self.named_parameters(recurse=False):
-            slope = gradient(f"{self.label}.{name}", weights.shape, step, part, dist.get_rank())
+            label, rank = f"{self.label}.{name}", dist.get_rank()
+            slope = sum(gradient(label, weights.shape, step, part, rank) for part in parts)
             if overflow and self.label.endswith("0.qkv") and name == "weight":
                 slope[0, 0] = torch.inf
             total = total + (weights.float() * slope.to(weights.device)).sum()

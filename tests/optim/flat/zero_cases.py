@@ -51,7 +51,7 @@ def start(config, model=None, **options):
 def train(engine, steps, overflow_at=None):
     for step in steps:
         for part in range(MICRO_BATCHES):
-            engine.backward(engine(step, part, step == overflow_at and dist.get_rank() == 1))
+            engine.backward(engine(step, [part], step == overflow_at and dist.get_rank() == 1))
             engine.step()
 
 
