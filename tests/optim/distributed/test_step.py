@@ -16,9 +16,9 @@ _STEADY = (
 )
 ON_OTHER_SIZES = {
     2: f"{_RULES}|users_rules_on",
-    3: f"{_STEADY}|replicas_that_differ|users_rules",
+    3: f"{_STEADY}|replicas_that_differ|users_rules|square_state|rescaling_sends",
     4: f"{_RULES}|{_STEADY}|dion2|sharded_state|state_stays|float64|fp32_on|every_cut_under"
-    "|users_rules_under",
+    "|users_rules_under|square_state|examples_rules|rescaling_sends",
 }
 
 

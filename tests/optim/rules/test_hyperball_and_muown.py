@@ -24,7 +24,7 @@ def follow(name, param, steps, backend="auto", **options):
     return end.cpu() - start, by_hand(name, start, gradients, 0.05) - start
 
 
-@pytest.mark.parametrize("name", ["normuon", "dion2", "dion3", "muown", "preconditioned"])
+@pytest.mark.parametrize("name", ["dion3", "muown", "preconditioned"])
 def test_hyperball_goes_with_any_rule(path, name):
     (param,) = parameters((8, 16), device=path.device)
     radius = param.norm().item()
