@@ -2,6 +2,7 @@
 
 import operator
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any, Literal, Self, overload
@@ -12,7 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime.graphs import is_capturing
-from polarmesh.optim import groups, live, routing
+from polarmesh.optim import groups, routing
 from polarmesh.optim.checks.new_groups import check_and_cut
 from polarmesh.optim.checks.replaced import GroupWatch, ModelWatch
 from polarmesh.optim.flat.bridge import Bridge
@@ -38,6 +39,7 @@ from polarmesh.optim.step.runtime import CUT_SHORT, Runtime
 from polarmesh.ortho.schedule import ScheduleLike
 
 _option_values = operator.attrgetter(*OPTIMIZER_OPTIONS)
+_alive: "weakref.WeakValueDictionary[int, Muon]" = weakref.WeakValueDictionary()
 
 
 class Muon(Optimizer):
@@ -140,7 +142,7 @@ class Muon(Optimizer):
         super().__init__(params, defaults)
         del self._added
         self.param_groups = GroupList(self.param_groups)
-        live.register(self)
+        _alive[id(self)] = self
         self._rates.separate(self.param_groups)
         self._set_up_offload(is_new=True)
         if eps not in (1e-7, 1e-8) and self._uses_default_adamw_eps():
@@ -605,7 +607,12 @@ class Muon(Optimizer):
         widths.keep_loaded(self.param_groups, self.state)
         self._start_tracking(self.param_groups)
         self._set_up_offload()
-        live.register(self)
+        _alive[id(self)] = self
+
+
+def newest_first() -> list[Muon]:
+    """The optimizers of this process, for code that is given only a model."""
+    return list(_alive.values())[::-1]
 
 
 def _default_group(param_groups: list[Group]) -> Communicator | None:

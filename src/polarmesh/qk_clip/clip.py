@@ -18,7 +18,8 @@ from polarmesh.ddp.averager import averaging_comm
 from polarmesh.errors import PolarmeshError
 from polarmesh.integrations import hf_attention
 from polarmesh.integrations.hf_attention import OBSERVER
-from polarmesh.optim import Muon, live
+from polarmesh.optim import Muon
+from polarmesh.optim.muon import newest_first
 from polarmesh.qk_clip.finding import Layer, find_layers
 from polarmesh.qk_clip.layouts import is_a
 from polarmesh.qk_clip.masks import mask_from
@@ -245,7 +246,7 @@ class QKClip:
         muons = (it for it in self._optimizers if isinstance(it, Muon))
         if stepped := [it for it in muons if _holds(it, parameters)]:
             return stepped
-        holders = (it for it in live.newest_first() if _holds(it, parameters))
+        holders = (it for it in newest_first() if _holds(it, parameters))
         return list(itertools.islice(holders, 1))
 
     def _current_ranks(self, scaling: RowScaling, optimizers: list[Muon]) -> Ranks:
