@@ -199,6 +199,17 @@ def test_only_the_weights_stay_on_the_gpu(offload):
     assert optimizer.state[layers[0].weight]["momentum_buffer"].is_pinned()
 
 
+@pytest.mark.gpu
+def test_a_step_in_the_users_graph_is_refused():
+    model, optimizer = build("cuda", offload="state")
+    train(model, optimizer, [1])
+
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model.experts.grad.add_(1)
+        with pytest.raises(RuntimeError, match="outside the graph, or leave offload off"):
+            optimizer.step()
+
+
 def test_the_plan_has_the_bytes_in_each_place():
     plans = {
         mode: build(dtype=torch.bfloat16, offload=mode)[1].plan() for mode in (None, "state", "all")
