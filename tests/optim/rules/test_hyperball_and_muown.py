@@ -3,7 +3,7 @@
 import pytest
 import torch
 from matrices import error
-from optim.rules_for_tests import by_hand, options_for
+from optim.rules_for_tests import USERS_RULES, by_hand, options_for
 from optim_helpers import give_gradients, parameters, run
 
 import polarmesh as pm
@@ -53,6 +53,17 @@ def test_muown_sums_across_tiles_with_the_residual(kernel_device, transposed):
         (change,) = run(optimizer, params, 2)
         moved.append(change + optimizer.state[params[0]]["residual"])
     assert error(*moved) < 1.5e-2
+
+
+def test_sums_follow_weights_in_any_order_in_memory(kernel_device):
+    moved = []
+    for backend in "triton", "torch":
+        params = parameters((1, 8), (1, 8), (4, 8), (4, 2, 2, 2), device=kernel_device)
+        params[0].data, params[2].data = params[0].data.T, params[2].data.T
+        params[3].data = params[3].data.contiguous(memory_format=torch.channels_last)
+        options = {"rule": USERS_RULES["trusting"], "schedule": [(1.5, -0.5, 0.0)]}
+        moved.append(run(pm.Muon(params, 0.05, backend=backend, **options), params, 1))
+    assert max(map(error, *moved)) < 1.5e-2
 
 
 def test_a_matrix_of_zeros_has_no_radius_and_steps_by_its_rule():

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from polarmesh.kernels.runtime import columns, table
-from polarmesh.kernels.update import encodings, rounding, step
+from polarmesh.kernels.update import encodings, rescaling, rounding, step
 
 _PRESENT, _MUST_SKIP = tl.constexpr(columns.PRESENT), tl.constexpr(columns.MUST_SKIP)
 _GRAD_NONZERO = tl.constexpr(columns.GRAD_NONZERO)
@@ -32,7 +32,8 @@ def measure(
     """Each tile's squares: the gradient's, and in the next planes, those of a `rule`'s direction.
 
     With `quadratic`, the gradient's scale is not known yet, and the direction's squares come as a
-    polynomial in it. With an `axis`, each slice along it is scored instead.
+    polynomial in it. With an `axis`, each slice along it is scored instead. Without a `rule`, a
+    gradient that is to be rescaled has its sums taken here, so that it is read once for both.
     """
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, mask = table.tile_offsets(entry, table.SOURCE_STRIDE, place, shape, access)
@@ -41,6 +42,10 @@ def measure(
     gradient = step.source_at(entry, offsets, mask, access)
     if rule is not None:
         momentum = encodings.load_state(entry, offsets, mask & supplies, access, "momentum")
+    elif access.factor_axis is not None:
+        weights = step.weights_at(entry, offsets, mask, access.weights)
+        unscaled = gradient * step.unscaling(table.settings_of(entry, settings))
+        rescaling.add_tile(entry, unscaled, weights, place, shape, access.factor_axis)
     # A replica that does not supply the tile reports only an inf or a NaN, which survive the 0.
     tl.store(out, step.squares(gradient) * supplies)
     if rule is not None:  # noqa: SIM102 (this one is decided when compiling)

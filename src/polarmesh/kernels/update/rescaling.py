@@ -31,7 +31,18 @@ def add_sums(
     else:
         x = step.source_at(entry, offsets, mask, values)
         x *= step.unscaling(table.settings_of(entry, settings))
-    w = step.weights_at(entry, offsets, mask, weights)
+    add_tile(entry, x, step.weights_at(entry, offsets, mask, weights), place, shape, axis)
+
+
+@triton.jit
+def add_tile(
+    entry: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    place: tl.tuple,
+    shape: tl.tuple,
+    axis: tl.constexpr,
+) -> None:
     sums = table.pointer(entry, table.SCORES, tl.float64, False)
     _add(sums, x * x, place, shape, axis)
     _add(sums + 1, x * w, place, shape, axis)

@@ -105,12 +105,14 @@ class RescalingPlan:
 
         self.pieces: dict[int, list[tuple[Piece, SumsPlace]]] = {index: [] for index in indices}
         """For each placement, all that this rank steps of it."""
+        self._whole_places: dict[int, SumsPlace] = {}
         for piece in pieces:
             if piece.member in self.pieces:
                 self.pieces[piece.member].append((piece, self.place_of(piece)))
         for index in indices:
             if not placements[index].exchanged:
                 self.pieces[index] = list(self._whole_matrices(index))
+                self._whole_places |= {piece.row: place for piece, place in self.pieces[index]}
 
         self.kept_updates: dict[int, tuple[int, torch.dtype]] = {}
         """Where a placement's update waits in the step's buffers, laid out as its weights."""
@@ -122,8 +124,13 @@ class RescalingPlan:
                 nbytes = kept_weights(placement.member).numel() * dtype.itemsize
                 self.last_byte += -(-nbytes // 64) * 64
 
+    def address_of(self, place: SumsPlace) -> int:
+        """Where its sums begin, for the kernels."""
+        return self.sums.data_ptr() + place.first * self.sums.stride(0) * self.sums.itemsize
+
     def place_of(self, piece: Piece) -> SumsPlace:
-        """For a piece in an exchange."""
+        if piece.row in self._whole_places:
+            return self._whole_places[piece.row]
         cut = self._placements[piece.member].member.cut
         assert cut is not None
         first, axis = self.place_of_matrix(piece.member, piece.row, cut.transposed)

@@ -89,7 +89,8 @@ class FusedExecutor:
         self._tables.copy_tensors(inputs.settings, inputs.scaling)
 
     def sum_gradients(self, inputs: BucketInputs) -> None:
-        if self._rescaling:
+        if self._passes and self._rescaling:
+            self._passes.measure_with_sums()
             self._rescaling.sum_gradients()
 
     def measure(self, inputs: BucketInputs) -> None:
@@ -123,7 +124,8 @@ class FusedExecutor:
             new += (each.replay for each in self.orthogonalizers.values())
             if plan.rescaling:
                 self._rescaling = passes = FusedRescaling(self._tables, plan.rescaling)
-                new += passes.sum_gradients, passes.sum_updates, passes.descend
+                new += self._passes.measure_with_sums, passes.sum_gradients
+                new += passes.sum_updates, passes.descend
         if self._local.needs_building:
             self._whole = None
             new.append(self._local.build())

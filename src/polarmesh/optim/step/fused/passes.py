@@ -25,7 +25,7 @@ from polarmesh.optim.planning.rescaling import SumsPlace
 from polarmesh.optim.rules.base import reads_weights
 from polarmesh.optim.step.fused.forms import triton_form_of
 from polarmesh.optim.step.fused.tables import Entry, Tables, TensorSpec, in_buffers
-from polarmesh.optim.step.fused.tiles import TILINGS, Tiles, tiles_of
+from polarmesh.optim.step.fused.tiles import SUMMING, TILINGS, Tiles, Tilings, tiles_of
 from polarmesh.optim.tensors.dtensors import local
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.schedules.program import STORED_NORM
@@ -48,6 +48,17 @@ class _Kind(NamedTuple):
     wire: tuple[table.Access, ...] = ()
     """To the buffer that it is packed into, and to the one that the kernels unpack, if they do."""
 
+    @property
+    def takes_sums(self) -> bool:
+        """Whether measuring it also takes the sums for `rescale_gradient`."""
+        return self.round is None and self.source.factor_axis is not None
+
+    @property
+    def tilings(self) -> Tilings:
+        if self.takes_sums:
+            return Tilings(*[SUMMING[self.source.factor_axis or 0]] * 3)
+        return TILINGS[self.axis]
+
 
 class FusedPasses:
     """The launches that measure, decide, pack and unpack, for tensors of these `specs`."""
@@ -58,13 +69,13 @@ class FusedPasses:
         kinds = self._pieces_by_kind()
         parts = [[self._entry(kind, piece) for piece in pieces] for kind, pieces in kinds.items()]
         tiles = [
-            {s: tiles_of(part, plan.device, s) for s in {each.shape for each in TILINGS[kind.axis]}}
+            {s: tiles_of(part, plan.device, s) for s in {each.shape for each in kind.tilings}}
             for kind, part in zip(kinds, parts, strict=True)
         ]
         spans: dict[int, list[int]] = {}
         total = 0
         for (kind, pieces), by_shape in zip(kinds.items(), tiles, strict=True):
-            counts = by_shape[TILINGS[kind.axis].measure.shape].counts
+            counts = by_shape[kind.tilings.measure.shape].counts
             for piece, count in zip(pieces, counts, strict=True):
                 spans.setdefault(piece.row, [total, 0])[1] += count
                 total += count
@@ -79,7 +90,7 @@ class FusedPasses:
         first = 0
         for kind, part, by_shape in zip(kinds, entries, tiles, strict=True):
             measure_call, pack_call, unpack_call = (
-                partial(_call, part, by_shape[shape], warps) for shape, warps in TILINGS[kind.axis]
+                partial(_call, part, by_shape[shape], warps) for shape, warps in kind.tilings
             )
             rule = kind.rule and kind.rule.direction
             reading = {
@@ -114,8 +125,17 @@ class FusedPasses:
         }
         add_up = KernelCall(measure.add_up, len(rows), adding, _ADDING_UP)
         decide = KernelCall(measure.decide, len(rows), deciding, _ONE_WARP)
-        side_by_side = [[call] for call in measuring]
-        self.measure = Replay([[[link], owner_links], side_by_side, [[add_up]]], plan.device)
+        summing, others = (
+            [
+                [call]
+                for kind, call in zip(kinds, measuring, strict=True)
+                if kind.takes_sums is takes
+            ]
+            for takes in (True, False)
+        )
+        self.measure_with_sums = Replay([[[link]], summing] if summing else [], plan.device)
+        """It comes before `measure`, which adds up its tiles too."""
+        self.measure = Replay([[[link], owner_links], others, [[add_up]]], plan.device)
         self.decide = Replay([[[*self._counting(), decide]]], plan.device)
         self.exchange_launches = {
             id(plan.exchanges[k].exchange.steps[number][end]): Replay([calls], plan.device)
@@ -149,9 +169,12 @@ class FusedPasses:
         groups: list[tuple[tuple[int, int] | None, Sequence[Piece]]] = []
         for index, spec in self.specs.items():
             first, only = plan.first_rows[index], plan.options.owners_only
-            groups.append(
-                (None, resident_pieces(index, placements[index], first, spec.strides, only))
-            )
+            resident = resident_pieces(index, placements[index], first, spec.strides, only)
+            if plan.rescaling and not placements[index].exchanged:
+                # A matrix of one row or column may lie either way, and its sums follow these.
+                summed = {piece.row: piece for piece, _ in plan.rescaling.pieces.get(index, ())}
+                resident = [summed.get(piece.row, piece) for piece in resident]
+            groups.append((None, resident))
         for k, each in enumerate(plan.exchanges):
             groups += [((k, number), pieces) for number, pieces in enumerate(each.pieces)]
         kinds: dict[_Kind, list[Piece]] = defaultdict(list)
@@ -160,7 +183,7 @@ class FusedPasses:
             for _, neighbours in itertools.groupby(ordered, lambda piece: piece.row):
                 of_row = list(neighbours)
                 index, selection = of_row[0].member, of_row[0].slices and of_row[0].slices.selection
-                sums = None if key is None else self._sums_place(of_row[0])
+                sums = self._sums_place(of_row[0])
                 has_slices = selection or (sums and placements[index].member.rescales_gradient)
                 flat = not has_slices and all(piece.region.is_one_run for piece in of_row)
                 of_row = (
@@ -168,33 +191,34 @@ class FusedPasses:
                 )
                 aligned = all(piece.region.is_aligned for piece in of_row)
                 source, target = self._tables.accesses(index, self._spec(index), aligned)
-                kind = _Kind(None, None, table.Access(source.dtype, source.aligned), None, flat)
+                reading, writing = self._tables.rescaled_accesses(index, source, target, sums)
+                kind = _Kind(None, None, replace(reading, bits=32), None, flat)
                 if key is not None:
                     form = triton_form_of(placements[index].member.rule)
-                    accesses = self._tables.rescaled_accesses(index, source, target, sums)
-                    kind = _Kind(
-                        key,
-                        form,
-                        *accesses,
-                        flat,
-                        wire=_wire(placements[index], selection or None, target),
-                    )
+                    wire = _wire(placements[index], selection or None, target)
+                    kind = _Kind(key, form, reading, writing, flat, wire=wire)
                 if selection:
                     kind = kind._replace(axis=selection.axis, compact=selection.compact)
                 kinds[kind] += of_row
         return kinds
 
     def _sums_place(self, piece: Piece) -> SumsPlace | None:
-        rescaling = self._tables.plan.rescaling
-        return rescaling.place_of(piece) if rescaling and piece.member in rescaling.pieces else None
+        """None for a piece that another rank steps, and that is here only to be measured."""
+        rescaling, is_stepped = (
+            self._tables.plan.rescaling,
+            piece.supplies or piece.received is not None,
+        )
+        takes_sums = rescaling and is_stepped and piece.member in rescaling.pieces
+        return rescaling.place_of(piece) if rescaling and takes_sums else None
 
     def _entry(self, kind: _Kind, piece: Piece) -> Entry:
-        others, sums = {"SUPPLIES": int(piece.supplies)}, None
+        others, sums = {"SUPPLIES": int(piece.supplies)}, self._sums_place(piece)
+        if kind.takes_sums and sums and (rescaling := self._tables.plan.rescaling):
+            others["SCORES"] = rescaling.address_of(sums)
         if kind.round is not None and piece.received is not None:
             first, *_, last = self._tables.plan.exchanges[kind.round[0]].exchange.steps[
                 kind.round[1]
             ]
-            sums = self._sums_place(piece)
             others |= {
                 "IN_BUFFERS": in_buffers("SENT", "RECEIVED"),
                 "SENT": first.target.start + first.target.dtype.itemsize * piece.sent,

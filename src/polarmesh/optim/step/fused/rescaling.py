@@ -5,15 +5,11 @@ from typing import Any, NamedTuple
 
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
-from polarmesh.kernels.runtime.columns import WHOLE_MATRIX
 from polarmesh.kernels.runtime.graphs import Replay
 from polarmesh.kernels.update import rescaling
 from polarmesh.optim.planning.rescaling import RescalingPlan
 from polarmesh.optim.step.fused.tables import Entry, Tables
-from polarmesh.optim.step.fused.tiles import Tiling, tiles_of
-
-# By the axis that has the sums. A tile is long along what it sums, so that it needs few atomics.
-_SUMMING = {0: Tiling((4, 1024), 4), 1: Tiling((128, 64), 8), WHOLE_MATRIX: Tiling((16, 512), 8)}
+from polarmesh.optim.step.fused.tiles import SUMMING, Tiling, tiles_of
 
 
 class _Kind(NamedTuple):
@@ -35,12 +31,12 @@ class FusedRescaling:
             placement, spec = tables.plan.placements[index], tables.specs[index]
             for piece, place in plan.pieces[index]:
                 source, weights = tables.accesses(index, spec, piece.region.is_aligned)
-                sums = plan.sums.data_ptr() + 3 * 8 * place.first
                 entry = tables.region_entry(
                     index, piece.row, piece.region, spec, place,
-                    SCORES=sums, SUPPLIES=int(piece.supplies),
+                    SCORES=plan.address_of(place), SUPPLIES=int(piece.supplies),
                 )  # fmt: skip
-                if placement.member.rescales_gradient and piece.supplies:
+                # The sums of a gradient that stays on this rank are taken as it is measured.
+                if placement.member.rescales_gradient and placement.exchanged and piece.supplies:
                     gradients[_Kind(source, weights, place.axis)].append(entry)
                 if placement.member.keeps_update and placement.fused_apply:
                     _, kept = tables.rescaled_accesses(index, source, weights, place)
@@ -56,7 +52,7 @@ class FusedRescaling:
         parts, link = tables.linked([*kinds.values()])
         calls = []
         for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
-            shape, warps = _SUMMING[kind.axis] if sums else Tiling()
+            shape, warps = SUMMING[kind.axis] if sums else Tiling()
             tiles = tiles_of(listed, device, shape)
             arguments = {"entries": entries} | tiles.arguments | kind._asdict()
             arguments |= {"settings": tables.settings} if sums else {}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.columns import WHOLE_MATRIX
 from polarmesh.optim.step.fused.tables import Entry
 from polarmesh.optim.tensors.transfers import upload
 
@@ -35,6 +36,8 @@ TILINGS = {
     0: Tilings(Tiling((4, 256), 1), Tiling((4, 256), 2), Tiling((4, 256), 2)),
     1: Tilings(Tiling((64, 32), 2), Tiling((4, 256), 2), Tiling((4, 256), 1)),
 }
+# By the axis that has a rescaling's sums. A tile that is long along them needs few atomics.
+SUMMING = {0: Tiling((4, 1024), 4), 1: Tiling((128, 64), 8), WHOLE_MATRIX: Tiling((16, 512), 8)}
 
 
 class Tiles(NamedTuple):
