@@ -173,6 +173,18 @@ def test_ranges_that_begin_inside_a_row_or_are_empty(seed):
     check_results(plan, tasks, torch.float64, CPU, 1e-7)
 
 
+def test_an_owner_joins_only_the_split_rows_and_local_rounds_go_last():
+    method = method_for(DEFAULT, (6, 16), torch.float64, CPU, "torch", compact=True)
+    ranges = [0, 96, 96, 96], [0, 20, 24, 96], [0, 0, 40, 96]
+    plan = plan_mesh([Task(from_runs((6, 16), each), method) for each in ranges], path="gather")
+    assert [each.pattern.is_local for each in plan.rounds] == [False, True]
+    exchanges = [Exchange(plan, (rank,), lambda _: True) for rank in range(3)]
+    assert all(exchange.nbytes <= plan.nbytes for exchange in exchanges)
+    steps = (step for exchange in exchanges for step in exchange.routes[0].inbound)
+    moves = [move for step in steps if not isinstance(step, Hop) for move in step.moves]
+    assert sorted(move.rows * move.cols for move in moves) == [4, 4, 8, 8, 8]
+
+
 @pytest.mark.parametrize("path", ["gram", "gather"])
 def test_on_the_kernels(kernel_device, path):
     device, tasks = torch.device(kernel_device), []

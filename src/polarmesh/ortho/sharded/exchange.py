@@ -268,10 +268,15 @@ def _steps(route: Route, start: int, stop: int) -> Iterator[Step]:
     yield Step("pack", buffer, buffer)
     for step in route.inbound:
         source = buffer
-        buffer = following(sum(step.received) if isinstance(step, Hop) else step.after)
         if isinstance(step, Shuffle):
+            if step.in_place:
+                source = buffer = buffer._replace(elements=step.after)
+            else:
+                buffer = following(step.after)
             yield Step("shuffle", source, buffer, step, inbound=True)
             continue
+        room = route.assembled if route.joins_rows else sum(step.received)
+        buffer = following(room)._replace(elements=sum(step.received))
         yield Step("hop", source, buffer, step)
         yield Step("wait", source, buffer)
 
@@ -279,6 +284,10 @@ def _steps(route: Route, start: int, stop: int) -> Iterator[Step]:
     source, buffer = buffer, following(route.assembled)
     yield Step("compute", source, buffer)
     for step in reversed(route.inbound):
+        if isinstance(step, Shuffle) and step.in_place:
+            yield Step("shuffle", buffer, buffer, step)
+            buffer = buffer._replace(elements=step.before)
+            continue
         source, buffer = buffer, following(sum(step.sent) if isinstance(step, Hop) else step.before)
         if isinstance(step, Shuffle):
             yield Step("shuffle", source, buffer, step)
@@ -317,6 +326,8 @@ def _slot_bytes(route: Route) -> int:
     """The most that two buffers in a row come to."""
     there = [route.packed]
     there += [sum(s.received) if isinstance(s, Hop) else s.after for s in route.inbound]
+    if route.joins_rows:
+        del there[-2]  # What was received is the start of the last buffer.
     back = there[::-1]
     for gather in route.gathers:
         back += [gather.chunk, gather.chunk * gather.ranks]

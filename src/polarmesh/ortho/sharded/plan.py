@@ -71,7 +71,9 @@ def plan_mesh(tasks: Sequence[Task], budget: int | None = None, path: str = "aut
     patterns: dict[Pattern, list[list[Unit]]] = defaultdict(list)
     for own, owner in zip(units, owners, strict=True):
         patterns[pattern_of(own[0].task, owner is None)].append(own)
-    timelines = [Timeline(pattern, mesh, matrices) for pattern, matrices in patterns.items()]
+    # Local products would hold up the packing of what the other ranks wait for, so they go last.
+    in_order = sorted(patterns, key=lambda pattern: pattern.is_local)
+    timelines = [Timeline(pattern, mesh, patterns[pattern]) for pattern in in_order]
 
     if all(timeline.nbytes <= timeline.even_count * limit for timeline in timelines):
         rounds = [each for timeline in timelines for each in timeline.even_rounds()]

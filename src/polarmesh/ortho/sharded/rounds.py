@@ -13,6 +13,7 @@ from polarmesh.ortho.sharded.distribution import (
     Block,
     Coordinate,
     Distribution,
+    aligned,
     along,
     project,
 )
@@ -44,6 +45,11 @@ class Pattern(NamedTuple):
     inbound: torch.dtype
     outbound: torch.dtype
     by_gram: bool
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its matrices need no collective, because each lies whole on its owner."""
+        return not (self.moves or self.copies or self.by_gram)
 
 
 class Round(NamedTuple):
@@ -109,6 +115,8 @@ class Footprint:
                 for hops, sizes in enumerate(stages):
                     sizes[project(holder, moves[hops:])] += part.room
         largest = [max(sizes.values(), default=0) for sizes in stages]
+        # The owner joins the rows that ranks have split, behind what it has received.
+        largest[-1] += len(where.partial_rows) * aligned(where.shape[1])
         return self._sizes.setdefault((where, unit.block), [*largest, largest[0]])
 
 

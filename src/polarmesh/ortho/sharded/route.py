@@ -48,6 +48,8 @@ class Shuffle(NamedTuple):
     moves: list[Move]
     before: int
     after: int
+    in_place: bool = False
+    """Whether it only appends to the buffer, and leaves the rest where it is."""
 
 
 class Gather(NamedTuple):
@@ -85,6 +87,11 @@ class Route(NamedTuple):
     gathers: list[Gather]
     arrivals: dict[int, list[tuple[Block, int]]]
     """For each matrix of the batches, its blocks of whole rows and their places in that buffer."""
+
+    @property
+    def joins_rows(self) -> bool:
+        """Whether its last step on the way in appends to the buffer that was received."""
+        return any(isinstance(step, Shuffle) and step.in_place for step in self.inbound)
 
 
 class _Located(NamedTuple):
@@ -139,10 +146,10 @@ def route_of(
         target = starts[located.unit] + rows.start * whole.cols + cols.start
         copies.append(Move(*located.block[2:], places[located], target, whole.cols))
     arrivals: dict[int, list[tuple[Block, int]]] = defaultdict(list)
-    if scattered and all(move.cols == move.target_stride for move in copies):
-        assembled = size
-        for located in here:
-            arrivals[units[located.unit].matrix].append((located.block, places[located]))
+    if scattered and all(_comes_in_rows(located.block, units[located.unit]) for located in here):
+        arrivals, joining = _rows_as_they_arrive(units, places, size)
+        inbound += [joining] if joining.moves else []
+        assembled = joining.after
     else:
         inbound += _shuffle(copies, size, assembled)
         for index, start in starts.items():
@@ -151,6 +158,31 @@ def route_of(
     gathers, received = _gathers(supplies, pattern.copies, mesh, rank)
     pieces = [Piece(units[c.unit].matrix, c.block, sent.get(c), at) for c, at in received.items()]
     return Route(pattern, pieces, packed, inbound, batches, assembled, gathers, arrivals)
+
+
+def _comes_in_rows(block: Block, unit: Unit) -> bool:
+    """Whether it is whole rows, or one of the few parts of rows that end a flat range."""
+    return block.cols == unit.block.cols or bool(unit.task.distribution.partial_rows)
+
+
+def _rows_as_they_arrive(
+    units: Sequence[Unit], places: dict[_Located, int], size: int
+) -> tuple[dict[int, list[tuple[Block, int]]], Shuffle]:
+    """A route's `arrivals`, and the copy that joins each row which arrives in parts."""
+    arrivals: dict[int, list[tuple[Block, int]]] = defaultdict(list)
+    joined: dict[tuple[int, int], int] = {}
+    moves, end = [], size
+    for (index, _, block), place in places.items():
+        matrix, whole = units[index].matrix, units[index].block
+        if block.cols == whole.cols:
+            arrivals[matrix].append((block, place))
+            continue
+        if (index, block.top) not in joined:
+            joined[index, block.top], row = end, whole._replace(top=block.top, rows=1)
+            arrivals[matrix].append((row, end))
+            end += row.room
+        moves.append(Move(1, block.cols, place, joined[index, block.top] + block.left, whole.cols))
+    return arrivals, Shuffle(moves, size, end, in_place=True)
 
 
 def _kind(unit: Unit, by_gram: bool) -> Hashable:

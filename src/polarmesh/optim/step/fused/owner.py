@@ -222,7 +222,9 @@ class FusedOwner:
 
 def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:
     """How many to leave idle, so that the passes over memory take as long as the products."""
-    if len(each.pieces) == 1:
+    local = sum(route.pattern.is_local for route in each.exchange.routes)
+    # One local round and one that travels are seldom of a size, so little of them would overlap.
+    if max(local, len(each.pieces) - local) == 1:
         return 0
     weights = sum(
         piece.region.rows * piece.region.cols for pieces in each.pieces for piece in pieces
