@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import distributed
 from torch.optim import Optimizer
 
 from polarmesh._compat import is_fsdp1_flattened
@@ -41,7 +41,9 @@ class FlatDetector:
         if self.is_inner or (self._bridge is not None and self._bridge.is_current(outer)):
             return self._bridge
         was_flat, self._bridge = self._bridge is not None, None
-        if "torch.distributed.fsdp" in sys.modules and any(
+        # Many libraries import FSDP1, but it needs a process group, so one process skips the scan.
+        may_be_fsdp1 = "torch.distributed.fsdp" in sys.modules and distributed.is_initialized()
+        if (was_flat or may_be_fsdp1) and any(
             any(map(is_fsdp1_flattened, group["params"])) for group in outer.param_groups
         ):
             if not was_flat and any(outer.state.values()):
@@ -68,11 +70,7 @@ class FlatDetector:
 
 def trained_groups(groups: Sequence[Group]) -> list[Group]:
     """ZeRO 1 and 2 fail on a group whose parameters are all frozen, as AdamW's are under LoRA."""
-    return [group for group in groups if any(map(_is_trained, group["params"]))]
-
-
-def _is_trained(parameter: Tensor) -> bool:
-    return parameter.requires_grad
+    return [group for group in groups if any(p.requires_grad for p in group["params"])]
 
 
 class GroupList(list[Group]):
