@@ -148,7 +148,8 @@ class Bridge(ABC):
         state_bytes: Counter[int] = Counter()
         for plan in plans:
             state_bytes.update(plan.state_bytes)
-        return Plan(tuple(row for plan in plans for row in plan), dict(state_bytes))
+        rows = tuple(row for plan in plans for row in plan)
+        return Plan(rows, dict(state_bytes), sum(plan.device_bytes for plan in plans))
 
     def stats(self) -> dict[str, dict[str, float]]:
         stepped = (inner for inner in self.inner if inner.track_stats)
