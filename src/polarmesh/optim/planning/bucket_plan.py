@@ -217,10 +217,8 @@ class BucketPlan:
         ]
 
         def suits_kernels(matrix: Matrix) -> bool:
-            placement, selection = (
-                placements[matrix.member],
-                matrix.exchanged.selections[matrix.number],
-            )
+            placement = placements[matrix.member]
+            selection = matrix.exchanged.selections[matrix.number]
             # The products find each row through a list, so they can skip rows but not columns.
             is_readable = selection is None or selection.compact or selection.axis == 0
             return placement.fused and is_readable and not placement.travels_wide

@@ -47,12 +47,8 @@ def buckets_of(layout: Layout, chosen: Collection[int]) -> list[Bucket]:
 
 def _weights_by_rank(placement: Placement) -> NDArray[np.int64]:
     """Those whose state each owner keeps, or else the mean over the ranks."""
-    parameter, share, sharding = (
-        placement.member.parameter,
-        placement.member.share,
-        placement.sharding,
-    )
+    parameter, share = placement.member.parameter, placement.member.share
     if share is not None:
         return np.diff(share.bounds) * (parameter.numel() // len(parameter))
-    shards = math.prod(sharding.mesh[axis] for axis, _ in sharding.cuts)
+    shards = math.prod(placement.sharding.mesh[axis] for axis, _ in placement.sharding.cuts)
     return np.array([parameter.numel() // shards])

@@ -106,11 +106,8 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
             placement
         )
     for placement, *others in alike.values():
-        member, shape, count = (
-            placement.member,
-            tuple(placement.member.parameter.shape),
-            1 + len(others),
-        )
+        member, count = placement.member, 1 + len(others)
+        shape = tuple(member.parameter.shape)
         if placement.mesh is ALONE:
             everywhere += count * state_bytes(member, shape)
             continue

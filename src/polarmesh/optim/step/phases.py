@@ -56,10 +56,8 @@ def clip(steps: Sequence[BucketStep], norm: GradientNorm, limit: float) -> list[
     """Returns the steps with a scale that clips their gradients, whose `norm` is known by now."""
     with profiler_range("Muon.clip"):
         # clip_grad_norm_ would multiply the gradients by min(1, limit / (norm + 1e-6)).
-        excess, scaling = (
-            norm.wide().add_(1e-6).div_(limit).clamp_(min=1.0),
-            steps[0].inputs.scaling,
-        )
+        excess = norm.wide().add_(1e-6).div_(limit).clamp_(min=1.0)
+        scaling = steps[0].inputs.scaling
         if scaling.scale is not None:
             excess *= scaling.scale.reshape(()).to(excess.device)
         scaling = scaling._replace(scale=excess)

@@ -117,10 +117,8 @@ class FusedLocal:
             zip(placement.owned, regions, strict=True)
         ):
             # The kernels read rows, so they take a matrix as it is stored.
-            shape, small = (
-                region[1:3],
-                small_state_of(rule, placement.cut, spec.shape, number, flipped),
-            )
+            shape = region[1:3]
+            small = small_state_of(rule, placement.cut, spec.shape, number, flipped)
             plan = kernel_plan(settings[placement.member.group].schedule, shape)
             assert plan is not None
             plan = plan.transposed() if flipped else plan

@@ -126,10 +126,8 @@ class TorchExecutor:
 
     def _measure_direction(self, piece: Piece, work: Work, inputs: BucketInputs) -> None:
         state = {key: value.clone() for key, value in _state(piece, work).items()}
-        sums, direction = (
-            self._plan.sums[piece.row],
-            _direction(self._plan, inputs, piece, work, state),
-        )
+        sums = self._plan.sums[piece.row]
+        direction = _direction(self._plan, inputs, piece, work, state)
         wide = (direction.cpu() if direction.is_mps else direction).double()
         scales = (1.0, 1 / _FAR, _FAR) if direction.dtype == torch.float64 else (1.0,)
         squares = torch.stack([(wide if s == 1 else wide * s).square().sum() for s in scales])
@@ -257,10 +255,8 @@ class _Stages(NamedTuple):
 
     def unpack(self, number: int, buffer: Tensor) -> None:
         for piece, work, decision in self._taking_part(self.unpacked[number]):
-            live, context = (
-                decision[columns.LIVE] != 0,
-                _context(self.plan, self.inputs, piece, work),
-            )
+            live = decision[columns.LIVE] != 0
+            context = _context(self.plan, self.inputs, piece, work)
             weights, residual = weights_of(piece, work)
             update = _inside(buffer, piece, piece.received or 0).to(
                 weights.device, wide_dtype(weights), copy=True

@@ -246,10 +246,8 @@ def _ordinary_matrices(
         places = {number: place[: len(ordinary) * count] for number, place in places.items()}
     updates = run(choice.plan.program, places[0], places=places)
     lr, cautious = float(context.lr), settings.cautious_decay
-    decay, size = (
-        stages.decay_factor(lr, weight_decay_of(settings, rule)),
-        lr * float(context.factor),
-    )
+    decay = stages.decay_factor(lr, weight_decay_of(settings, rule))
+    size = lr * float(context.factor)
     for part, update in zip(ordinary, updates.view(-1, count, *shape), strict=True):
         change = update if update.dtype == wide else scratch.copy_(update)
         stages.descend(

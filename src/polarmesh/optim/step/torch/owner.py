@@ -65,11 +65,8 @@ def _transform(
     index, axis = None, 0
     if selection := first.exchanged.selections[first.number]:
         positions = torch.stack([plan.slices[matrix.row].positions for matrix in matrices])
-        index, axis = (
-            positions.argsort(1)[:, -selection.selected :].to(x.device),
-            1 + selection.axis,
-        )
-        index = index.unsqueeze(3 - axis)
+        axis = 1 + selection.axis
+        index = positions.argsort(1)[:, -selection.selected :].to(x.device).unsqueeze(3 - axis)
         x = x if selection.compact else x.take_along_dim(index, axis)
     x, weights = x.mT if turned else x, None
     if x.is_complex():
