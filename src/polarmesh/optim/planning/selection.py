@@ -25,7 +25,6 @@ class Selector:
         alike: dict[tuple[int, int], list[int]] = defaultdict(list)
         for row, selection in selections.items():
             alike[selection.slices, selection.selected].append(row)
-        self.scores = scores
         self.slices: dict[int, Slices] = {}
         self._batches = []
         parts = scores.split_with_sizes([2 * n * len(rows) for (n, _), rows in alike.items()])

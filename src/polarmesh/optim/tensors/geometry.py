@@ -22,10 +22,6 @@ class Holding(NamedTuple):
     """Their places in the flattened stack."""
     block: Block
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return len(self.layers), self.block.rows, self.block.cols
-
 
 class Geometry:
     """Matrices are numbered as `Cut.shapes` lists them, and oriented as they are stored."""
@@ -34,9 +30,9 @@ class Geometry:
         self.shape, self.cut, self._sharding = shape, cut, sharding
         self._stack = shape[:-2] if cut.stacked else ()
         self._depth = math.prod(self._stack)
-        self._parts = _parts(cut, shape)
         self._holdings: dict[Box, Holding] = {}
         self._stored = replace(cut, transposed=False).fans(shape)
+        self._parts = _parts(cut, *self._stored)
         self.distributions = (
             flat_distributions(sharding.ranges.bounds, self._stored, self._depth, self._parts)
             if sharding.ranges
@@ -98,7 +94,7 @@ class Geometry:
         return columns
 
     def offset(self, holding: Holding, matrix: int, block: Block) -> int:
-        """Where a matrix's block starts in a contiguous tensor of the holding's shape."""
+        """Where a matrix's block starts in a contiguous tensor that has just this holding."""
         part, layer = self._parts[matrix // self._depth], matrix % self._depth
         held = holding.block
         top, left = block.top + part.top - held.top, block.left + part.left - held.left
@@ -120,9 +116,8 @@ class Geometry:
 geometry_of = functools.lru_cache(maxsize=1024)(Geometry)
 
 
-def _parts(cut: Cut, shape: tuple[int, ...]) -> list[Block]:
+def _parts(cut: Cut, rows: int, cols: int) -> list[Block]:
     """The fused parts of one stored matrix."""
-    rows, cols = replace(cut, transposed=False).fans(shape)
     if cut.split is None:
         return [Block(0, 0, rows, cols)]
     spans = zip((0, *itertools.accumulate(cut.split)), cut.split, strict=False)

@@ -104,7 +104,7 @@ class TorchExecutor:
                 for piece in resident_pieces(index, *place, plan.options.owners_only):
                     self._measure_gradient(piece, work)
         for pieces in itertools.chain(*self._rounds):
-            for index, of_member in itertools.groupby(pieces, lambda piece: piece.member):
+            for index, of_member in itertools.groupby(pieces, _member):
                 if work := with_gradient(inputs, index):
                     work = widen(work)
                     for piece in of_member:
