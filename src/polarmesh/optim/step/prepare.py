@@ -4,7 +4,7 @@ No weight and no value of the state changes here, so a step that is refused has 
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,7 +58,10 @@ def prepare(inputs: StepInputs, runtime: Runtime, steady: Steady | None) -> Prep
             runtime.in_users_graphs.append(cache := StepCache(lender=cache))
             # Replicas then each step every matrix, which gives the same result more slowly.
             options = options._replace(comm=options.comm if options.shard_state else None)
-        layouts = [_layout(cache, *each, inputs, options) for each in devices.items()]
+        layouts = []
+        for device, here in devices.items():
+            with on_device(device):
+                layouts.append(cache.layout_for(device, here, inputs.settings, options))
 
     loaded, scaling, has_new_owners = [], inputs.scaling, peers.has_new_owners()
     for layout in layouts:
@@ -82,24 +85,13 @@ def prepare(inputs: StepInputs, runtime: Runtime, steady: Steady | None) -> Prep
     for each in loaded:
         given = steady.inputs if steady and each is steady.kept.loaded else each.inputs
         with on_device(each.layout.device):
-            steps += _send(cache.plans[each.layout.device], [*given], scaling)
+            steps += _send(cache.plans[each.layout.device], given, scaling)
         if each.broadcasts is not None:
             stepped = stepped + each.broadcasts.trainable
     if capturing:
         runtime.in_users_graphs += [step.inputs.buffers for step in steps]
     options = loaded[0].layout.options if loaded else Options()
     return Prepared(steps, loaded, stepped, options, capturing)
-
-
-def _layout(
-    cache: StepCache,
-    device: torch.device,
-    members: list[Member],
-    inputs: StepInputs,
-    options: Options,
-) -> Layout:
-    with on_device(device):
-        return cache.layout_for(device, members, inputs.settings, options)
 
 
 def _plan_and_load(
@@ -155,7 +147,7 @@ def _load(
     return buckets, last_step, staging
 
 
-def _send(plan: DevicePlan, given: list[BucketInputs], scaling: Scaling) -> list[BucketStep]:
+def _send(plan: DevicePlan, given: Sequence[BucketInputs], scaling: Scaling) -> list[BucketStep]:
     """Borrow the buffers, and bring the device up to date."""
     steps, device, buffers = [], plan.layout.device, None
     with _for_real(device):
