@@ -344,8 +344,7 @@ class Muon(Optimizer):
     def _divides_state(self, options: Options) -> bool:
         if not options.shard_state or options.comm is None:
             return False
-        params = (param for group in self.param_groups for param in group["params"])
-        return any(can_share(param, options.comm) for param in params)
+        return any(can_share(param, options.comm) for param in parameters_of(self.param_groups))
 
     def _link_for_averager(self, comm: Communicator) -> AveragerLink:
         return AveragerLink(self._runtime.peers, lambda: (self.param_groups, self._options()), comm)

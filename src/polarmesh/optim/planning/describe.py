@@ -111,13 +111,12 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
         if placement.mesh is ALONE:
             everywhere += count * state_bytes(member, shape)
             continue
+        coordinates = [*itertools.product(*map(range, placement.sharding.mesh))]
         if member.share is not None:
             held = [(length, *shape[1:]) for length in np.diff(member.share.bounds).tolist()]
         else:
-            coordinates = itertools.product(*map(range, placement.sharding.mesh))
             held = [tuple(map(len, placement.sharding.box(shape, at))) for at in coordinates]
         if owners := member.owners:
-            coordinates = itertools.product(*map(range, placement.sharding.mesh))
             for rank, at, sides in zip(placement.mesh.ranks, coordinates, held, strict=True):
                 there = member._replace(owners=owners._replace(here=at))
                 totals[rank] += count * state_bytes(there, sides)

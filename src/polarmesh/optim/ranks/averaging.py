@@ -14,6 +14,7 @@ from polarmesh.optim.groups import Group
 from polarmesh.optim.options import Options
 from polarmesh.optim.ranks.gradients import as_sharded
 from polarmesh.optim.ranks.peers import Peers
+from polarmesh.optim.state.members import parameters_of
 
 
 class AveragerLink:
@@ -46,7 +47,7 @@ class AveragerLink:
         if not options.shard_state or options.comm is not self._comm:
             return {}
         # Loading a state dict replaces the owners.
-        basis = self._peers.owners, [(id(p), p.requires_grad) for p in _parameters(groups)]
+        basis = self._peers.owners, [(id(p), p.requires_grad) for p in parameters_of(groups)]
         if basis != self._basis:
             members = self._peers.members(groups, options)
             self._basis = basis
@@ -68,7 +69,7 @@ class AveragerLink:
 @contextlib.contextmanager
 def unwrapped_gradients(groups: Sequence[Group], options: Options, peers: Peers) -> Iterator[None]:
     """For the step, each `ShardedGradient` makes way for the tensor inside it."""
-    found = [(p, g) for p in _parameters(groups) if type(g := p.grad) is ShardedGradient]
+    found = [(p, g) for p in parameters_of(groups) if type(g := p.grad) is ShardedGradient]
     for parameter, gradient in found:
         alike = options.shard_state and gradient.comm is options.comm
         if gradient.is_sharded and not (
@@ -80,7 +81,7 @@ def unwrapped_gradients(groups: Sequence[Group], options: Options, peers: Peers)
                 "comm or shard_state, before averager.finish() and not after"
             )
     overlaps_forward = peers.weights_order is not None
-    peers.kept_views.begin_step(_parameters(groups) if overlaps_forward else [])
+    peers.kept_views.begin_step(parameters_of(groups) if overlaps_forward else [])
     try:
         for parameter, gradient in found:
             values = gradient.values_here
@@ -92,7 +93,3 @@ def unwrapped_gradients(groups: Sequence[Group], options: Options, peers: Peers)
         viewed = peers.kept_views.end_step()
         peers.mark_arriving_weights()
     wait_for_any(viewed)
-
-
-def _parameters(groups: Sequence[Group]) -> list[Tensor]:
-    return [parameter for group in groups for parameter in group["params"]]

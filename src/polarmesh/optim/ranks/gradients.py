@@ -48,13 +48,14 @@ def _digit(placement: Any) -> int:
     return _REPLICATED if placement.is_replicate() else _SHARDED + int(placement.dim)
 
 
-def redistributed(member: Member, code: int, usable: bool) -> Tensor:
-    """This rank's part, placed as the weights are. Without a `usable` gradient it sends zeros."""
+def local_gradient(member: Member, gradient: Any, code: int) -> Tensor | None:
+    """This rank's part, placed as the weights are. A rank that has no gradient sends zeros."""
+    if not code:
+        return None if gradient is None else local(gradient)
     from torch.distributed.tensor import Partial, Replicate, Shard, zeros
 
     parameter: Any = member.parameter
-    gradient = parameter.grad
-    if not usable:
+    if is_absent := gradient is None:
         known = {_REPLICATED: Replicate(), _AVERAGED: Partial("avg"), _SUMMED: Partial()}
         digits = (code // _BASE**axis % _BASE for axis in range(len(parameter.placements)))
         placements = [
@@ -65,4 +66,5 @@ def redistributed(member: Member, code: int, usable: bool) -> Tensor:
         gradient = zeros(
             parameter.shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements
         )
-    return local(gradient.redistribute(parameter.device_mesh, parameter.placements))
+    moved = local(gradient.redistribute(parameter.device_mesh, parameter.placements))
+    return None if is_absent else moved

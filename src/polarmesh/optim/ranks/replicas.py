@@ -167,12 +167,9 @@ class Replicas:
         gradient, code = item.member.parameter.grad, self._agreed_codes.get(item.number, 0)
         if self._states is None or self._codes.get(item.number, 0) != code:
             gradient = None
-        if code:
-            moved = gradients.redistributed(item.member, code, gradient is not None)
-            return None if gradient is None else moved
-        if gradient is None or gradients.is_sharded(gradient):
+        if gradient is not None and gradients.is_sharded(gradient):
             return None
-        return local(gradient)
+        return gradients.local_gradient(item.member, gradient, code)
 
 
 def _largest(tensor: Tensor) -> Tensor:

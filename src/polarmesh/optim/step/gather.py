@@ -43,11 +43,7 @@ def bucket_inputs(
         if gradient is not None and not (has_room and found.get(index, 0) == agreed.get(index, 0)):
             unusable.append(k)
             gradient = None
-        if index in agreed:
-            moved = gradients.redistributed(member, agreed[index], gradient is not None)
-            gradient = None if gradient is None else moved
-        elif gradient is not None:
-            gradient = local(gradient)
+        gradient = gradients.local_gradient(member, gradient, agreed.get(index, 0))
         # Without a gradient, it still keeps count with the ranks that may have one.
         is_awaited = (placement.agreed or placement.exchanged) and (
             is_chosen or member.parameter.requires_grad

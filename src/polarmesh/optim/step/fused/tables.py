@@ -106,15 +106,12 @@ class Tables:
 
     def entry(self, index: int, row: int, **others: int) -> Entry:
         """The entry for a row of this placement. `others` are further columns, by their names."""
-        entry, plan = [0] * int(table.ENTRY_WIDTH), self.plan
-        member = plan.placements[index].member
+        plan, member = self.plan, self.plan.placements[index].member
         others["MEMBER"], others["SETTINGS"] = index, 2 * member.group + (member.cut is None)
         others["DECISION"] = plan.decisions.data_ptr() + 8 * row * columns.DECISION_WIDTH
         if plan.stats is not None:
             others["STATS"] = plan.stats.data_ptr() + 8 * index * columns.STATS_SLOTS
-        for name, value in others.items():
-            entry[_COLUMNS[name]] = value
-        return entry
+        return bare_entry(**others)
 
     def region_entry(
         self,
@@ -191,9 +188,9 @@ def in_buffers(*names: str) -> int:
 
 
 def bare_entry(**columns: int) -> Entry:
-    """One that belongs to no parameter."""
+    """One with these columns. Without a MEMBER, it belongs to no parameter."""
     entry = [0] * int(table.ENTRY_WIDTH)
-    for name, value in (columns | {"MEMBER": -1}).items():
+    for name, value in ({"MEMBER": -1} | columns).items():
         entry[_COLUMNS[name]] = value
     return entry
 
