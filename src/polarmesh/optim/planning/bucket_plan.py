@@ -173,11 +173,9 @@ class BucketPlan:
         placement = self.placements[index]
         if placement.sharding.ranges and not local(placement.member.parameter).numel():
             return ()  # FSDP1 gives an empty range no gradient.
-        return (
-            set(placement.held)
-            if placement.held or not placement.exchanged
-            else range(len(placement.factors))
-        )
+        if placement.held or not placement.exchanged:
+            return set(placement.held)
+        return range(len(placement.factors))
 
     def _rescaling(self) -> RescalingPlan | None:
         indices = [

@@ -1,7 +1,7 @@
 """Works out what `plan()` shows."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
@@ -90,7 +90,7 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
     """A parameter that this rank has alone counts for every rank, as its peers have one too."""
     totals: Counter[int] = Counter()
     everywhere = 0
-    alike: dict[tuple[object, ...], list[Placement]] = {}
+    alike: dict[tuple[object, ...], list[Placement]] = defaultdict(list)
     for placement in placements:
         member = placement.member
         key = (
@@ -102,9 +102,7 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
             member.hyperball,
             member.owners,
         )
-        alike.setdefault((*key, member.share, placement.sharding, placement.mesh), []).append(
-            placement
-        )
+        alike[*key, member.share, placement.sharding, placement.mesh].append(placement)
     for placement, *others in alike.values():
         member, count = placement.member, 1 + len(others)
         shape = tuple(member.parameter.shape)

@@ -29,12 +29,9 @@ class Orthogonalizer:
         self.replay = Replay([self.batches.calls(workspace)], workspace.device)
 
     def takes(self, x: Tensor) -> bool:
-        is_alike = (x.shape, x.dtype, x.device) == (
-            self._shape,
-            torch.float32,
-            self._entries.device,
-        )
-        return is_alike and x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg()
+        if x.shape != self._shape or x.dtype != torch.float32 or x.device != self._entries.device:
+            return False
+        return x.is_contiguous() and x.data_ptr() % 16 == 0 and not x.is_neg()
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         """Both tensors are ones that it `takes`."""

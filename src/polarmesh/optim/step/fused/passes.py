@@ -186,9 +186,8 @@ class FusedPasses:
                 sums = self._sums_place(of_row[0])
                 has_slices = selection or (sums and placements[index].member.rescales_gradient)
                 flat = not has_slices and all(piece.region.is_one_run for piece in of_row)
-                of_row = (
-                    [p._replace(region=p.region.flattened()) for p in of_row] if flat else of_row
-                )
+                if flat:
+                    of_row = [p._replace(region=p.region.flattened()) for p in of_row]
                 aligned = all(piece.region.is_aligned for piece in of_row)
                 source, target = self._tables.accesses(index, self._spec(index), aligned)
                 reading, writing = self._tables.rescaled_accesses(index, source, target, sums)
@@ -204,21 +203,19 @@ class FusedPasses:
 
     def _sums_place(self, piece: Piece) -> SumsPlace | None:
         """None for a piece that another rank steps, and that is here only to be measured."""
-        rescaling, is_stepped = (
-            self._tables.plan.rescaling,
-            piece.supplies or piece.received is not None,
-        )
-        takes_sums = rescaling and is_stepped and piece.member in rescaling.pieces
-        return rescaling.place_of(piece) if rescaling and takes_sums else None
+        rescaling = self._tables.plan.rescaling
+        is_stepped = piece.supplies or piece.received is not None
+        if rescaling and is_stepped and piece.member in rescaling.pieces:
+            return rescaling.place_of(piece)
+        return None
 
     def _entry(self, kind: _Kind, piece: Piece) -> Entry:
         others, sums = {"SUPPLIES": int(piece.supplies)}, self._sums_place(piece)
         if kind.takes_sums and sums and (rescaling := self._tables.plan.rescaling):
             others["SCORES"] = rescaling.address_of(sums)
         if kind.round is not None and piece.received is not None:
-            first, *_, last = self._tables.plan.exchanges[kind.round[0]].exchange.steps[
-                kind.round[1]
-            ]
+            exchange, number = kind.round
+            first, *_, last = self._tables.plan.exchanges[exchange].exchange.steps[number]
             others |= {
                 "IN_BUFFERS": in_buffers("SENT", "RECEIVED"),
                 "SENT": first.target.start + first.target.dtype.itemsize * piece.sent,

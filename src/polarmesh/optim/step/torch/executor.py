@@ -172,13 +172,8 @@ class TorchExecutor:
         size = torch.maximum(size, floor).masked_fill(size < FADED * floor, torch.inf)
         root = (STORED_NORM / size.masked_fill(size == 0, 1.0)).sqrt()
         live, skipped = stages.split_by_finite(wanted, ~bad)
-        decided = (
-            live.double(),
-            stages.decay_factor(lr, weight_decay),
-            lr * self._factors,
-            root,
-            floor,
-        )
+        decay = stages.decay_factor(lr, weight_decay)
+        decided = live.double(), decay, lr * self._factors, root, floor
         plan.decisions[self._rows, : columns.HUGE] = torch.stack(decided, 1)
 
         counts = lr.new_zeros(len(members)).index_add_(0, self._owners, skipped.double())
