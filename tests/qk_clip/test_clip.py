@@ -67,6 +67,24 @@ def test_queries_and_keys_share_the_factor_as_in_the_paper():
         assert torch.equal(now.bias, then.bias * expected)
 
 
+@pytest.mark.parametrize("per_head", [False, True])
+def test_a_hyperball_does_not_undo_it(per_head):
+    layer, x = Attention("separate"), batch()
+    optimizer = pm.Muon.for_model(layer, 0.0, hyperball=True, per_head=per_head)
+    threshold = largest(layer, x).median().item() / 2
+    clip = watch(layer, pm.QKClip(layer, threshold))
+    layer(x).sum().backward()
+    optimizer.step()
+    clip.step()
+    clipped = largest(layer, x)
+    optimizer.step()
+    torch.testing.assert_close(largest(layer, x), clipped)
+
+    radii = [state["hyperball_radius"] for state in optimizer.state.values() if "step" not in state]
+    clip.step()  # It has seen no logits since, so it clips nothing.
+    assert all(radius.all() for radius in radii)
+
+
 def test_logits_that_explode_without_it_stay_bounded_with_it():
     """Recalling the previous token rewards ever sharper attention, and no decay opposes it."""
 

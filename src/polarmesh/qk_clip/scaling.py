@@ -13,6 +13,7 @@ from polarmesh.errors import PolarmeshError
 from polarmesh.kernels.runtime.probe import probe
 from polarmesh.optim import Muon
 from polarmesh.optim.flat._compat import is_managed_by_zero
+from polarmesh.optim.rules import hyperball
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import residuals
 from polarmesh.optim.state.widening import wide_residual
@@ -102,6 +103,10 @@ class RowScaling:
         for target, factors in zip(self.targets, by_target, strict=True):
             parameter = target.parameter
             stepping = next((it for it in optimizers if parameter in it.state), None)
+            if stepping is not None and hyperball.RADIUS in stepping.state[parameter]:
+                # It goes by the whole layer, since a rank may hold none of the clipped rows.
+                is_clipped = (clips & (self._layer_of_group == target.layer)).any()
+                _forget_radius(local(stepping.state[parameter][hyperball.RADIUS]), is_clipped)
             if stepping is None or parameter.itemsize >= 4:
                 _scale(local(parameter), target.dim, factors, {})
                 continue
@@ -115,6 +120,11 @@ class RowScaling:
         for optimizer, parameters in owned.items():
             self._owned.setdefault(optimizer, OwnedWeights()).share(optimizer, parameters)
         torch.autograd.graph.increment_version([target.parameter for target in self.targets])
+
+
+def _forget_radius(radius: Tensor, is_clipped: Tensor) -> None:
+    """Hyperball would scale a clipped matrix back. At 0, its next step measures the radius anew."""
+    radius.masked_fill_(is_clipped.to(radius.device) & (radius > 0), 0.0)
 
 
 def _scale(weights: Tensor, dim: int, factors: Tensor, state: State) -> None:
