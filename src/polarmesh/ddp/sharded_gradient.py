@@ -33,6 +33,22 @@ class ShardedGradient(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedGradient(shape={tuple(self.shape)}, rows by rank={self.bounds})"
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch would give this tensor other memory, which nothing reads."""
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise PolarmeshError(
+                "a gradient that GradientAverager(optimizer=...) has divided keeps its shape, "
+                "dtype and device. To move the model, call zero_grad() first."
+            )
+        self.values_here, self.is_sharded = _plain(values).detach(), False
+        for source in _sharded_in(values):
+            self.bounds, self.comm, self.is_sharded = source.bounds, source.comm, True
+
     def local_part(self) -> Tensor:
         return self.values_here[self.bounds[self.comm.rank] : self.bounds[self.comm.rank + 1]]
 
