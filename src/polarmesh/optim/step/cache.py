@@ -183,7 +183,7 @@ class StepCache:
 def _rules_key(inputs: StepInputs, parameters: object) -> list[object]:
     key = [parameters, inputs.options]
     for group, settings in zip(inputs.groups, inputs.settings, strict=True):
-        key += settings.rules, len(group["params"])
+        key += settings.rules, settings.hyperball, len(group["params"])
     return key
 
 
