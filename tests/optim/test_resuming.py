@@ -34,6 +34,7 @@ CHANGED = {
     "adamw_eps": 0.1,
     "rule": pm.rules.Dion2(0.5),
     "cautious_decay": True,
+    "hyperball": True,
     "state_bits": 8,
     "lr_scale": 0.25,
     "max_grad_norm": 0.01,

@@ -50,7 +50,7 @@ def test_each_rule_learns_and_resumes_exactly_with_every_option(train, rule):
     wanted = {"rule": rule, "cautious_decay": True, "state_bits": 8, "shard_state": True}
     assert (wanted | {"max_grad_norm": 0.5, "qk_clip": 0.005}).items() <= resumed.items()
     assert (resumed["ortho_backend"] is None) == (rule in ("adamw", "lion"))
-    assert saved("whole")["optimizer"]["param_groups"][0].get("rule", "muon").startswith(rule)
+    assert (saved("whole")["optimizer"]["param_groups"][0]["rule"] or "muon").startswith(rule)
 
 
 def test_each_option_changes_the_run_and_measuring_does_not(train):
@@ -111,7 +111,7 @@ def test_a_run_of_torchs_adamw_cannot_gain_our_options(train):
 
 def test_elementwise_rules_get_their_own_learning_rates():
     rates = [Request(rule=rule).new_settings().lr for rule in RULES]
-    assert rates == [0.02, 0.02, 0.02, 0.01, 0.0025]
+    assert rates == [0.02] * 5 + [0.01, 0.0025]
 
 
 # Each job is a run on some of the three ranks. `again` saves what it loaded, without a step.

@@ -1,9 +1,10 @@
 """What a matrix's owner does with a round's batches, where launches cannot be fixed beforehand."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from polarmesh.kernels.runtime import columns
 from polarmesh.optim.planning.bucket_plan import BucketPlan, Matrix, MeshExchange
 from polarmesh.optim.planning.placement import ALONE
-from polarmesh.optim.rules.base import has_transform
+from polarmesh.optim.rules.base import State, has_transform
 from polarmesh.optim.state.encodings import wide_dtype
 from polarmesh.optim.state.slots import owned_spans, small_views
 from polarmesh.optim.step.inputs import BucketInputs
@@ -56,70 +57,104 @@ def _transform(
 ) -> None:
     first, placement = matrices[0], plan.placements[matrices[0].member]
     member, turned = placement.member, first.exchanged.geometry.cut.transposed
-    rule, settings, wide = member.rule, inputs.settings[member.group], wide_dtype(member.parameter)
-
-    def decided(column: int) -> Tensor:
-        values = torch.stack([plan.decisions[matrix.row, column] for matrix in matrices])
-        return values.to(wide).to(x.device).view(-1, 1, 1)
-
-    index, axis = None, 0
-    if selection := first.exchanged.selections[first.number]:
-        positions = torch.stack([plan.slices[matrix.row].positions for matrix in matrices])
-        axis = 1 + selection.axis
-        index = positions.argsort(1)[:, -selection.selected :].to(x.device).unsqueeze(3 - axis)
-        x = x if selection.compact else x.take_along_dim(index, axis)
-    x, weights = x.mT if turned else x, None
-    if x.is_complex():
-        x, weights = x.real, x.imag.contiguous()
+    settings, wide = inputs.settings[member.group], wide_dtype(member.parameter)
+    # From here on, the matrices are (outputs, inputs).
+    x, results = (x.mT, out.mT) if turned else (x, out)
+    selected = _selected_slices(plan, matrices, x.device)
+    if selected and not selected.compact:
+        x = selected.of(x)
+    x, weights = (x.real, x.imag.contiguous()) if x.is_complex() else (x, None)
 
     def with_floor(y: Tensor) -> Tensor:
-        backend = plan.options.backend
-        return orthogonalize_with_floor(settings.schedule, backend, decided(columns.FLOOR), y)
+        floor = _decided(plan, matrices, columns.FLOOR).to(wide).to(y.device).view(-1, 1, 1)
+        return orthogonalize_with_floor(settings.schedule, plan.options.backend, floor, y)
 
     iterate: Callable[[Tensor], Tensor] = partial(_orthogonalize_normalised, task, turned, wide)
     if placement.travels_wide:
         x, iterate = x.contiguous(), with_floor
     if on_kernels:
-        iterate = partial(_orthogonalize_into, on_kernels, [] if turned else [out], with_floor)
+        iterate = partial(_orthogonalize_into, on_kernels, [results], with_floor)
     factor = placement.factors[first.row - plan.first_rows[first.member]]
     context = stages.context_of(settings, x.device, factor)
     context = replace(context, orthogonalize=iterate, weights=weights)
 
-    keys = [
-        key for key, spec in rule.state.items() if spec.is_for_transform and has_transform(rule)
-    ]
-    stored = {key: [_stored(plan, inputs, matrix, key) for matrix in matrices] for key in keys}
-    state = {key: torch.stack(views).to(x.device) for key, views in stored.items()}
-    # State with a value for each slice is narrowed to the selected slices, as the direction is.
-    sliced, picked, along = {}, index, axis
-    if index is not None and selection:
-        picked, along = (index.mT, 3 - axis) if turned else (index, axis)
-        for key in keys:
-            if not rule.state[key].is_on_owner and state[key].shape[along] == selection.slices:
-                sliced[key], state[key] = state[key], state[key].take_along_dim(picked, along)
-    update = stages.run_stage(rule, "transform", x, state, context, may_spoil=True)
-    for key, whole in sliced.items():
-        assert picked is not None
-        state[key] = whole.scatter(along, picked, state[key].to(whole).expand(picked.shape))
+    # The state is written before the results, since it may hold a tensor that lies in those.
+    with _lent_state(plan, inputs, matrices, selected, x.device) as state:
+        update = stages.run_stage(member.rule, "transform", x, state, context, may_spoil=True)
+    if update.is_set_to(results):
+        return
+    if _overlaps(update, out):
+        update = update.clone()
+    if selected and not selected.compact:
+        selected.put(results, update)
+    else:
+        results.copy_(update)
 
-    # The state goes first, since it may hold a tensor that lies in `out`.
-    live = decided(columns.LIVE).flatten() != 0 if stored else None
+
+class _SelectedSlices(NamedTuple):
+    """Those of each matrix in a batch, along one of the batch's axes."""
+
+    indices: Tensor
+    axis: int
+    slices: int
+    compact: bool
+    """Whether only the selected slices have travelled."""
+
+    def of(self, batch: Tensor) -> Tensor:
+        return batch.take_along_dim(self.indices, self.axis)
+
+    def put(self, batch: Tensor, values: Tensor) -> Tensor:
+        indices, values = torch.broadcast_tensors(self.indices, values)  # type: ignore[no-untyped-call]
+        return batch.scatter_(self.axis, indices, values.to(batch.dtype))
+
+
+def _selected_slices(
+    plan: BucketPlan, matrices: Sequence[Matrix], device: torch.device
+) -> _SelectedSlices | None:
+    exchanged = matrices[0].exchanged
+    if (selection := exchanged.selections[matrices[0].number]) is None:
+        return None
+    positions = torch.stack([plan.slices[matrix.row].positions for matrix in matrices])
+    indices = positions.argsort(1)[:, -selection.selected :].to(device)
+    axis = 1 + (selection.axis ^ exchanged.geometry.cut.transposed)
+    return _SelectedSlices(indices.unsqueeze(3 - axis), axis, selection.slices, selection.compact)
+
+
+def _decided(plan: BucketPlan, matrices: Sequence[Matrix], column: int) -> Tensor:
+    return torch.stack([plan.decisions[matrix.row, column] for matrix in matrices])
+
+
+@contextlib.contextmanager
+def _lent_state(
+    plan: BucketPlan,
+    inputs: BucketInputs,
+    matrices: Sequence[Matrix],
+    selected: _SelectedSlices | None,
+    device: torch.device,
+) -> Iterator[State]:
+    """A copy of the batch's state. The changes to it last for the matrices that step."""
+    rule = plan.placements[matrices[0].member].member.rule
+    keys = [key for key, s in rule.state.items() if s.is_for_transform and has_transform(rule)]
+    stored = {key: [_stored(plan, inputs, matrix, key) for matrix in matrices] for key in keys}
+    state = {key: torch.stack(views).to(device) for key, views in stored.items()}
+    # State with a value for each slice is narrowed to the selected slices, as the direction is.
+    wholes = {}
+    if selected:
+        named = (key for key in keys if not rule.state[key].is_on_owner)
+        wholes = {k: state[k] for k in named if state[k].shape[selected.axis] == selected.slices}
+        state |= {key: selected.of(whole) for key, whole in wholes.items()}
+    yield state
+    if selected:
+        state |= {key: selected.put(whole, state[key]) for key, whole in wholes.items()}
+    if not stored:
+        return
+    live = _decided(plan, matrices, columns.LIVE).ne(0).to(device)
     for key, views in stored.items():
-        assert live is not None
         new = state[key].expand(len(views), *views[0].shape)
         for matrix, old, value, is_live in zip(matrices, views, new, live, strict=True):
             shared = plan.new_small_state.get((matrix.member, key))
             target = old if shared is None else _view(plan, shared, matrix, key)
-            target.copy_(value.where(is_live, old.to(value.device)))
-
-    update = update.mT if turned else update
-    if not update.is_set_to(out):
-        if _overlaps(update, out):
-            update = update.clone()
-        if index is None or (selection and selection.compact):
-            out.copy_(update)
-        else:
-            out.scatter_(axis, index.expand_as(update), update.to(out.dtype))
+            target.copy_(value.where(is_live, old.to(device)))
 
 
 def _orthogonalize_into(
