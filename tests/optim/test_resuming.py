@@ -117,6 +117,10 @@ def test_every_option_is_an_argument_and_is_tried_here():
 @pytest.mark.parametrize("name", CHANGED)
 def test_an_option_reaches_a_default_optimizer(way, name, tmp_path):
     source, target = trained(**{name: CHANGED[name]}), build()
+    if way is by_flattened_checkpoint and name == "hyperball":  # torch would drop the radii.
+        with pytest.raises(ValueError, match=r"needs .*'hyperball_radius'"):
+            way(source, target, tmp_path / "refused")
+        target = build(hyperball=True)
     way(source, target, tmp_path)
     assert target[1].state_dict()["param_groups"] == source[1].state_dict()["param_groups"]
     check_goes_on_alike(source, target)
