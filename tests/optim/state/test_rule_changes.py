@@ -43,6 +43,22 @@ def test_going_back_does_not_revive_the_old_momentum():
     check_starts_afresh(optimizer, params)
 
 
+@pytest.mark.parametrize("pause", [{"hyperball": False}, {"rule": "adamw"}, {"use_muon": False}])
+@pytest.mark.parametrize("is_transferred", [False, True])
+def test_going_back_to_a_hyperball_keeps_the_norm_of_that_time(pause, is_transferred):
+    optimizer = pm.Muon(params := parameters((8, 16)), hyperball=True)
+    run(optimizer, params, 2)
+    optimizer.param_groups[0].update(pause, lr=0.5, weight_decay=1.0)
+    run(optimizer, params, 2)
+    norm = params[0].detach().norm()
+    if is_transferred:
+        source, optimizer = optimizer, pm.Muon(params, hyperball=True)
+        pm.transfer_state(source, optimizer)
+    optimizer.param_groups[0].update(hyperball=True, rule="muon", use_muon=True)
+    run(optimizer, params, 1)
+    torch.testing.assert_close(params[0].detach().norm(), norm)
+
+
 def test_a_parameter_that_moves_to_another_group():
     params = parameters((8, 16))
     optimizer = pm.Muon([{"params": params, "rule": "lion"}, {"params": [], "rule": "adamw"}])

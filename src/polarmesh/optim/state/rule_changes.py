@@ -6,6 +6,7 @@ from torch import Tensor
 
 from polarmesh.optim.groups import Group
 from polarmesh.optim.rules.base import Rule, State
+from polarmesh.optim.rules.hyperball import RADIUS
 from polarmesh.optim.state.members import members_of
 
 
@@ -21,13 +22,19 @@ class StateRules:
     def fresh_states(
         self, groups: Sequence[Group], states: Mapping[Tensor, State]
     ) -> dict[Tensor, State]:
-        """For each parameter with another rule by now, the state that belongs to neither rule."""
+        """For each parameter with another rule by now, the state that belongs to neither rule.
+
+        A matrix that has left its hyperball loses the radius, or it would jump back to that later.
+        """
         fresh = {}
         for member in members_of(groups):
             old, new = self._rules.get(member.parameter, member.rule), member.rule
             is_same = type(old) is type(new) and old.state == new.state
-            if not is_same and (state := states.get(member.parameter)):
-                stale = {*old.state, *new.state}
+            state = states.get(member.parameter, {})
+            stale = set() if is_same else {*old.state, *new.state}
+            if RADIUS in state and not member.hyperball:
+                stale.add(RADIUS)
+            if state and stale:
                 fresh[member.parameter] = {k: v for k, v in state.items() if k not in stale}
         return fresh
 
