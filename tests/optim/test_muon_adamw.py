@@ -175,6 +175,33 @@ def test_it_goes_on_from_adamws_state():
     torch.testing.assert_close(ours.tokens.weight, theirs.tokens.weight)
 
 
+def test_adamws_state_brings_its_betas_and_names_and_leaves_the_rates_tensor():
+    ours, theirs = network(), network()
+    adamw = torch.optim.AdamW(reversed([*theirs.named_parameters()]), 0.02, (0.5, 0.6), eps=0.1)
+    run(adamw, list(theirs.parameters()), 3)
+    ours.load_state_dict(theirs.state_dict())
+    optimizer = pm.MuonAdamW(ours, lr := torch.tensor(1.0))
+    with pytest.warns(UserWarning, match="that of torch's AdamW"):
+        optimizer.load_state_dict(copy.deepcopy(adamw.state_dict()))
+    assert lr == pytest.approx(0.02)
+    adamw.param_groups[0]["lr"] = lr.fill_(0.05).item()
+    run(optimizer, list(ours.parameters()), [3]), run(adamw, list(theirs.parameters()), [3])
+    for name, parameter in ours.named_parameters():
+        if optimizer.plan()[name].algorithm == "adamw":
+            torch.testing.assert_close(parameter, theirs.get_parameter(name))
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [({"weight_decay": 0.1}, "decoupled"), ({"amsgrad": True}, "amsgrad")],
+)
+def test_an_adam_that_it_cannot_continue_is_refused(option, message):
+    model = network()
+    adam = torch.optim.Adam(model.parameters(), **option)
+    with pytest.raises(ValueError, match=message):
+        pm.MuonAdamW(model).load_state_dict(adam.state_dict())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

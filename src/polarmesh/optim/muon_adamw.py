@@ -16,6 +16,7 @@ from polarmesh.optim.muon import Muon
 from polarmesh.optim.options import plain
 from polarmesh.optim.routing import given_groups
 from polarmesh.optim.routing.finding import models_of
+from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import AdjustLr
 from polarmesh.optim.state import foreign
 from polarmesh.optim.state.members import parameters_of
@@ -121,26 +122,45 @@ class MuonAdamW(Muon):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on with a saved run of this optimizer, or of torch's AdamW with the same groups.
 
-        A run of AdamW keeps its moments, rates and decay, and its matrices change over to Muon.
+        A run of AdamW keeps its moments and options, and its matrices change over to Muon.
         """
         saved = state_dict.get("param_groups", ())
         sizes = [[len(group["params"]) for group in side] for side in (saved, self.param_groups)]
         if sizes[0] != sizes[1] or not all(map(foreign.is_torchs_adamw, saved)):
             super().load_state_dict(state_dict)
             return
-        adamw = torch.optim.AdamW([{"params": group["params"]} for group in self.param_groups])
+        carried = [foreign.carried_options(theirs) for theirs in saved]
+        pairs = zip(self.param_groups, saved, strict=True)
+        adamw = torch.optim.AdamW([{"params": _in_saved_order(*pair)} for pair in pairs])
         adamw.load_state_dict(state_dict)
+        self._settings()
+        for theirs, group in zip(adamw.param_groups, self.param_groups, strict=True):
+            theirs["betas"] = group["adamw_betas"]  # The saved ones stay, so nothing is rescaled.
         transfer_state(adamw, self)
-        for group, theirs in zip(self.param_groups, saved, strict=True):
-            group.update(foreign.carried_options(theirs))
+        self._rates.restore(self.param_groups, carried)
+        for group, options in zip(self.param_groups, carried, strict=True):
+            group.update(options)
+        self._settings()
         warnings.warn(
-            "the state is that of torch's AdamW. The run goes on with its moments, its rates and "
-            "its decay, and from now on Muon updates the hidden matrices",
+            "the state is that of torch's AdamW. The run goes on with its moments and its "
+            "options, and from now on Muon updates the hidden matrices",
             stacklevel=2,
         )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_choices": self._choices}
+
+
+def _in_saved_order(group: Group, saved: Group) -> list[Tensor]:
+    """The group's parameters, matched by name if the saved group has the same names."""
+    is_keyed = all(isinstance(key, str) for key in saved["params"])
+    theirs = [*map(without_wrappers, saved["params"] if is_keyed else saved.get("param_names", ()))]
+    ours = dict(
+        zip(map(without_wrappers, group.get("param_names", ())), group["params"], strict=False)
+    )
+    if len(ours) == len(group["params"]) and sorted(ours) == sorted(theirs):
+        return [ours[name] for name in theirs]
+    return list(group["params"])
 
 
 def _routed(

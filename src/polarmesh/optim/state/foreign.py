@@ -33,12 +33,7 @@ def translated(saved: Group, live: Group) -> Group:
     if is_jordans_muon(saved):
         return _JORDANS_MUON | _WHOLE_MATRICES | saved
     if _is_adam(saved):
-        if saved.get("weight_decay") and not saved.get("decoupled_weight_decay", True):
-            raise ValueError(
-                "the state is that of torch.optim.Adam, which adds its decay to the gradient, and "
-                "Muon's is decoupled; to change over, set decoupled_weight_decay to True in the "
-                "saved groups"
-            )
+        _refuse_coupled_decay(saved)
         is_elementwise = rules_of(live)[0] is None
         return {"rule": "adamw" if is_elementwise else "muon"} | saved
     if _is_dions(saved):
@@ -48,6 +43,15 @@ def translated(saved: Group, live: Group) -> Group:
         "numbers may mean something else here; load only the model, or give each saved group our "
         "names for its options and state_format=3"
     )
+
+
+def _refuse_coupled_decay(adam: Group) -> None:
+    if adam.get("weight_decay") and not adam.get("decoupled_weight_decay", True):
+        raise ValueError(
+            "the state is that of torch.optim.Adam, which adds its decay to the gradient, and "
+            "Muon's is decoupled; to change over, set decoupled_weight_decay to True in the "
+            "saved groups"
+        )
 
 
 def name_of(group: Group) -> str | None:
@@ -92,9 +96,16 @@ def _dions_moments(group: Group, state: Mapping[str, Any]) -> Moments:
 
 
 def carried_options(adamw: Group) -> Group:
-    """What a group of ours takes from torch's AdamW, so that its schedule goes on."""
+    """What a group of ours takes from torch's AdamW, so that its run goes on."""
+    _refuse_coupled_decay(adamw)
+    if adamw["amsgrad"]:
+        raise ValueError(
+            "the state was saved with amsgrad=True, which Muon lacks; to go on without it, set "
+            "amsgrad to False in the saved groups"
+        )
     keys = (_BOOKKEEPING - {"params", "param_names"}) | {"lr", "weight_decay"}
-    return {key: adamw[key] for key in keys & adamw.keys()}
+    renamed = {"adamw_betas": tuple(map(float, adamw["betas"])), "adamw_eps": adamw["eps"]}
+    return {key: adamw[key] for key in keys & adamw.keys()} | renamed
 
 
 def _is_dions(group: Group) -> bool:
