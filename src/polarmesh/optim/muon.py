@@ -128,6 +128,7 @@ class Muon(Optimizer):
         fused_unscale: bool | None = None,
         offload: Literal["state", "all"] | None = None,
     ) -> None:
+        # Each argument is found by its name, in `OPTIMIZER_OPTIONS` or in `groups.OPTIONS`.
         arguments = {**locals(), "use_muon": True}
         vars(self).update({name: plain(arguments[name]) for name in OPTIMIZER_OPTIONS})
         self._has_auto_comm = comm == "auto"
@@ -294,7 +295,8 @@ class Muon(Optimizer):
             settings, parameters = self._settings(), self._group_watch.check(self.param_groups)
             scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
             options = self._options()
-            self.comm, self._consolidated = options.comm, None
+            self.comm = options.comm  # If "auto" has found no ranks by now, it stays without.
+            self._consolidated = None  # The step outdates what `consolidate_state_dict` gathered.
             order = self._runtime.peers.weights_order
             inputs = StepInputs(self.param_groups, self.state, settings, scaling, options, order)
             if self._runtime.cache.has_rules(inputs, parameters):

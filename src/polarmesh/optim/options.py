@@ -31,8 +31,8 @@ class Option:
             the numbers that every step uploads.
         if_unsaved: what a saved group means by lacking the option. A new option gives the value
             that acts as the optimizer did without it. `...` if saved groups always have it.
-        kept_if_set: loading restores the saved value only if the optimizer's is None. Of the whole
-            optimizer's options, only these are saved.
+        kept_if_set: the optimizer's own value wins over a loaded one, unless it is None. So the
+            default must be None. Of the whole optimizer's options, a state dict holds only these.
     """
 
     check: Check

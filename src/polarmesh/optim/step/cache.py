@@ -91,7 +91,10 @@ class StepCache:
         self._kept: _Kept | None = None
 
     def has_rules(self, inputs: StepInputs, parameters: object) -> bool:
-        """Whether the state is known to suit the rules. `parameters` stands for them all."""
+        """Whether the parameters, their rules and the options are those of the last `keep_rules`.
+
+        If so, the state suits them. `parameters` is a token that changes when the groups' do.
+        """
         return self._rules == _rules_key(inputs, parameters)
 
     def keep_rules(self, inputs: StepInputs, parameters: object) -> None:

@@ -9,19 +9,19 @@ NEVER, ALWAYS = 0.0, math.inf
 
 
 class Executor(Protocol):
-    """A step calls these methods in this order. `run.py` is where it does so."""
+    """A step calls these in this order, from `prepare.py`, `phases.py` and `rescaler.py`."""
 
     def load(self, inputs: BucketInputs, step: int) -> float:
         """Take note of the tensors. A steady step leaves this out.
 
-        Returns the number of the last step that may do so, or NEVER, or ALWAYS.
+        Returns the number of the last step that may leave it out, or NEVER, or ALWAYS.
         """
 
     def send(self, inputs: BucketInputs) -> None:
         """Copy what the host knows to the device. The user's CUDA graph does not record this."""
 
     def scale(self, inputs: BucketInputs) -> None:
-        """Take up the numbers that are on the device. Clipping calls this a second time."""
+        """Take the loss scale, the overflow flag and tensor rates. Clipping calls it again."""
 
     def sum_gradients(self, inputs: BucketInputs) -> None:
         """Add this rank's part to the sums for `rescale_gradient`."""

@@ -71,6 +71,7 @@ class FusedLocal:
         return self._arranged is not None and self._workspace is not self._scratch.take()
 
     def build(self) -> Replay:
+        """List the launches: one that fills in the entries' addresses, and then the branches."""
         assert self._arranged is not None
         (link, batches, others), workspace = self._arranged, self._scratch.take()
         stages = [[link]], [*batches.calls(workspace), others]
