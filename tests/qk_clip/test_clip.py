@@ -70,7 +70,7 @@ def test_queries_and_keys_share_the_factor_as_in_the_paper():
 @pytest.mark.parametrize("per_head", [False, True])
 def test_a_hyperball_does_not_undo_it(per_head):
     layer, x = Attention("separate"), batch()
-    optimizer = pm.Muon.for_model(layer, 0.0, hyperball=True, per_head=per_head)
+    optimizer = pm.Muon.for_model(layer, 1e-9, hyperball=True, per_head=per_head)
     threshold = largest(layer, x).median().item() / 2
     clip = watch(layer, pm.QKClip(layer, threshold))
     layer(x).sum().backward()

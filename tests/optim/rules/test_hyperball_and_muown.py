@@ -5,6 +5,7 @@ import torch
 from matrices import error
 from optim.rules_for_tests import USERS_RULES, by_hand, options_for
 from optim_helpers import give_gradients, parameters, run
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import polarmesh as pm
 
@@ -96,3 +97,19 @@ def test_muown_lets_a_row_of_zeros_grow_and_keeps_a_rescaling_of_the_weights():
     before = params[0].norm(dim=1)
     run(optimizer, params, [3])
     assert (params[0].norm(dim=1) - before).abs().max() < 0.015
+
+
+@pytest.mark.parametrize("options", [{"hyperball": True}, {"rule": pm.rules.Muown((0.0, 0.0))}])
+def test_weights_that_are_loaded_after_torchs_empty_step_set_the_norms(options):
+    results = []
+    for asks_for_state in True, False:
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(16, 8, bias=False)
+        optimizer = pm.Muon(layer.parameters(), 0.01, **options)
+        if asks_for_state:
+            get_optimizer_state_dict(layer, optimizer)
+        layer.load_state_dict({"weight": torch.randn(8, 16)})
+        layer.weight.grad = torch.randn(8, 16)
+        optimizer.step()
+        results.append(layer.weight)
+    torch.testing.assert_close(*results)

@@ -62,7 +62,10 @@ class Muown(Muon):
         state["g"] = g - _ADAM.apply(_ADAM.direction(state["g_grad"], moments, adam), moments, adam)
         # In this order, a row that nothing moves keeps exactly its weights.
         kept = state["g"] / g * (v_norm / state["v_norm"])
-        return state["g"] / state["v_norm"], 1.0 - kept
+        factors = state["g"] / state["v_norm"], 1.0 - kept
+        # torch's checkpoint helpers step at a rate of 0, and the real weights may be loaded later.
+        state["v_norm"] = state["v_norm"].masked_fill((v_norm == g) & (context.lr == 0), 0.0)
+        return factors
 
     def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
         """Muon's, without Nesterov."""
