@@ -17,6 +17,7 @@ from polarmesh.kernels.gemm import tiling
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.update import calls
 from polarmesh.ortho.backends import triton_path
+from polarmesh.ortho.backends.strips import orthogonalize_strips
 from polarmesh.ortho.backends.torch_path import normalise
 from polarmesh.ortho.backends.torch_path import run as run_program
 from polarmesh.ortho.planning.planner import kernel_plan
@@ -261,3 +262,22 @@ def test_large_steps_follow_the_torch_path_with_gradients_missing_and_in_a_users
         return torch.cat([p.detach().flatten() for p in params]) - start
 
     assert error(train("triton"), train("torch")) < 5e-3
+
+
+@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize("tall", [False, True])
+def test_deflated_strips_add_up_to_the_whole(chains, kernel_device, monkeypatch, tall, chained):
+    """The other rank's strip equals this one, so every sum over the two ranks is a doubling."""
+    monkeypatch.setattr(sizes, "suits", lambda *arguments: chained)
+    strip = torch.randn(2, 100, 150, device=kernel_device)
+    strip[:, :10] *= 5
+    whole, sums = torch.cat([strip, strip], 2), []
+    stored = strip.mT.contiguous() if tall else strip
+    out = torch.empty_like(stored)
+    with deflating.on_small_matrices() as schedule:
+        plan = kernel_plan(schedule, whole.shape[1:])
+        exact = pm.orthogonalize(whole.double(), schedule)[..., :150]
+    orthogonalize_strips(stored, plan, out, tall, lambda part: sums.append(part.mul_(2)), False)
+    assert [part[0].numel() for part in sums] == [1, deflating.RANK * 100, 100 * 101 // 2]
+    assert len(chains) == 2 * chained
+    assert error(out.mT if tall else out, exact) < 1e-2
