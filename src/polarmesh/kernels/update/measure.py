@@ -43,7 +43,7 @@ def measure(
     if rule is not None:
         momentum = encodings.load_state(entry, offsets, mask & supplies, access, "momentum")
     elif access.factor_axis is not None:
-        weights = step.weights_at(entry, offsets, mask, access.weights)
+        weights = step.weights_beside(entry, offsets, mask, access)
         unscaled = gradient * step.unscaling(table.settings_of(entry, settings))
         rescaling.add_tile(entry, unscaled, weights, place, shape, access.factor_axis)
     # A replica that does not supply the tile reports only an inf or a NaN, which survive the 0.

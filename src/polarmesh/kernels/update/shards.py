@@ -68,7 +68,7 @@ def pack(
     selected &= tl.load(entry + table.SUPPLIES) != 0
     if wire.weights is not None:
         places *= 2
-        tl.store(sent + places + 1, step.weights_at(entry, offsets, mask, wire.weights), selected)
+        tl.store(sent + places + 1, step.weights_beside(entry, offsets, mask, wire), selected)
     tl.store(sent + places, tl.where(mask, direction, 0.0).to(wire.dtype), selected)
 
 

@@ -39,6 +39,15 @@ def weights_at(
 
 
 @triton.jit
+def weights_beside(
+    entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, access: tl.constexpr
+) -> tl.tensor:
+    """The weights that go with a source."""
+    weights: tl.constexpr = access.weights  # Triton 3.6 cannot pass on the bare attribute.
+    return weights_at(entry, offsets, mask, weights)
+
+
+@triton.jit
 def factors_at(entry: tl.tensor, place: tl.tuple, shape: tl.tuple, axis: tl.constexpr) -> tl.tuple:
     """A rescaling's two factors, which broadcast against the tile."""
     factors = table.pointer(entry, table.FACTORS, tl.float64, False)
@@ -64,7 +73,7 @@ def rescaled(
     """The unscaled gradient after the rule's `rescale_gradient`, if it has one."""
     if access.factor_axis is not None:
         first, second = factors_at(entry, place, shape, access.factor_axis)
-        gradient = first * gradient + second * weights_at(entry, offsets, mask, access.weights)
+        gradient = first * gradient + second * weights_beside(entry, offsets, mask, access)
     return gradient
 
 
