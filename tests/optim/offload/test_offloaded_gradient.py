@@ -27,6 +27,14 @@ def after_another_pass(model):
     loss_of(model, 1).backward()
 
 
+def assigned_data(model):
+    gradient = model.experts.grad
+    gradient.data = gradient.data.sin() + model.experts
+    gradient.data *= 3
+    model.fused.weight.grad.data = model.fused.weight.grad.data.flip(0)
+    return clip_grad_norm_(model.parameters(), 0.01)
+
+
 USES = {
     "clip by norm": lambda model: clip_grad_norm_(model.parameters(), 0.01),
     "clip by largest": lambda model: clip_grad_norm_(model.parameters(), 0.01, "inf"),
@@ -36,6 +44,7 @@ USES = {
     ),
     "scale a list": lambda model: torch._foreach_mul_(gradients(model), -0.5),
     "data": lambda model: model.experts.grad.data.div_(4).norm(),
+    "assign data": assigned_data,
     "write to a view": lambda model: model.fused.weight.grad.T[2:5].fill_(1).sum(),
     "scale a view": lambda model: model.experts.grad.mT.mul_(2).unbind()[1].mul_(3).norm(),
     "out": lambda model: torch.sin(model.experts.grad, out=model.experts.grad).max(),
@@ -60,6 +69,18 @@ def test_it_acts_as_the_gradient(use, device):
 
     assert all(isinstance(gradient, OffloadedGradient) for gradient in gradients(model))
     torch.testing.assert_close(*found)
+
+
+def test_assigning_data_never_changes_an_alias():
+    model, _optimizer = build(offload="all")
+    loss_of(model, 0).backward()
+    gradient, alias = model.experts.grad, model.experts.grad.data
+    for target, values in (alias, gradient * 2), (gradient, gradient.double()):
+        with pytest.raises(pm.PolarmeshError, match="assigning"):
+            target.data = values
+    gradient.data = gradient * 2
+    with pytest.raises(pm.PolarmeshError, match="is gone"):
+        alias.sum()
 
 
 def test_what_cannot_work_is_refused():

@@ -24,12 +24,31 @@ class OffloadedGradient(Tensor):
     _generation: int
     _view: Tensor
     """A meta tensor that lies in the whole gradient as this one does."""
+    _is_alias: bool
 
     def __new__(cls, host: HostGradient, view: Tensor | None = None) -> Self:
-        view = host.layout if view is None else view
+        is_alias, view = view is not None, host.layout if view is None else view
         self: Self = _compat.wrapper_for(cls, view, host.link.device)
         self._host, self._generation, self._view = host, host.generation, view
+        self._is_alias = is_alias
         return self
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch would give this tensor other memory, which nothing reads."""
+        host = self.host
+        is_own = isinstance(values, OffloadedGradient) and values.host is host and values.is_whole
+        if is_own and self.is_whole:  # `.data *= 2` assigns what it has just changed.
+            return
+        if self._is_alias or not _is_like(values, self) or values.device != self.device:
+            raise self._refusal("assigning such a tensor to its data")
+        copy = host.empty().copy_(values.detach())
+        self._generation = host.generation = host.generation + 1  # Its aliases had the old values.
+        host.store(copy)
 
     @property
     def host(self) -> HostGradient:
