@@ -73,10 +73,8 @@ CONTENDERS = {
     "no clip": {"clip": math.inf, "weight_decay": 0.0},
     "clip at 100": {"clip": 100.0, "weight_decay": 0.0},
 }
-MIDDLE_RATES = dict.fromkeys(("torch.optim.Muon", *RULES, "hyperball"), 8e-3) | {
-    "lion": 2.5e-4,
-    "adamw": 2e-3,
-}
+MIDDLE_RATES = dict.fromkeys(("torch.optim.Muon", *RULES), 8e-3)
+MIDDLE_RATES |= {"hyperball": 16e-3, "lion": 2.5e-4, "adamw": 2e-3}
 
 
 class Study(NamedTuple):
