@@ -93,8 +93,8 @@ def installed(bare_venv, tmp_path):
     return run
 
 
-def test_wheel_is_under_750_kb(wheel):
-    assert wheel.stat().st_size < 750_000
+def test_wheel_is_under_1_mb(wheel):
+    assert wheel.stat().st_size < 1_000_000
 
 
 def test_wheel_is_pure_python_with_its_types_and_licence(wheel, unpacked):

@@ -200,7 +200,7 @@ def test_doubtful_text_gets_a_warning(train, folder):
         ("--save-every -1", ["--save-every is -1"]),
         ("--timeout 0", ["--timeout is 0", "seconds"]),
         ("--optimizer sgd", ["'sgd'", "muon, adamw"]),
-        ("--rule sgd", ["--rule is 'sgd'", "normuon, dion2"]),
+        ("--rule sgd", ["--rule is 'sgd'", "normuon, muown, dion2"]),
         ("--state-bits 4", ["--state-bits is 4", "32, 16, 8"]),
         ("--max-grad-norm 0", ["--max-grad-norm is 0", "inf for no clipping"]),
         ("--qk-clip nan", ["--qk-clip is nan", "such as 100"]),

@@ -10,8 +10,7 @@ pytest.importorskip("triton")
 
 from polarmesh.kernels.gemm import tiling
 from polarmesh.kernels.gemm.calls import Combination, product_call
-from polarmesh.ortho.backends import triton_path, workspace
-from polarmesh.ortho.backends.branches import spread
+from polarmesh.ortho.backends import branches, triton_path, workspace
 from polarmesh.ortho.planning.planner import kernel_plan
 
 
@@ -89,8 +88,8 @@ def test_a_long_sum_is_taken_in_runs(gpu, kernel_device, monkeypatch):
 @pytest.mark.parametrize("shape", [(3, 131, 150), (3, 530, 70)])
 def test_the_whole_iteration_in_several_batches(gpu, kernel_device, monkeypatch, shape):
     monkeypatch.setattr(triton_path, "gpu_of", lambda device: gpu)
-    monkeypatch.setattr(workspace, "_BRANCH_BYTES", 2**18)
-    monkeypatch.setattr(workspace, "_BRANCHES", 2)
+    monkeypatch.setattr(branches, "_BRANCH_BYTES", 2**18)
+    monkeypatch.setattr(branches, "_BRANCHES", 2)
     triton_path._recipe.cache_clear()
     triton_path._kept_graph.cache_clear()
     x = torch.randn(shape, device=kernel_device)
@@ -110,16 +109,16 @@ def test_offsets_past_two_to_the_31(kernel_device):
 
 @pytest.mark.parametrize("chained", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "count", "branches"),
+    ("shape", "count", "lanes"),
     [((768, 768), 200, 4), ((4096, 14336), 9, 2), ((8192, 28672), 5, 1)],
 )
-def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, branches, chained):
+def test_every_matrix_gets_one_lane_within_the_memory_limit(shape, count, lanes, chained):
     plan = kernel_plan(pm.Schedule.named("default"), shape)
     layout = workspace.layout_of(plan, shape, False, chained)
-    found = spread([(layout, count)], tiling.Gpu(90, 132))
+    found = branches.spread([(layout, count)], tiling.Gpu(90, 132))
     dealt = [b.start + k for branch in found for b in branch.batches for k in range(b.size)]
     assert sorted(dealt) == list(range(count))
-    assert len(found) == (min(2, branches) if chained else branches)
+    assert len(found) == (min(2, lanes) if chained else lanes)
     assert sum(branch.elements for branch in found) <= max(2**29, layout.elements)
 
 
@@ -141,9 +140,9 @@ def test_the_chain_and_the_other_lanes_share_one_limit(monkeypatch, kinds, mib, 
         (triton_path.layout_for(kernel_plan(schedule, shape), shape, count, hopper), count)
         for shape, count in kinds.items()
     ]
-    branches = spread(layouts, hopper)
+    found = branches.spread(layouts, hopper)
     dealt = [
-        (b.kind, b.start + k) for branch in branches for b in branch.batches for k in range(b.size)
+        (b.kind, b.start + k) for branch in found for b in branch.batches for k in range(b.size)
     ]
     assert sorted(dealt) == [(i, k) for i, count in enumerate(kinds.values()) for k in range(count)]
-    assert 2 * sum(branch.elements for branch in branches) <= mib * 2**20
+    assert 2 * sum(branch.elements for branch in found) <= mib * 2**20

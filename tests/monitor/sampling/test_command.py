@@ -15,7 +15,7 @@ import pytest
 from typer.testing import CliRunner
 
 from polarmesh.cli import app
-from polarmesh.doctor.findings import Context, Finding, Status
+from polarmesh.doctor.findings import CheckContext, Finding, Status
 from polarmesh.doctor.sensors import check_sensors
 from polarmesh.launch import Launch
 from polarmesh.monitor import loading
@@ -192,7 +192,7 @@ def test_the_benchmark_compares_sampled_and_paused_steps(gpu, monkeypatch):
 
 
 def test_doctor_tells_each_devices_sensors_and_what_is_wrong(gpu, tree):
-    context = Context(Launch(), "auto", 60, {"nvml": Finding(Status.OK, "")})
+    context = CheckContext(Launch(), "auto", 60, {"nvml": Finding(Status.OK, "")})
     found = check_sensors(context)
     cpu, card = found.detail.splitlines()
     assert found.status is Status.OK
