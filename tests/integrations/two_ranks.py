@@ -26,6 +26,7 @@ from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from tiny_phi import tiny_phi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -38,15 +39,6 @@ LR, MAX_NORM = 0.01, 0.1  # every step is clipped
 OPTIONS = {"wire_bits": 32}
 # Of each parameter's whole change. On a GPU, Newton-Schulz rounds to fp16.
 TOLERANCE = 1e-3 if DEVICE == "cpu" else 1.5e-2
-
-
-def tiny_phi():
-    """Its projections are fused, so the saved state has cuts."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    tokens = {"vocab_size": 50, "pad_token_id": None, "eos_token_id": None}
-    config = transformers.Phi3Config(num_hidden_layers=1, **sizes, **tokens)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
 
 def tiny_lora():

@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState, DistributedType, PartialState
+from tiny_phi import tiny_phi
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import polarmesh as pm
@@ -21,15 +22,6 @@ LR, MAX_NORM = 0.01, 0.1
 AUTO = dict.fromkeys(
     ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
 )
-
-
-def tiny_phi():
-    """Its projections are fused. Under ZeRO 3, transformers partitions it as it builds it."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    tokens = {"vocab_size": 50, "pad_token_id": None, "eos_token_id": None}
-    config = transformers.Phi3Config(num_hidden_layers=1, **sizes, **tokens)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
 
 def tiny_lora():
