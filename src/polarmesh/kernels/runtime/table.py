@@ -92,7 +92,7 @@ class Access:
     cautious: bool = False
     stats: bool = False
     keeps_update: bool = False
-    """Whether this target is the place where the update waits, and not the weights."""
+    """Whether this is the place where the update waits, and not the gradient or the weights."""
     weights: "Access | None" = None
     """For a source that is read together with the weights: the access to those."""
     factor_axis: int | None = None

@@ -26,10 +26,10 @@ def add_sums(
     mask &= (tl.load(entry + table.SOURCE) > table.UNUSABLE) & (
         tl.load(entry + table.SUPPLIES) != 0
     )
+    x = step.source_at(entry, offsets, mask, values)
     if values.keeps_update:
-        x = _kept_update(entry, offsets, mask, values) * table.decided(entry, table.STEP_SIZE)
+        x *= table.decided(entry, table.STEP_SIZE)
     else:
-        x = step.source_at(entry, offsets, mask, values)
         x *= step.unscaling(table.settings_of(entry, settings))
     add_tile(entry, x, step.weights_at(entry, offsets, mask, weights), place, shape, axis)
 
@@ -62,14 +62,6 @@ def _add(
 
 
 @triton.jit
-def _kept_update(
-    entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, access: tl.constexpr
-) -> tl.tensor:
-    address = table.pointer(entry, table.KEPT_UPDATE, access.dtype, access.aligned) + offsets
-    return tl.load(address, mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def descend(
     entries: tl.tensor,
     tiles: tl.tensor,
@@ -82,6 +74,6 @@ def descend(
     """Step the weights by the update that was kept, and by their factors."""
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, inside = table.tile_offsets(entry, table.TARGET_STRIDE, place, shape, weights)
-    update = _kept_update(entry, offsets, inside, values)
+    update = step.source_at(entry, offsets, inside, values)
     factors = step.factors_at(entry, place, shape, axis)
     step.descend(entry, offsets, inside, update, place[0] + tl.program_id(0), weights, factors)

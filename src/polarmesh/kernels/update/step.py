@@ -16,7 +16,8 @@ _SLOTS, _WHOLE = tl.constexpr(columns.STATS_SLOTS), tl.constexpr(columns.WHOLE_M
 def source_at(
     entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, access: tl.constexpr
 ) -> tl.tensor:
-    address = table.pointer(entry, table.SOURCE, access.dtype, access.aligned) + offsets
+    column: tl.constexpr = table.KEPT_UPDATE if access.keeps_update else table.SOURCE
+    address = table.pointer(entry, column, access.dtype, access.aligned) + offsets
     return tl.load(address, mask, other=0.0).to(tl.float32)
 
 
