@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import triton
+from optim.rules_for_tests import from_the_examples
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -24,6 +25,15 @@ from polarmesh.kernels.gemm.tiling import Gpu
 from polarmesh.kernels.runtime.calls import KernelCall
 
 INSTRUCTIONS = ("wgmma", "mma.sync", "tcgen05.mma", "cp.async.bulk.tensor")
+ADAMUON = from_the_examples("adamuon.py", "AdaMuon")
+
+
+class EveryOperation(pm.rules.Rule):
+    on_matrices, reads_weights = False, True
+
+    def direction(self, gradient, state, context):
+        value = gradient.lerp(context.weights, 0.5).abs().sqrt().log().sigmoid().clamp(0.1, 0.9)
+        return value * (gradient >= 0) * (gradient == 1)
 
 
 def compile_call(launch, capability):
@@ -69,6 +79,8 @@ def record_calls(gpu):
             pm.Muon(params[2:], backend="triton", rule="lion").step()
             pm.Muon(params[1:], backend="triton", rule="muown", hyperball=True).step()
             pm.Muon(params[:1], backend="triton", track_stats=True).step()
+            pm.Muon(params[1:2], backend="triton", rule=ADAMUON, state_bits=8).step()
+            pm.Muon(params[2:], backend="triton", rule=EveryOperation()).step()
         pm.orthogonalize(torch.zeros(7, 13), [(1.5, -0.5, 0.0)], "triton")
         pm.orthogonalize(torch.zeros(2048, 64, 64), [(1.5, -0.5, 0.0)], "triton")
     return launches

@@ -34,6 +34,17 @@ class Delayed(pm.rules.Rule):
         return update.mul_(context.lr)
 
 
+class WarmingUp(pm.rules.Muon):
+    """Its momentum rises with the step, which it works out in plain Python."""
+
+    def direction(self, gradient, state, context):
+        beta = context.options.momentum * min(1.0, 0.5 + context.step / 6)
+        return gradient.lerp(state["momentum_buffer"].lerp_(gradient, 1 - beta), beta)
+
+    def apply(self, update, state, context):
+        return update * (context.lr * context.factor**2)
+
+
 def norm(x):
     return torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-30)
 
@@ -96,7 +107,21 @@ class Trusting(pm.rules.Rule):
         return sums.weight_squares.sqrt() / state["steps"], sums.dot * context.factor
 
 
-USERS_RULES = {"whitening": Whitening(), "anchored": Anchored(), "trusting": Trusting()}
+def in_torch(rule_class, stage):
+    """The same rule, with a stage that asks for a shape and so cannot run on the kernels."""
+
+    def asking(rule, value, state, context):
+        return getattr(rule_class, stage)(rule, value.expand(value.shape), state, context)
+
+    return type(rule_class.__name__, (rule_class,), {stage: asking})()
+
+
+USERS_RULES = {
+    "whitening": Whitening(),
+    "anchored": Anchored(),
+    "anchored, in torch": in_torch(Anchored, "apply"),
+    "trusting": Trusting(),
+}
 
 
 def by_hand_as_a_user(name, weights, gradients, lr):
@@ -110,7 +135,7 @@ def by_hand_as_a_user(name, weights, gradients, lr):
         if name == "whitening":
             gram, length = (gram + direction.T @ direction) / 2, length + w.norm(dim=1)[:, None]
             w = w - lr * factor * pm.orthogonalize(direction + direction @ gram) * length / step
-        elif name == "anchored":
+        elif name.startswith("anchored"):
             average = average + (w - average) / step
             w = average - lr * pm.orthogonalize(direction)
         else:

@@ -90,6 +90,7 @@ class Muon(Optimizer):
 
     # Each of `OPTIMIZER_OPTIONS` is an attribute. This class reads these ones by name.
     comm: Communicator | Literal["auto"] | None
+    backend: str
     shard_state: bool
     track_stats: bool
     fused_unscale: bool | None
@@ -361,7 +362,8 @@ class Muon(Optimizer):
     def _settings(self) -> list[Settings]:
         self._rates.follow(self.param_groups)
         settings = self._reader.read(self.param_groups, self.defaults)
-        return rule_options.with_rule_options(settings, self.param_groups)
+        settings = rule_options.with_rule_options(settings, self.param_groups)
+        return self._runtime.tracer.with_formulas(settings, self.param_groups, self.backend)
 
     def _options(self, may_resolve: bool = True) -> Options:
         """The attributes that are options. They are checked again if one has changed."""

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import traffic
 from models import whole
-from optim.rules_for_tests import RULES, Delayed, options_for
+from optim.rules_for_tests import RULES, Delayed, in_torch, options_for
 from pairs import FP16_ROUNDING, Pair, case, every_placement, through_a_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -94,7 +94,7 @@ def a_users_stages_may_work_in_place(world):
 @case
 def rules_with_and_without_kernels_share_a_step(world):
     shapes = ((16, 24), [Shard(0)]), ((24, 16), [Shard(1)]), ((16, 8), None)
-    rules = "muon", RULES["hyperball"], Delayed(), "normuon"
+    rules = "muon", RULES["hyperball"], Delayed(), in_torch(Delayed, "direction"), "normuon"
     specs = [(*spec, {"rule": rule}) for spec in shapes for rule in rules]
     pair_for(world, specs).run(range(3)).check(world.exact[1])
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from matrices import error
-from optim.rules_for_tests import Whitening
+from optim.rules_for_tests import WarmingUp, Whitening
 from optim_helpers import parameters
 
 import polarmesh as pm
@@ -15,6 +15,7 @@ OPTIONS = {
     "dion3": {"rule": "dion3"},
     "subclass": {"rule": Subclass()},
     "whitening": {"rule": Whitening()},
+    "warming up": {"rule": WarmingUp()},
 }
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from polarmesh.kernels.runtime import columns
+from polarmesh.kernels.runtime import columns, formulas
 
 # An entry: one int64 row for each matrix, block of a matrix, or tensor.
 # These start as offsets in bytes, and `link` adds the addresses of the entry's parameter.
@@ -45,6 +45,7 @@ POSITIONS = tl.constexpr(24)  # that of its int32 place among the selected slice
 FIRST_TILE = tl.constexpr(25)
 TILES = tl.constexpr(26)
 EXPECTED = tl.constexpr(27)  # 0 if this rank need not have the gradient
+# For any entry of a parameter:
 SHAPE_FACTOR = tl.constexpr(28)  # the bits of a float64 that multiplies the learning rate
 # For narrow state, whose rounding depends on where a weight lies:
 FIRST_ELEMENT = tl.constexpr(29)  # how many elements of its parameter come before it
@@ -63,7 +64,8 @@ NORM_FLOOR = tl.constexpr(2)
 LOSS_SCALE = tl.constexpr(3)  # what the gradients are divided by
 OVERFLOWED = tl.constexpr(4)  # not 0 to skip the whole step
 RULE = tl.constexpr(5)  # the rule's own numbers
-SETTINGS_WIDTH = tl.constexpr(10)
+FORMULA = tl.constexpr(10)  # the numbers in the formulas of a user's stages
+SETTINGS_WIDTH = tl.constexpr(FORMULA.value + formulas.MAX_NUMBERS)
 
 LIVE, DECAY = tl.constexpr(columns.LIVE), tl.constexpr(columns.DECAY)
 STEP_SIZE, FACTOR = tl.constexpr(columns.STEP_SIZE), tl.constexpr(columns.FACTOR)

@@ -1,4 +1,4 @@
-"""An elementwise rule over many tensors, in two launches."""
+"""An elementwise rule over many tensors: two launches for a built-in one, and one for a user's."""
 
 import triton
 import triton.language as tl
@@ -39,13 +39,33 @@ def update(
     mask = inside & (table.decided(entry, table.LIVE) != 0)
     gradient = step.source_at(entry, offsets, mask, source) * step.unscaling(numbers)
     if with_squares:
-        squares = encodings.load_state(entry, offsets, mask, source, "squares")
+        squares = encodings.load_state(entry, offsets, mask, source, "squares", slot=1)
         mean = encodings.load_state(entry, offsets, mask, source, "relative", squares)
         change, mean, squares = rule(numbers + table.RULE, factor, gradient, mean, squares)
-        squares = encodings.store_state(entry, offsets, mask, squares, source, "squares")
+        squares = encodings.store_state(entry, offsets, mask, squares, source, "squares", slot=1)
         encodings.store_state(entry, offsets, mask, mean, source, "relative", squares)
     else:
         mean = encodings.load_state(entry, offsets, mask, source, "signed")
         change, mean = rule(numbers + table.RULE, factor, gradient, mean)
         encodings.store_state(entry, offsets, mask, mean, source, "signed")
     step.descend(entry, offsets, inside, change, place[0] + tl.program_id(0), target)
+
+
+@triton.jit
+def update_by_formula(
+    entries: tl.tensor,
+    settings: tl.tensor,
+    tiles: tl.tensor,
+    stage: tl.constexpr,
+    source: tl.constexpr,
+    target: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_cols: tl.constexpr,
+) -> None:
+    """The `stage` is a user's `direction` and then their `apply`."""
+    entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
+    offsets, inside = table.tile_offsets(entry, table.SOURCE_STRIDE, place, shape, source)
+    numbers, mask = table.settings_of(entry, settings), step.stepping(entry, inside)
+    gradient = step.source_at(entry, offsets, mask, source) * step.unscaling(numbers)
+    change = stage(gradient, entry, numbers, offsets, mask, mask)
+    step.descend(entry, offsets, inside, change, place[0] + tl.program_id(0), target, None, True)

@@ -24,19 +24,19 @@ def _firsts(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _headers(entry: tl.tensor, k: tl.constexpr, offsets: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    first = table.pointer(entry, table.EXPONENTS + k, tl.int16, False)
+def _headers(entry: tl.tensor, slot: tl.constexpr, offsets: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    first = table.pointer(entry, table.EXPONENTS + slot, tl.int16, False)
     return first + (_firsts(offsets) >> 4), _firsts(mask.to(tl.int8)) != 0
 
 
 @triton.jit
 def _values(
-    entry: tl.tensor, k: tl.constexpr, offsets: tl.tensor, access: tl.constexpr
+    entry: tl.tensor, slot: tl.constexpr, offsets: tl.tensor, access: tl.constexpr
 ) -> tl.tensor:
     dtype: tl.constexpr = (
         tl.float32 if access.bits == 32 else tl.bfloat16 if access.bits == 16 else tl.int8
     )
-    return table.pointer(entry, table.STATE + k, dtype, access.aligned) + offsets
+    return table.pointer(entry, table.STATE + slot, dtype, access.aligned) + offsets
 
 
 @triton.jit
@@ -101,17 +101,17 @@ def load_state(
     access: tl.constexpr,
     kind: tl.constexpr,
     squares: tl.tensor = None,
+    slot: tl.constexpr = 0,
 ) -> tl.tensor:
     """A tile of the rule's state in fp32. A relative one needs the `squares` that were loaded."""
-    k: tl.constexpr = 1 if kind == "squares" else 0
     if access.bits == 0:
         values = tl.zeros(mask.shape, tl.float32)
     elif access.bits != 8:
-        values = tl.load(_values(entry, k, offsets, access), mask, other=0).to(tl.float32)
+        values = tl.load(_values(entry, slot, offsets, access), mask, other=0).to(tl.float32)
     else:
-        stored = tl.load(_values(entry, k, offsets, access), mask, other=0)
+        stored = tl.load(_values(entry, slot, offsets, access), mask, other=0)
         codes = _blocks(stored.to(tl.int32))
-        addresses, inside = _headers(entry, k, offsets, mask)
+        addresses, inside = _headers(entry, slot, offsets, mask)
         headers = tl.load(addresses, inside, other=0).to(tl.int32)[:, :, None]
         if kind == "momentum" or kind == "relative":
             values = _decode_roots(codes, headers)
@@ -132,9 +132,9 @@ def store_state(
     access: tl.constexpr,
     kind: tl.constexpr,
     squares: tl.tensor = None,
+    slot: tl.constexpr = 0,
 ) -> tl.tensor:
     """Returns squares as they are stored, which is how a relative tile needs its `squares`."""
-    k: tl.constexpr = 1 if kind == "squares" else 0
     stored = values
     if access.bits == 16:
         stored = rounding.to_bf16(values, rounding.dither_for(entry, offsets, kind))
@@ -154,10 +154,10 @@ def store_state(
         if kind == "squares":
             values = _decode_floats(codes, headers[:, :, None], False)
             values = values.reshape(mask.shape[0], mask.shape[1])
-        addresses, inside = _headers(entry, k, offsets, mask)
+        addresses, inside = _headers(entry, slot, offsets, mask)
         tl.debug_barrier()  # another thread may have yet to read a block's old header
         tl.store(addresses, headers.to(tl.int16), inside)
         stored = codes.reshape(mask.shape[0], mask.shape[1]).to(tl.int8)
     if access.bits != 0:
-        tl.store(_values(entry, k, offsets, access), stored, mask)
+        tl.store(_values(entry, slot, offsets, access), stored, mask)
     return values

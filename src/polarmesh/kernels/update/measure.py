@@ -23,6 +23,7 @@ def measure(
     first: tl.tensor,
     plane: tl.tensor,
     rule: tl.constexpr,
+    stage: tl.constexpr,
     access: tl.constexpr,
     axis: tl.constexpr,
     quadratic: tl.constexpr,
@@ -63,6 +64,8 @@ def measure(
             else:
                 unscaled = gradient * step.unscaling(numbers)
                 unscaled = step.rescaled(unscaled, entry, offsets, mask, place, shape, access)
+                if stage is not None:
+                    unscaled = stage(unscaled, entry, numbers, offsets, mask, None)
                 direction = rule(numbers + table.RULE, unscaled, momentum, False, None)[0]
                 tl.store(out + plane, step.squares(direction))
                 if axis is not None:

@@ -14,6 +14,7 @@ def add_sums(
     entries: tl.tensor,
     settings: tl.tensor,
     tiles: tl.tensor,
+    stage: tl.constexpr,
     values: tl.constexpr,
     weights: tl.constexpr,
     axis: tl.constexpr,
@@ -27,7 +28,9 @@ def add_sums(
         tl.load(entry + table.SUPPLIES) != 0
     )
     x = step.source_at(entry, offsets, mask, values)
-    if values.keeps_update:
+    if stage is not None:  # The state is written only when the weights are.
+        x = stage(x, entry, table.settings_of(entry, settings), offsets, mask, None)
+    elif values.keeps_update:
         x *= table.decided(entry, table.STEP_SIZE)
     else:
         x *= step.unscaling(table.settings_of(entry, settings))
@@ -64,7 +67,9 @@ def _add(
 @triton.jit
 def descend(
     entries: tl.tensor,
+    settings: tl.tensor,
     tiles: tl.tensor,
+    stage: tl.constexpr,
     values: tl.constexpr,
     weights: tl.constexpr,
     axis: tl.constexpr,
@@ -75,5 +80,6 @@ def descend(
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, inside = table.tile_offsets(entry, table.TARGET_STRIDE, place, shape, weights)
     update = step.source_at(entry, offsets, inside, values)
-    factors = step.factors_at(entry, place, shape, axis)
-    step.descend(entry, offsets, inside, update, place[0] + tl.program_id(0), weights, factors)
+    update = step.applied(update, entry, settings, offsets, inside, stage)
+    factors, slots = step.factors_at(entry, place, shape, axis), place[0] + tl.program_id(0)
+    step.descend(entry, offsets, inside, update, slots, weights, factors, stage is not None)

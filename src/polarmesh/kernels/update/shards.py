@@ -38,6 +38,7 @@ def pack(
     settings: tl.tensor,
     tiles: tl.tensor,
     rule: tl.constexpr,
+    stage: tl.constexpr,
     access: tl.constexpr,
     wire: tl.constexpr,
     axis: tl.constexpr,
@@ -47,7 +48,8 @@ def pack(
 ) -> None:
     """Update the momentum, and write the direction; zeros for a skipped matrix.
 
-    In fp16 it is normalised. In fp32 it keeps its scale, and may alternate with the weights.
+    In fp16 it is normalised. In fp32 it keeps its scale, and may alternate with the weights. A
+    `stage` is a user's `direction`, and comes with a `rule` that changes nothing.
     """
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, mask = table.tile_offsets(entry, table.SOURCE_STRIDE, place, shape, access)
@@ -58,6 +60,8 @@ def pack(
     places, selected = _in_buffer(entry, place, shape, wire, axis, compact)
     gradient *= step.unscaling(numbers)
     gradient = step.rescaled(gradient, entry, offsets, mask, place, shape, access)
+    if stage is not None:
+        gradient = stage(gradient, entry, numbers, offsets, mask, step.stepping(entry, mask))
     direction, momentum = rule(numbers + table.RULE, gradient, momentum, False, selected)
     mask &= table.decided(entry, table.LIVE) != 0
     encodings.store_state(entry, offsets, mask, momentum, access, "momentum")
@@ -75,7 +79,9 @@ def pack(
 @triton.jit
 def unpack(
     entries: tl.tensor,
+    settings: tl.tensor,
     tiles: tl.tensor,
+    stage: tl.constexpr,
     access: tl.constexpr,
     wire: tl.constexpr,
     axis: tl.constexpr,
@@ -92,7 +98,9 @@ def unpack(
     if access.keeps_update:
         step.store(entry, offsets, inside, update, access)
     else:
-        step.descend(entry, offsets, inside, update, place[0] + tl.program_id(0), access)
+        update = step.applied(update, entry, settings, offsets, inside, stage)
+        slots = place[0] + tl.program_id(0)
+        step.descend(entry, offsets, inside, update, slots, access, None, stage is not None)
 
 
 @triton.jit

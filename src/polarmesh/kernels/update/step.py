@@ -27,6 +27,29 @@ def unscaling(numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def stepping(entry: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The part of a tile that takes this step."""
+    has_gradient = tl.load(entry + table.SOURCE) > table.UNUSABLE
+    return inside & has_gradient & (table.decided(entry, table.LIVE) != 0)
+
+
+@triton.jit
+def applied(
+    update: tl.tensor,
+    entry: tl.tensor,
+    settings: tl.tensor,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+    stage: tl.constexpr,
+) -> tl.tensor:
+    """The update after a user's `apply`, if there is one, which also writes its state."""
+    if stage is not None:
+        mask = stepping(entry, inside)
+        update = stage(update, entry, table.settings_of(entry, settings), offsets, mask, mask)
+    return update
+
+
+@triton.jit
 def weights_at(
     entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, access: tl.constexpr
 ) -> tl.tensor:
@@ -142,10 +165,12 @@ def descend(
     slots: tl.tensor,
     access: tl.constexpr,
     factors: tl.tuple = None,
+    is_sized: tl.constexpr = False,
 ) -> None:
     """Decay the weights and take the step. 16-bit weights keep what rounding takes from them.
 
     `slots` says where each row of the tile adds its statistics. `factors` rescale the update.
+    An update that `is_sized` has the learning rate in it already.
     """
     # The weights are asked for before the decision is known, so that the two loads overlap.
     inside &= tl.load(entry + table.SOURCE) > table.UNUSABLE
@@ -156,6 +181,8 @@ def descend(
         residual = residuals.load(entry, offsets, inside, stored, access)
     live = table.decided(entry, table.LIVE) != 0
     decay, size = table.decided(entry, table.DECAY), table.decided(entry, table.STEP_SIZE)
+    if is_sized:
+        size = tl.full((), 1.0, tl.float32)
     if not access.loads_first or live:
         before = residuals.true_weights(stored, residual, access.dtype)
         if factors is not None:

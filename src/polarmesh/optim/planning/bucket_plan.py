@@ -137,7 +137,7 @@ class BucketPlan:
         matrices = [placement for placement in placements if placement.cut]
         self.rescales_gradients = any(p.member.rescales_gradient for p in matrices)
         is_linear = not self.rescales_gradients and all(
-            p.fused and not selects(p.member) for p in matrices
+            p.fused and not (selects(p.member) or p.formulas.direction) for p in matrices
         )
         self.quadratic = clips and is_linear
         """Whether a direction's squares are measured as a polynomial in the clipping's factor."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from polarmesh._compat import has_own_memory
 from polarmesh.comm import Communicator
 from polarmesh.comm.agreement import fingerprint
+from polarmesh.kernels.runtime.formulas import Formulas
 from polarmesh.optim import rules
 from polarmesh.optim.cut import Cut
 from polarmesh.optim.options import Options
@@ -98,7 +99,9 @@ class Placement(NamedTuple):
     mesh: Mesh
     sharding: Sharding
     fused: bool
-    """Whether the kernels step it. A user's `transform` or `apply` still runs in torch."""
+    """Whether the kernels step it. A user's `transform` still runs in torch, and `apply` may."""
+    formulas: Formulas
+    """The user's stages that the kernels run."""
     factors: Sequence[float]
     """One for each of its rows: its matrices, or itself under an elementwise rule."""
     agreed: bool
@@ -120,7 +123,8 @@ class Placement(NamedTuple):
     def fused_apply(self) -> bool:
         """Whether the kernels write its weights."""
         rule = self.member.rule
-        return self.fused and not (rule.traits.only_direction and overrides(rule, "apply"))
+        is_users = rule.traits.only_direction and overrides(rule, "apply")
+        return self.fused and (not is_users or self.formulas.apply is not None)
 
     @property
     def travels_wide(self) -> bool:
@@ -214,10 +218,15 @@ class Layout:
             refuse_if_named(backend, f"{name}, a {type(weights).__name__} of {weights.dtype}")
             backend = "torch"
         on_kernels = triton_plan(backend, settings.schedule, (1, 1), weights.dtype, self.device)
-        fused = bool(on_kernels and has_triton_direction(rule)) and weights.device == self.device
+        formulas = Formulas() if rules.is_built_in(rule) else settings.traced_formulas
+        has_form = has_triton_direction(rule) or formulas.direction is not None
+        fused = bool(on_kernels) and has_form and weights.device == self.device
+        placed = functools.partial(
+            Placement, member, mesh, sharding, fused, formulas if fused else Formulas()
+        )
         shared = len(mesh.ranks) > 1
         if cut is None:
-            return Placement(member, mesh, sharding, fused, (1.0,), shared)
+            return placed((1.0,), shared)
 
         depth, parts = math.prod(stack_of(cut, shape)), part_shapes(cut, shape)
         factors = [f for p in parts for f in [shape_factor(settings.adjust_lr_fn, *p)] * depth]
@@ -229,7 +238,7 @@ class Layout:
             exchanged = self._exchanged(
                 member, settings, backend, mesh, geometry, range(len(factors))
             )
-            return Placement(member, mesh, sharding, fused, factors, shared, cut, (), (), exchanged)
+            return placed(factors, shared, cut, (), (), exchanged)
 
         held = owned = geometry.matrices_in(holding)
         local_cut, local_shape = geometry.local_cut(holding), tuple(weights.shape)
@@ -238,9 +247,7 @@ class Layout:
             box = range(shape[0])[member.share.rows], *map(range, shape[1:])
             owned = geometry.matrices_in(geometry.holding_of(box))
         agreed = shared and bool(member.share or self.options.wants_norms)
-        placement = Placement(
-            member, mesh, sharding, fused, factors, agreed, local_cut, held, owned
-        )
+        placement = placed(factors, agreed, local_cut, held, owned)
         # An exchange also takes the host's matrices to the GPU.
         if owned and (_needs_exchange(placement) or weights.device != self.device):
             local_geometry = geometry_of(local_shape, local_cut, _WHOLE)
@@ -296,9 +303,10 @@ def selects(member: Member) -> bool:
 
 
 def _needs_exchange(placement: Placement) -> bool:
-    """Only an exchange can select, or mix torch's stages with the kernels', even on one rank."""
+    """Only an exchange can select, or mix a user's stages with the kernels', even on one rank."""
     if placement.fused:
-        return selects(placement.member) or placement.travels_wide or not placement.fused_apply
+        is_mixed = placement.travels_wide or any(placement.formulas) or not placement.fused_apply
+        return selects(placement.member) or is_mixed
     return selects(placement.member) or placement.member.takes_sums
 
 

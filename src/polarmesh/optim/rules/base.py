@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from polarmesh.kernels.runtime.formulas import Formulas
 from polarmesh.optim import options
 from polarmesh.optim.options import Option
 from polarmesh.ortho.api import orthogonalize
@@ -20,8 +21,8 @@ Side = Literal["output", "input", "short_side", "long_side"]
 Factors = tuple[Tensor | float, Tensor | float]
 AdjustLr = str | Callable[[int, int], float] | None
 
-READ_IN_EACH_STEP = "step", "rule_options"
-"""The fields of `Settings` that only a rule's torch stages read, and no plan."""
+READ_IN_EACH_STEP = "step", "rule_options", "formula_numbers"
+"""The fields of `Settings` that only a user's stages read, and no plan."""
 
 _DIRECTION = "direction", "accumulate", "on_matrices"
 _STAGES = *_DIRECTION, "transform", "apply", "selects"
@@ -55,6 +56,9 @@ class Settings(NamedTuple):
     step: int = 0
     rule_options: Mapping[str, Any] = {}
     """The group's values of what a user's rule declares in `options`. They are attributes too."""
+    traced_formulas: Formulas = Formulas()
+    """Those of a user's elementwise stages that the kernels can run in this step."""
+    formula_numbers: tuple[float, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.rule_options:
@@ -164,7 +168,7 @@ class Traits(NamedTuple):
     triton_form: str | None = None
     """Its module in `polarmesh.kernels.rules`. The torch stages are then that form's twin."""
     only_direction: bool = False
-    """The form is the twin of `direction` alone, since a subclass has changed another stage."""
+    """A subclass has changed a stage, so the form, if any, is the twin of `direction` alone."""
     keeps_inputs: bool = False
     """No stage spoils `.grad` or state through its argument, so none needs a copy or a check."""
     keeps_keys: bool = False
@@ -214,7 +218,7 @@ class Rule:
             setattr(cls, "preview", None)  # noqa: B010
         if not _has_same_maths(cls, twin := _declaring(cls, "traits")):
             is_kept = _has_same(cls, twin, _DIRECTION)
-            cls.traits = Traits(twin.traits.triton_form if is_kept else None, is_kept)
+            cls.traits = Traits(twin.traits.triton_form if is_kept else None, True)
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
         """Elementwise, on any part of the gradient: what to transform."""

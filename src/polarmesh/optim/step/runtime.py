@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from polarmesh.optim.ranks.peers import Peers
+from polarmesh.optim.rules.tracing import Tracer
 from polarmesh.optim.step.cache import StepCache
 from polarmesh.optim.step.stats import GradientNorm, StepStats
 
@@ -16,7 +17,7 @@ class Runtime:
     """The cache, the other ranks, and the last step's results. A pickle holds none of it."""
 
     def __init__(self) -> None:
-        self.cache, self.peers = StepCache(), Peers()
+        self.cache, self.peers, self.tracer = StepCache(), Peers(), Tracer()
         self.norm: GradientNorm | None = None
         self.stats: list[StepStats] = []
         self.in_users_graphs: list[object] = []

@@ -28,9 +28,9 @@ class FusedExecutor:
     def __init__(
         self, plan: BucketPlan, settings: Sequence[Settings], local: Scratch, owner: Scratch
     ) -> None:
-        members = (placement.member for placement in plan.placements if placement.fused)
-        for member in {(m.group, id(m.rule)): m for m in members}.values():
-            check_triton_form(member.rule, settings[member.group])
+        by_rule = {(p.member.group, id(p.member.rule)): p for p in plan.placements if p.fused}
+        for (group, _), placement in by_rule.items():
+            check_triton_form(placement, settings[group])
         self._plan, self._tables = plan, Tables(plan, settings)
         self._owner, self._local = FusedOwner(self._tables, owner), FusedLocal(self._tables, local)
         self._passes: FusedPasses | None = None

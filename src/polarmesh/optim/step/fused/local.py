@@ -38,6 +38,8 @@ class _Kind(NamedTuple):
     shape: tuple[int, ...] = ()
     axis: int | None = None
     """That of the slices which the rule's transform scales."""
+    stage: Any = None
+    """The function for a user's elementwise rule."""
 
 
 class FusedLocal:
@@ -108,9 +110,11 @@ class FusedLocal:
     ) -> Iterator[tuple[_Kind, Entry]]:
         tables, placement = self._tables, self._tables.plan.placements[index]
         rule, first = placement.member.rule, tables.plan.first_rows[index]
+        form = triton_form_of(placement)
         if placement.cut is None:
             region = run(0, math.prod(spec.shape))
-            kind = _Kind(triton_form_of(rule), *tables.accesses(index, spec, region.is_aligned))
+            stage = tables.stage(index, spec, region.is_aligned, placement.formulas.direction)
+            kind = _Kind(form, *tables.accesses(index, spec, region.is_aligned), stage=stage)
             yield kind, tables.region_entry(index, first, region, spec)
             return
         regions = matrix_regions(placement.cut, spec.shape, spec.strides)
@@ -131,22 +135,22 @@ class FusedLocal:
             entry = tables.region_entry(
                 index, first + row, region, spec, sums, SMALL_STATE=small.offset if small else 0
             )
-            yield _Kind(triton_form_of(rule), *accesses, plan, shape, small and small.axis), entry
+            yield _Kind(form, *accesses, plan, shape, small and small.axis), entry
 
     def _elementwise_calls(
         self, kind: _Kind, listed: list[Entry], rows: Tensor
     ) -> list[KernelCall]:
         tables = {"entries": rows, "settings": self._tables.settings}
         tiles = tiles_of(listed, rows.device)
-        rule = {"rule": kind.rule.update, "with_squares": kind.rule.WITH_SQUARES}
-        updating = tables | tiles.arguments | rule | {"source": kind.source, "target": kind.target}
-        warps = 8 if kind.source.bits == 8 else 4  # Encoding takes many registers for each element.
+        updating = tables | tiles.arguments | {"source": kind.source, "target": kind.target}
+        # Encoding takes many registers for each element.
+        programs, warps = sum(tiles.counts), {"num_warps": 8 if kind.source.bits == 8 else 4}
+        if kind.stage:
+            updating["stage"] = kind.stage
+            return [KernelCall(elementwise.update_by_formula, programs, updating, warps)]
+        counting = tables | {"begin": kind.rule.begin}
+        updating |= {"rule": kind.rule.update, "with_squares": kind.rule.WITH_SQUARES}
         return [
-            KernelCall(
-                elementwise.advance,
-                len(rows),
-                tables | {"begin": kind.rule.begin},
-                {"num_warps": 1},
-            ),
-            KernelCall(elementwise.update, sum(tiles.counts), updating, {"num_warps": warps}),
+            KernelCall(elementwise.advance, len(rows), counting, {"num_warps": 1}),
+            KernelCall(elementwise.update, programs, updating, warps),
         ]

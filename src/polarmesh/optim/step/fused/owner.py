@@ -170,7 +170,7 @@ class FusedOwner:
                 kind = _Kind(
                     batch.task.method.plan,
                     (selected or batch.block.rows, batch.block.cols),
-                    small and triton_form_of(rule),
+                    small and triton_form_of(plan.placements[index]),
                     small and small.axis,
                     bool(selected),
                 )

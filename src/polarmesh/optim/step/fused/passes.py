@@ -47,6 +47,8 @@ class _Kind(NamedTuple):
     compact: bool = False
     wire: tuple[table.Access, ...] = ()
     """To the buffer that it is packed into, and to the one that the kernels unpack, if they do."""
+    stages: tuple[Any, ...] = None, None
+    """The functions for a user's `direction` and `apply`."""
 
     @property
     def takes_sums(self) -> bool:
@@ -96,6 +98,7 @@ class FusedPasses:
             reading = {
                 "settings": tables.settings,
                 "rule": rule,
+                "stage": kind.stages[0],
                 "access": kind.source,
                 "axis": kind.axis,
             }
@@ -109,7 +112,8 @@ class FusedPasses:
             first += measuring[-1].programs
             if kind.round is not None:
                 sent, *received = ({"wire": wire, "compact": kind.compact} for wire in kind.wire)
-                writing = {"access": kind.target, "axis": kind.axis}
+                writing = {"access": kind.target, "axis": kind.axis, "stage": kind.stages[1]}
+                writing["settings"] = tables.settings
                 packs[kind.round].append([pack_call(shards.pack, reading | sent)])
                 for wire in received:
                     unpacks[kind.round].append([unpack_call(shards.unpack, writing | wire)])
@@ -189,13 +193,15 @@ class FusedPasses:
                 if flat:
                     of_row = [p._replace(region=p.region.flattened()) for p in of_row]
                 aligned = all(piece.region.is_aligned for piece in of_row)
-                source, target = self._tables.accesses(index, self._spec(index), aligned)
+                spec = self._spec(index)
+                source, target = self._tables.accesses(index, spec, aligned)
                 reading, writing = self._tables.rescaled_accesses(index, source, target, sums)
                 kind = _Kind(None, None, replace(reading, bits=32), None, flat)
                 if key is not None:
-                    form = triton_form_of(placements[index].member.rule)
+                    form, formulas = triton_form_of(placements[index]), placements[index].formulas
                     wire = _wire(placements[index], selection or None, target)
-                    kind = _Kind(key, form, reading, writing, flat, wire=wire)
+                    stages = tuple(self._tables.stage(index, spec, aligned, f) for f in formulas)
+                    kind = _Kind(key, form, reading, writing, flat, wire=wire, stages=stages)
                 if selection:
                     kind = kind._replace(axis=selection.axis, compact=selection.compact)
                 kinds[kind] += of_row
@@ -239,9 +245,8 @@ class FusedPasses:
                 for row in range(len(placement.factors)) if placement.agreed else expected:
                     start, count = spans.get(first + row, (0, 0))
                     rows[first + row] = self._tables.entry(
-                        index, first + row, FIRST_TILE=start, TILES=count, EXPECTED=row in expected,
-                        SHAPE_FACTOR=int(np.float64(placement.factors[row]).view(np.int64)),
-                    )  # fmt: skip
+                        index, first + row, FIRST_TILE=start, TILES=count, EXPECTED=row in expected
+                    )
         return rows
 
 

@@ -18,6 +18,8 @@ class _Kind(NamedTuple):
     values: table.Access
     weights: table.Access
     axis: int
+    stage: Any = None
+    """The function for a user's `apply`. It runs on the kept update in each pass."""
 
 
 class FusedRescaling:
@@ -40,7 +42,8 @@ class FusedRescaling:
                     gradients[_Kind(source, weights, place.axis)].append(entry)
                 if placement.member.keeps_update and placement.fused_apply:
                     _, kept = tables.rescaled_accesses(index, source, weights, place)
-                    updates[_Kind(kept, weights, place.axis)].append(entry)
+                    stage = tables.stage(index, spec, weights.aligned, placement.formulas.apply)
+                    updates[_Kind(kept, weights, place.axis, stage)].append(entry)
         self.sum_gradients = self._launches(rescaling.add_sums, gradients)
         self.sum_updates = self._launches(rescaling.add_sums, updates)
         self.descend = self._launches(rescaling.descend, updates)
@@ -54,7 +57,7 @@ class FusedRescaling:
         for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
             shape, warps = SUMMING[kind.axis] if sums else Tiling()
             tiles = tiles_of(listed, device, shape)
-            arguments = {"entries": entries} | tiles.arguments | kind._asdict()
-            arguments |= {"settings": tables.settings} if sums else {}
+            arguments = {"entries": entries, "settings": tables.settings, **kind._asdict()}
+            arguments |= tiles.arguments
             calls.append([KernelCall(kernel, sum(tiles.counts), arguments, {"num_warps": warps})])
         return Replay([[[link]], calls], device)

@@ -1,22 +1,26 @@
 """Builds the kernels' tables, and keeps them up to date with copies that nobody waits for."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from polarmesh.kernels.rules.users import stage_function
 from polarmesh.kernels.runtime import columns, narrow, table
 from polarmesh.kernels.runtime.calls import KernelCall
+from polarmesh.kernels.runtime.formulas import Formula
 from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.planning.pieces import Region, shift_of
 from polarmesh.optim.planning.rescaling import SumsPlace
 from polarmesh.optim.rules.base import Rule, Settings
 from polarmesh.optim.rules.factors import weight_decay_of
 from polarmesh.optim.state.blocks import codes_length
+from polarmesh.optim.state.slots import slots_of
 from polarmesh.optim.state.tensors import Work
 from polarmesh.optim.step.fused.forms import triton_form_of
 from polarmesh.optim.step.inputs import Scaling
@@ -25,6 +29,7 @@ from polarmesh.optim.tensors.transfers import upload
 Entry = list[int]
 
 _ADDRESSES, _SETTINGS_WIDTH = int(table.ADDRESSES), int(table.SETTINGS_WIDTH)
+_FORMULA = int(table.FORMULA)
 # Stands for the address of a gradient that has no elements.
 _EMPTY = 16
 _LINKED_AT_ONCE = 16
@@ -50,7 +55,8 @@ class Tables:
         # The settings and then the addresses, so that one copy brings what most steps change.
         size = 2 * len(settings) * _SETTINGS_WIDTH
         self._host = np.zeros(size + 1 + (_ADDRESSES + 1) * self._members, dtype=np.int64)
-        self._numbers, self._values = self._host[:size].view(np.float64), self._host[size:]
+        self._numbers = self._host[:size].view(np.float64).reshape(-1, _SETTINGS_WIDTH)
+        self._values = self._host[size:]
         self._device = torch.empty(len(self._host), dtype=torch.int64, device=plan.device)
         self.settings = self._device[:size].view(torch.float64).view(2 * len(settings), -1)
         self._addresses = self._device[size:]
@@ -87,9 +93,9 @@ class Tables:
 
     def send(self, buffers: int, settings: Sequence[Settings]) -> None:
         self._values[0] = buffers
-        self._numbers[:] = [
-            n for group in settings for r in group.rules for n in _numbers(group, r)
-        ]
+        rows = (_numbers(group, rule) for group in settings for rule in group.rules)
+        filled = [*itertools.zip_longest(*rows, fillvalue=0.0)]
+        self._numbers.T[: len(filled)] = filled
         target = self._changing if self._is_sent else self._device
         upload(self._host[: target.shape[0]], self.plan.device, target)
         self._is_sent = True
@@ -109,6 +115,8 @@ class Tables:
         plan, member = self.plan, self.plan.placements[index].member
         others["MEMBER"], others["SETTINGS"] = index, 2 * member.group + (member.cut is None)
         others["DECISION"] = plan.decisions.data_ptr() + 8 * row * columns.DECISION_WIDTH
+        factor = plan.placements[index].factors[row - plan.first_rows[index]]
+        others["SHAPE_FACTOR"] = int(np.float64(factor).view(np.int64))
         if plan.stats is not None:
             others["STATS"] = plan.stats.data_ptr() + 8 * index * columns.STATS_SLOTS
         return bare_entry(**others)
@@ -146,13 +154,21 @@ class Tables:
     ) -> tuple[table.Access, table.Access]:
         """How the kernels reach a placement's gradient and state, and its weights and residual."""
         member, aligned = self.plan.placements[index].member, aligned and spec.aligned
-        has_momentum = getattr(triton_form_of(member.rule), "WITH_MOMENTUM", True)
+        has_momentum = getattr(triton_form_of(self.plan.placements[index]), "WITH_MOMENTUM", True)
         bits = spec.bits if spec.dtype.itemsize < 4 else 32
         cautious, stats = self._cautious[member.group], self.plan.stats is not None
         return (
             table.Access(table.DTYPES[spec.gradient_dtype], aligned, spec.bits * has_momentum),
             table.Access(table.DTYPES[spec.dtype], aligned, bits, cautious=cautious, stats=stats),
         )
+
+    def stage(self, index: int, spec: TensorSpec, aligned: bool, formula: Formula | None) -> Any:
+        """The Triton function for one of a placement's formulas, or None."""
+        if formula is None:
+            return None
+        source, weights = self.accesses(index, spec, aligned)
+        kinds = tuple(s.kind for s in slots_of(self.plan.placements[index].member) if s.kind)
+        return stage_function(formula, kinds, replace(source, bits=spec.bits, weights=weights))
 
     def rescaled_accesses(
         self, index: int, source: table.Access, target: table.Access, sums: SumsPlace | None
@@ -223,16 +239,18 @@ def _addresses_of(work: Work, shift: int) -> list[int]:
 
 
 def _numbers(settings: Settings, rule: Rule | None) -> tuple[float, ...]:
-    """One row of the table of settings, as for a step without loss scaling."""
-    row: tuple[float, ...] = ()
-    if rule is not None:
-        lr = 0.0 if isinstance(settings.lr, Tensor) else settings.lr
-        row = (
-            lr,
-            weight_decay_of(settings, rule),
-            settings.eps,
-            1.0,
-            0.0,
-            *rule.kernel_numbers(settings),
-        )
-    return row + (0.0,) * (_SETTINGS_WIDTH - len(row))
+    """The start of a row of the table of settings, as for a step without loss scaling."""
+    if rule is None:
+        return ()
+    lr = 0.0 if isinstance(settings.lr, Tensor) else settings.lr
+    row = (
+        lr,
+        weight_decay_of(settings, rule),
+        settings.eps,
+        1.0,
+        0.0,
+        *rule.kernel_numbers(settings),
+    )
+    if not settings.formula_numbers:
+        return row
+    return *row, *[0.0] * (_FORMULA - len(row)), *settings.formula_numbers
