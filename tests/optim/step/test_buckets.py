@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from matrices import error
-from optim_helpers import give_gradients, parameters
+from optim_helpers import give_gradients, parameters, run
 
 import polarmesh as pm
 from polarmesh.optim.planning import buckets
@@ -44,6 +44,18 @@ def test_buckets_change_no_result_and_share_their_scratch_memory(path, options, 
     assert [each.plan.bucket.indices for each in plan.buckets] == [[0, 1], [2], [3]]
     if path.backend == "triton" and options != "exchanged":
         assert all(each.fused._local._workspace is plan.scratch.tensor for each in plan.buckets)
+
+
+def test_huge_embeddings_are_offloaded_far_apart_and_clipped_as_ever(monkeypatch):
+    monkeypatch.setattr(buckets, "OFFLOADED_BUCKET_WEIGHTS", 130)
+    moved = []
+    for offload in None, "state":
+        params = parameters((8, 16), (2, 8, 8), (16, 8), (4, 32), (200,), (300,))
+        optimizer = pm.Muon(params, 0.1, max_grad_norm=1.0, offload=offload)
+        moved.append([*run(optimizer, params, 2), optimizer.grad_norm])
+    torch.testing.assert_close(*moved, rtol=1e-4, atol=1e-6)
+    (plan,) = optimizer._runtime.cache.plans.values()
+    assert [each.plan.bucket.indices for each in plan.buckets] == [[4], [0], [1], [5], [2], [3]]
 
 
 def test_each_phase_is_a_range_in_the_profiler():

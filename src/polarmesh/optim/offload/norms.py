@@ -51,9 +51,9 @@ class MatrixNorms(NamedTuple):
         """On the host, for the matrices whose squares are too large for fp32."""
         return self(gradient * _SHRINK).cpu().double() / _SHRINK
 
-    def of_missing_gradient(self) -> Tensor:
-        """On the host. A matrix is skipped if one of its ranks has no gradient."""
-        norms = torch.zeros(self._result_shape, dtype=torch.float64, device="cpu")
+    def of_missing_gradient(self, device: torch.device) -> Tensor:
+        """A matrix is skipped if one of its ranks has no gradient."""
+        norms = torch.zeros(self._result_shape, dtype=torch.float32, device=device)
         norms[(slice(None), *self._held)] = math.nan
         return norms
 

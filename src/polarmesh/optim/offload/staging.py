@@ -4,7 +4,7 @@ The places are known before any value has arrived, so the executors are loaded a
 """
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -81,20 +81,21 @@ class Staging:
     """One device's ring, with a place for each bucket. The memory goes with this object."""
 
     def __init__(
-        self, buckets: Sequence[Sequence[Work | StagedWork | None]], device: torch.device
+        self, buckets: Sequence[Mapping[int, Work | StagedWork | None]], device: torch.device
     ) -> None:
-        self._link = link_to(device)
-        self.at_rest = [[w.work if isinstance(w, StagedWork) else w for w in b] for b in buckets]
-        """Each bucket's works, with the tensors where they rest."""
-        self._staged = [[w for w in works if isinstance(w, StagedWork)] for works in buckets]
+        """Each bucket has its works by their placements' indices in the layout."""
+        self._link, every = link_to(device), (item for b in buckets for item in b.items())
+        self.at_rest = {k: work.work if isinstance(work, StagedWork) else work for k, work in every}
+        """All the works, with the tensors where they rest."""
+        self._staged = [[w for w in b.values() if isinstance(w, StagedWork)] for b in buckets]
         sizes = [sum(work.nbytes for work in works) for works in self._staged]
         memory = torch.empty(ring.ring_bytes(sizes), dtype=torch.uint8, device=device)
         self._places = ring.places_in_ring(sizes, len(memory))
         self.works: list[list[Work | None]] = []
-        """The same, with the tensors in the ring."""
+        """Each bucket's works, with the tensors in the ring."""
         for works, (start, _, _) in zip(buckets, self._places, strict=True):
             self.works.append([])
-            for work in works:
+            for work in works.values():
                 if isinstance(work, StagedWork):
                     self.works[-1].append(work.place(memory, start))
                     start += work.nbytes

@@ -1,7 +1,6 @@
 """The norm of all gradients, which clipping needs before the first bucket has arrived."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -13,44 +12,43 @@ from polarmesh.optim.planning.placement import Layout
 from polarmesh.optim.state.tensors import Work
 
 
-def finite_squares(layout: Layout, works: Sequence[Work | None]) -> float:
+def finite_squares(layout: Layout, works: Mapping[int, Work | None]) -> float:
     """The sum of the squares of the matrices and tensors that will not be skipped, on all ranks.
 
-    `works` has one for each placement. Every rank must call this, and the host waits.
+    `works` has each placement's, by its index. Every rank must call this, and the host waits.
     """
     placements = layout.placements
     measures = [MatrixNorms.for_member(placement.member) for placement in placements]
-    gradients = [work and work.gradient for work in works]
-    present = {k: _norms(measures[k], g) for k, g in enumerate(gradients) if g is not None}
-    on_host = dict(zip(present, _downloaded([*present.values()], layout.device), strict=True))
-    squares = []
-    for index, (measure, gradient) in enumerate(zip(measures, gradients, strict=True)):
-        norms = measure.of_missing_gradient().flatten() if gradient is None else on_host[index]
-        if gradient is not None and math.inf in norms.tolist():
-            norms = norms.where(~norms.isinf(), measure.without_overflow(gradient).flatten())
-        # A replica that does not count reports only an inf or a NaN, which survive the 0.
-        counts = placements[index].member.share is not None or placements[index].is_first_copy
-        squares.append(norms.square() * counts)
+    gradients = [work and work.gradient for _, work in sorted(works.items())]
+    parts = [
+        _norms(measure, gradient, layout.device)
+        for measure, gradient in zip(measures, gradients, strict=True)
+    ]
+    # The link idles while this runs, so all norms come in one copy and are worked on together.
+    norms = torch.cat([part.flatten().to(layout.device) for part in parts]).cpu().double()
+    sizes = torch.tensor([part.numel() for part in parts], device="cpu")
+    owners = torch.repeat_interleave(sizes)
+    for index in set(owners[norms.isinf()].tolist()):
+        rows = owners == index
+        exact = measures[index].without_overflow(gradients[index]).flatten()
+        norms[rows] = exact.where(norms[rows].isinf(), norms[rows])
+
+    def by_row(flags: Iterable[bool]) -> Tensor:
+        return torch.tensor([*flags], device="cpu")[owners]
+
+    # A replica that does not count reports only an inf or a NaN, which survive the 0.
+    squares = norms.square() * by_row(bool(p.member.share) or p.is_first_copy for p in placements)
     for comm in layout.comms:
-        on_axis = [k for k in range(layout.shared) if comm in placements[k].mesh.comms]
-        parts = [squares[k] for k in on_axis]
-        totals = comm.all_reduce(torch.cat(parts).to(control_device(comm))).cpu()
-        for k, total in zip(on_axis, totals.split_with_sizes([*map(len, parts)]), strict=True):
-            squares[k] = total
-    return float(torch.cat(squares).nan_to_num(0.0, 0.0).sum())
+        rows = by_row(comm in placement.mesh.comms for placement in placements)
+        squares[rows] = comm.all_reduce(squares[rows].to(control_device(comm))).cpu()
+    return float(squares.nan_to_num(0.0, 0.0).sum())
 
 
-def _norms(measure: MatrixNorms, gradient: Tensor) -> Tensor:
+def _norms(measure: MatrixNorms, gradient: Tensor | None, device: torch.device) -> Tensor:
+    if gradient is None:
+        return measure.of_missing_gradient(device)
     if not isinstance(gradient, OffloadedGradient):
         return measure(gradient)
     # Its matrices may have been cut otherwise when it left.
     host = gradient.host
     return host.norms() if host.measure == measure else measure(host.fetched())
-
-
-def _downloaded(norms: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
-    """In float64, with one copy."""
-    if not norms:
-        return []
-    flat = [each.flatten().to(device) for each in norms]
-    return torch.cat(flat).cpu().double().split_with_sizes([*map(len, flat)])

@@ -35,14 +35,25 @@ def buckets_of(layout: Layout, chosen: Collection[int]) -> list[Bucket]:
     limit = OFFLOADED_BUCKET_WEIGHTS if layout.options.offload else MAX_BUCKET_WEIGHTS
     runs: list[list[int]] = []
     loads = empty = np.zeros(1, dtype=np.int64)
-    for index, placement in enumerate(layout.placements):
-        weights = _weights_by_rank(placement)
+    parts = range(layout.shared), range(layout.shared, len(layout.placements))
+    for index in (index for part in parts for index in _in_order(layout, part, limit)):
+        weights = _weights_by_rank(layout.placements[index])
         if not runs or (loads.any() and (loads + weights).max() > limit):
             runs.append([])
             loads = empty
         runs[-1].append(index)
         loads = loads + weights
     return [Bucket(layout, indices, chosen) for indices in runs]
+
+
+def _in_order(layout: Layout, indices: range, limit: int) -> list[int]:
+    """Huge embeddings and heads go far apart, since the link would idle between two of them."""
+    tensors = (index for index in indices if layout.placements[index].cut is None)
+    huge = [index for index in tensors if _weights_by_rank(layout.placements[index]).max() > limit]
+    ordered = [index for index in indices if index not in huge]
+    for number, index in enumerate(huge):
+        ordered.insert(number * len(indices) // len(huge), index)
+    return ordered
 
 
 def _weights_by_rank(placement: Placement) -> NDArray[np.int64]:

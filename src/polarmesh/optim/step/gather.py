@@ -81,8 +81,10 @@ def staged(plan: DevicePlan, buckets: Sequence[BucketInputs]) -> Staging:
             return work
         return StagedWork(work, _widens(planned, k, work))
 
-    pairs = zip(plan.buckets, buckets, strict=True)
-    works = [[stage(planned, *each) for each in enumerate(b.works)] for planned, b in pairs]
+    works = [
+        {planned.plan.bucket.indices[k]: stage(planned, k, work) for k, work in enumerate(b.works)}
+        for planned, b in zip(plan.buckets, buckets, strict=True)
+    ]
     return Staging(works, plan.layout.device)
 
 

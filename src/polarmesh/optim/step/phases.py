@@ -47,8 +47,7 @@ def measure_at_rest(loaded: Sequence[Loaded], device: torch.device) -> Tensor:
         sums = torch.zeros(1, columns.SUMS_WIDTH, dtype=torch.float64, device="cpu")
         for each in loaded:
             assert each.staging is not None
-            works = [work for bucket in each.staging.at_rest for work in bucket]
-            sums[0, columns.GRADIENT] += finite_squares(each.layout, works)
+            sums[0, columns.GRADIENT] += finite_squares(each.layout, each.staging.at_rest)
         return sums.to(device)
 
 
