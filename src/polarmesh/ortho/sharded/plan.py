@@ -19,6 +19,7 @@ from polarmesh.ortho.sharded.rounds import (
 )
 
 DEFAULT_BUDGET = 2 * 2**30
+_LOCAL_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,9 @@ def plan_mesh(tasks: Sequence[Task], budget: int | None = None, path: str = "aut
         relaxed = MeshPlan(mesh, owners, rounds, MOST_IN_FLIGHT, flops)
         if relaxed.nbytes <= limit:
             return relaxed
-    in_flight = min(MOST_IN_FLIGHT, limit // needs[largest])
+    # Where nothing travels, fewer and larger rounds do better.
+    most = _LOCAL_IN_FLIGHT if all(pattern.is_local for pattern in patterns) else MOST_IN_FLIGHT
+    in_flight = min(most, limit // needs[largest])
     rounds = [each for timeline in timelines for each in timeline.full_rounds(limit // in_flight)]
     return MeshPlan(mesh, owners, rounds, in_flight, flops)
 

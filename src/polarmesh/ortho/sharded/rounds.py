@@ -1,6 +1,7 @@
 """Cuts the work into rounds: the matrices that travel together in each collective."""
 
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -151,13 +152,16 @@ class Timeline:
         # One more would wait for the first to return, and leave the link idle at the end.
         return max(1, min(wanted, MOST_IN_FLIGHT, self.nbytes // _SMALLEST_ROUND_BYTES))
 
-    def even_rounds(self) -> Iterator[Round]:
+    def even_rounds(self) -> list[Round]:
         """A few rounds of equal work."""
-        start, count = 0, self.even_count
+        count = self.even_count
         places = (min(count - 1, int(count * time / self._end + _EARLY)) for time in self._starts)
-        for size in Counter(places).values():
-            yield self._round(start, start + size)
-            start += size
+        ends = [0, *itertools.accumulate(Counter(places).values())]
+        rounds = [self._round(*span) for span in itertools.pairwise(ends)]
+        # The last round has the most weights, and at the end no products would hide its unpacking.
+        if self._pattern.is_local and rounds[2:]:
+            rounds.insert(1, rounds.pop())
+        return rounds
 
     def full_rounds(self, capacity: int) -> Iterator[Round]:
         """Rounds of at most `capacity` bytes. Matrices that start together stay together."""

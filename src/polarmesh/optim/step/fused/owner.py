@@ -37,6 +37,8 @@ from polarmesh.ortho.sharded.route import Shuffle
 # While the products run, the multiprocessors that they leave idle serve the collectives and the
 # other rounds' passes over memory.
 _MOST_IDLE = 0.5
+# The passes find this share between the chains, which confining them would only slow down.
+_IDLE_ANYWAY = 0.13
 _SHUFFLED = torch.float16, torch.float32
 
 
@@ -230,5 +232,7 @@ def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:
         piece.region.rows * piece.region.cols for pieces in each.pieces for piece in pieces
     )
     share = min(memory_share(weights, each.flops), _MOST_IDLE)
-    # The driver sets multiprocessors aside in whole groups.
-    return GROUP * max(1, int(share * gpu_of(device).multiprocessors) // GROUP)
+    travels = local < len(each.pieces)
+    idle = (share if travels else share - _IDLE_ANYWAY) * gpu_of(device).multiprocessors
+    # The driver sets multiprocessors aside in whole groups, and a collective needs one.
+    return GROUP * max(travels, int(idle) // GROUP)
