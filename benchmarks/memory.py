@@ -125,7 +125,14 @@ def take_peak():
     return peak
 
 
-def measure(choice, arguments):
+def transfer_seconds(optimizer, weights, rates):
+    """The state goes both ways at once, and offloaded gradients only come in."""
+    gradients = 2 * weights if optimizer.offload == "all" else 0
+    state = optimizer.plan().host_bytes - gradients
+    return (state / rates["both at once"] + gradients / rates["in"]) / 1e9
+
+
+def measure(choice, arguments, rates):
     began, model = now(), build_model(arguments.model)
     weights = sum(parameter.numel() for parameter in model.parameters())
     take_peak()
@@ -163,8 +170,9 @@ def measure(choice, arguments):
     listed = ", ".join(f"{name} {peak / weights:.2f}" for name, peak in peaks.items())
     print(f"  peak: {max(peaks.values()) / weights:.2f} bytes a weight ({listed})")
     print(f"  step: {usual(steps)}; backward: {usual(backwards)}")
-    if isinstance(optimizer, pm.Muon):
+    if getattr(optimizer, "offload", None):
         print(f"  host: {optimizer.plan().host_bytes / weights:.2f} bytes a weight")
+        print(f"  transfers alone: {1e3 * transfer_seconds(optimizer, weights, rates):.0f} ms")
     print("  losses:", *(f"{loss:.3f}" for loss in losses))
     if arguments.long_tokens:
         whole, added = [], []
@@ -178,8 +186,8 @@ def measure(choice, arguments):
     print(f"  measured in {now() - began:.0f} s", flush=True)
 
 
-def print_link():
-    """The rates that bound an offloaded step."""
+def link_rates():
+    """In GB/s each way. They bound an offloaded step."""
     size, device = 2**28, torch.device("cuda", torch.cuda.current_device())
     host, gpu = (
         host_bytes(2 * size, device),
@@ -197,6 +205,7 @@ def print_link():
             rates[name] = 8 * size / (now() - start) / 1e9
     listed = ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
     print(f"{torch.cuda.get_device_name()}; the link in GB/s each way: {listed}")
+    return rates
 
 
 def main():
@@ -214,10 +223,10 @@ def main():
     arguments = parser.parse_args()
     if arguments.steps < 3 or (arguments.load and not arguments.save):
         parser.error("--steps must be 3 or more, and --load needs --save")
-    print_link()
+    rates = link_rates()
     for choice in arguments.choices:
         try:
-            measure(choice, arguments)
+            measure(choice, arguments, rates)
         except torch.OutOfMemoryError:
             print(f"{arguments.model}, {choice}: out of memory")
         gc.collect()
