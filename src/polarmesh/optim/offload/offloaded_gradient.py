@@ -1,13 +1,13 @@
 """What `.grad` holds while its values are in host memory."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from polarmesh.ddp._compat import is_in_backward, tree_leaves, tree_map
 from polarmesh.errors import PolarmeshError
-from polarmesh.optim.offload import _compat
+from polarmesh.optim.offload import _compat, assignment
 from polarmesh.optim.offload.host_gradient import HostGradient
 
 _ATEN = torch.ops.aten
@@ -24,13 +24,12 @@ class OffloadedGradient(Tensor):
     _generation: int
     _view: Tensor
     """A meta tensor that lies in the whole gradient as this one does."""
-    _is_alias: bool
 
     def __new__(cls, host: HostGradient, view: Tensor | None = None) -> Self:
-        is_alias, view = view is not None, host.layout if view is None else view
+        assignment.guard(cls)
+        view = host.layout if view is None else view
         self: Self = _compat.wrapper_for(cls, view, host.link.device)
         self._host, self._generation, self._view = host, host.generation, view
-        self._is_alias = is_alias
         return self
 
     @property
@@ -39,16 +38,12 @@ class OffloadedGradient(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        """torch would give this tensor other memory, which nothing reads."""
-        host = self.host
-        is_own = isinstance(values, OffloadedGradient) and values.host is host and values.is_whole
-        if is_own and self.is_whole:  # `.data *= 2` assigns what it has just changed.
-            return
-        if self._is_alias or not _is_like(values, self) or values.device != self.device:
-            raise self._refusal("assigning such a tensor to its data")
-        copy = host.empty().copy_(values.detach())
-        self._generation = host.generation = host.generation + 1  # Its aliases had the old values.
-        host.store(copy)
+        """It then shares the memory of `values`, as any tensor would, and is offloaded no more."""
+        if not isinstance(values, OffloadedGradient):
+            assignment.become_alias(self, values)
+        # `.data *= 2` assigns what it has just changed, which leaves nothing to do.
+        elif values.host is not self.host or _geometry(values) != _geometry(self):
+            raise values.refusal(assignment.AS_DATA)
 
     @property
     def host(self) -> HostGradient:
@@ -64,8 +59,11 @@ class OffloadedGradient(Tensor):
         view, whole = self._view, self._host.layout
         return (view.shape, view.stride()) == (whole.shape, whole.stride())
 
-    def data_ptr(self) -> int:
-        raise self._refusal("taking its address")
+    def data_ptr(self, *args: object, **kwargs: object) -> NoReturn:
+        raise self.refusal("direct access to its memory")
+
+    # These bypass the dispatcher too, and most would read from a null pointer.
+    const_data_ptr = numpy = __dlpack__ = share_memory_ = apply_ = data_ptr
 
     def tolist(self) -> Any:
         return self.clone().tolist()
@@ -79,7 +77,7 @@ class OffloadedGradient(Tensor):
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"OffloadedGradient(of {self._host.name}, shape={tuple(self.shape)})"
 
-    def _refusal(self, what: str) -> PolarmeshError:
+    def refusal(self, what: str) -> PolarmeshError:
         return PolarmeshError(
             f"the gradient of {self._host.name} is in host memory under offload='all', which rules "
             f"out {what}; work on a clone() of it and copy_() that back, or use offload='state'"
@@ -95,11 +93,11 @@ class OffloadedGradient(Tensor):
         gradient = _offloaded_in((args, kwargs))[0]
         # A collective does not declare what it writes, and may write after it has returned.
         if operator.namespace != "aten" or torch.Tag.inplace_view in operator.tags:
-            raise gradient._refusal(str(operator))
+            raise gradient.refusal(str(operator))
         if operator.is_view:
             views = operator(gradient._view, *args[1:], **kwargs)
             if any(view.dtype != gradient.dtype for view in tree_leaves(views)):
-                raise gradient._refusal("a view of another dtype")
+                raise gradient.refusal("a view of another dtype")
             return tree_map(lambda view: cls(gradient.host, view), views)
         is_listwise = "_foreach_" in operator.__name__
         if is_listwise and len(args[0]) > 1:
@@ -112,6 +110,10 @@ class OffloadedGradient(Tensor):
             if result is not None:
                 return result
         return _on_fetched(operator, args, kwargs)
+
+
+def _geometry(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _offloaded_in(tree: object) -> list[OffloadedGradient]:
