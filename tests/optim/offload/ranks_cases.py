@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import rank_cases
@@ -21,6 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import polarmesh as pm
+from polarmesh.optim.offload.host_gradient import HostGradient
 from polarmesh.optim.planning import buckets
 
 
@@ -93,6 +95,8 @@ def torchs_clipping_under_fsdp2(world):
 
     assert_same_weights(ours[0], theirs[0], tolerance(world))
     loss_of(ours[0], 0).backward()
+    with mock.patch.object(HostGradient, "fetched", side_effect=AssertionError("it was fetched")):
+        assert torch.nn.utils.clip_grad_norm_(ours[0].parameters(), 0.05).item() > 0
     with pytest.raises(pm.PolarmeshError, match="is in host memory"):
         dist.all_reduce(ours[0].experts.grad.to_local())
 
