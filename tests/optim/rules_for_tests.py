@@ -1,4 +1,8 @@
-"""Every rule, beside a float64 reference that is written from its paper."""
+"""Every rule, beside a float64 reference that is written from its paper.
+
+Dion3's is Algorithm 4 of its paper, and Hyperball's is the update in its authors' blog post.
+Muown's agrees with its authors' code (kcc-lion/muown), decay included, with `nesterov=False` there.
+"""
 
 import math
 import runpy
