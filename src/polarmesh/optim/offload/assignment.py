@@ -10,13 +10,26 @@ from polarmesh.optim.offload import _compat
 AS_DATA = "making it another tensor's `.data`"
 
 
-class AssignedGradient(Tensor):
+class GradientSubclass(Tensor):
+    """Only `__torch_dispatch__` sees its operators. Copies and pickles of it are plain tensors."""
+
+    __torch_function__ = _compat.no_torch_function
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+class AssignedGradient(GradientSubclass):
     """What an offloaded gradient becomes once its `.data` is assigned: an ordinary tensor.
 
     torch goes on calling `__torch_dispatch__`, so the class cannot be Tensor itself.
     """
-
-    __torch_function__ = _compat.no_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -27,18 +40,8 @@ class AssignedGradient(Tensor):
         with _compat.without_torch_dispatch():
             return operator(*args, **kwargs or {})
 
-    # torch refuses these to a subclass. Copies and pickles are plain tensors.
     def numpy(self, *, force: bool = False) -> Any:
-        return self.detach().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.detach().tolist()
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.detach().numpy(force=force)  # torch refuses it to a subclass.
 
 
 def become_alias(gradient: Tensor, values: Tensor) -> None:

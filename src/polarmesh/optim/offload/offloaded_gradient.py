@@ -14,7 +14,7 @@ _ATEN = torch.ops.aten
 _NORMS = _ATEN.linalg_vector_norm, _ATEN._foreach_norm
 
 
-class OffloadedGradient(Tensor):
+class OffloadedGradient(assignment.GradientSubclass):
     """Acts as the gradient, or a view of it. An operator borrows the values for as long as it runs.
 
     Accumulating, zeroing, scaling and the 2-norm need fewer trips, or none.
@@ -65,15 +65,6 @@ class OffloadedGradient(Tensor):
     # These bypass the dispatcher too, and most would read from a null pointer.
     const_data_ptr = numpy = __dlpack__ = share_memory_ = apply_ = data_ptr
 
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self.clone()
-
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"OffloadedGradient(of {self._host.name}, shape={tuple(self.shape)})"
 
@@ -82,8 +73,6 @@ class OffloadedGradient(Tensor):
             f"the gradient of {self._host.name} is in host memory under offload='all', which rules "
             f"out {what}; work on a clone() of it and copy_() that back, or use offload='state'"
         )
-
-    __torch_function__ = _compat.no_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
