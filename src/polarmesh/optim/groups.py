@@ -89,9 +89,8 @@ def completed(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Group:
     for key in group.keys() & {*OPTIONS, "betas", *CUT_OPTIONS} - {"schedule"}:
         group[key] = plain(group[key])
     group["rule"] = rules.normalised(group["rule"])
-    if not isinstance(schedule := plain(group["schedule"]), str):
-        schedule = as_schedule(schedule).to_json()
-    group["schedule"] = schedule
+    schedule = plain(group["schedule"])
+    group["schedule"] = schedule if isinstance(schedule, str) else as_schedule(schedule).to_json()
 
     # A group's own iteration replaces the optimizer's, in whichever way each of them is given.
     if "schedule" in given:
@@ -148,9 +147,7 @@ class GroupReader:
     """Reads the groups' settings for each step, and checks a group again only if it has changed."""
 
     def __init__(self, groups: Sequence[Group] = ()) -> None:
-        self._checked: list[_Checked] = []
-        for group in groups:
-            self.add(group)
+        self._checked = [_checked(group) for group in groups]
 
     def add(self, group: Group) -> None:
         """Take note of a group that has just been completed."""
@@ -189,12 +186,9 @@ def _checked_again(
     group: Group, before: Mapping[str, Any] | None, defaults: Mapping[str, Any]
 ) -> _Checked:
     """`before` is what the group was when last checked. On an error the group stays as it is."""
-    before = _watched(group) if before is None else before
-    changed = {
-        key
-        for key, value in _watched(group).items()
-        if key not in before or _differs(value, before[key])
-    }
+    now = _watched(group)
+    before = now if before is None else before
+    changed = {key for key in now if key not in before or _differs(now[key], before[key])}
     given = group | {"lr": 0.0}
     # Of two spellings of one option, the one that was written wins.
     if changed & {"betas", "adamw_betas"} == {"adamw_betas"} and "betas" in group:

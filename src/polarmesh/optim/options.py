@@ -5,6 +5,7 @@ A group's are the fields of `Settings`, and the whole optimizer's are those of `
 """
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -65,10 +66,8 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, str):
         return str(value)
-    if isinstance(value, int):
-        return int(value)
     if isinstance(value, Real):
-        return float(value)
+        return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
     if not isinstance(value, Sequence):
@@ -91,12 +90,8 @@ def _number(name: str, value: object, limit: float, wanted: str) -> float:
     return float(value)
 
 
-def not_negative(name: str, value: object) -> float:
-    return _number(name, value, math.inf, "a finite number, 0 or more")
-
-
-def below_one(name: str, value: object) -> float:
-    return _number(name, value, 1.0, "a number from 0 to below 1")
+not_negative = functools.partial(_number, limit=math.inf, wanted="a finite number, 0 or more")
+below_one = functools.partial(_number, limit=1.0, wanted="a number from 0 to below 1")
 
 
 def two_betas(name: str, value: object) -> tuple[float, float]:
@@ -105,51 +100,47 @@ def two_betas(name: str, value: object) -> tuple[float, float]:
     return below_one(f"one of {name}", value[0]), below_one(f"one of {name}", value[1])
 
 
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; pass True or False")
-    return value
+def _requiring(
+    is_valid: Callable[[Any], bool], wanted: str, error: type[Exception] = ValueError
+) -> Check:
+    """The check of an option that a step reads as it was given."""
 
-
-def flag_or_bit(name: str, value: object) -> bool:
-    """torch's optimizers take 0 and 1 for a flag."""
-    return flag(name, bool(value) if value in (0, 1) else value)
-
-
-def flag_or_none(name: str, value: object) -> bool | None:
-    if not isinstance(value, bool | None):
-        raise TypeError(f"{name} is {value!r}; pass True, False or None")
-    return value
-
-
-def positive_or_none(*, finite: bool) -> Check:
     def check(name: str, value: Any) -> Any:
-        is_positive = isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
-        if value is not None and (not is_positive or (finite and value == math.inf)):
-            raise ValueError(f"{name} is {value!r}; pass a positive number, or None")
+        if not is_valid(value):
+            raise error(f"{name} is {value!r}; pass {wanted}")
         return value
 
     return check
 
 
-def state_width(name: str, value: object) -> int | None:
-    if value is None:
-        return None
-    if type(value) is not int or value not in (8, 16, 32):
-        raise ValueError(f"{name} is {value!r}; pass 32, 16, 8 or None")
-    return value
+def _positive_or_none(*, finite: bool) -> Check:
+    def is_valid(value: Any) -> bool:
+        is_positive = isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+        return value is None or (is_positive and not (finite and value == math.inf))
+
+    return _requiring(is_valid, "a positive number, or None")
 
 
-def offload_mode(name: str, value: object) -> object:
-    if value not in (None, "state", "all"):
-        raise ValueError(f"{name} is {value!r}; pass None, 'state' or 'all'")
-    return value
+flag = _requiring(lambda value: isinstance(value, bool), "True or False", TypeError)
+state_width = _requiring(
+    lambda bits: bits is None or (type(bits) is int and bits in (8, 16, 32)), "32, 16, 8 or None"
+)
+count_or_none = _requiring(
+    lambda n: n is None or (isinstance(n, int) and 0 <= n < 100), "a whole number below 100"
+)
+_flag_or_none = _requiring(lambda on: isinstance(on, bool | None), "True, False or None", TypeError)
+_offload_mode = _requiring(lambda mode: mode in (None, "state", "all"), "None, 'state' or 'all'")
+_wire_width = _requiring(lambda bits: bits in (16, 32), "16 or 32")
+_communicator_or_none = _requiring(
+    lambda comm: isinstance(comm, Communicator | None),
+    "what polarmesh.init() returned, 'auto' or None",
+    TypeError,
+)
 
 
-def wire_width(name: str, value: object) -> object:
-    if value not in (16, 32):
-        raise ValueError(f"{name} is {value!r}; pass 16 or 32")
-    return value
+def flag_or_bit(name: str, value: object) -> Any:
+    """torch's optimizers take 0 and 1 for a flag."""
+    return flag(name, bool(value) if value in (0, 1) else value)
 
 
 def adjustment(name: str, value: object) -> object:
@@ -174,20 +165,8 @@ def triple_or_none(name: str, value: object) -> tuple[float, ...] | None:
     return tuple(value)
 
 
-def count_or_none(name: str, value: object) -> int | None:
-    if value is not None and not (isinstance(value, int) and 0 <= value < 100):
-        raise ValueError(f"{name} is {value!r}; pass a whole number below 100")
-    return value
-
-
 def backend_name(name: str, value: str) -> str:
     check_backend(value)
-    return value
-
-
-def communicator_or_none(name: str, value: object) -> Communicator | None:
-    if not isinstance(value, Communicator | None):
-        raise TypeError(f"{name} is {value!r}; pass what polarmesh.init() returned, 'auto' or None")
     return value
 
 
@@ -198,16 +177,16 @@ class Options(NamedTuple):
     """
 
     backend: Annotated[str, Option(backend_name)] = "auto"
-    comm: Annotated[Communicator | None, Option(communicator_or_none)] = None
-    buffer_mib: Annotated[float | None, Option(positive_or_none(finite=True))] = None
-    wire_bits: Annotated[int, Option(wire_width)] = 16
+    comm: Annotated[Communicator | None, Option(_communicator_or_none)] = None
+    buffer_mib: Annotated[float | None, Option(_positive_or_none(finite=True))] = None
+    wire_bits: Annotated[int, Option(_wire_width)] = 16
     shard_state: Annotated[bool, Option(flag)] = False
     max_grad_norm: Annotated[
-        float | None, Option(positive_or_none(finite=False), kept_if_set=True)
+        float | None, Option(_positive_or_none(finite=False), kept_if_set=True)
     ] = None
     track_stats: Annotated[bool, Option(flag)] = False
-    fused_unscale: Annotated[bool | None, Option(flag_or_none)] = None
-    offload: Annotated[str | None, Option(offload_mode)] = None
+    fused_unscale: Annotated[bool | None, Option(_flag_or_none)] = None
+    offload: Annotated[str | None, Option(_offload_mode)] = None
     owners_only: bool = False
     """Whether only the owners' parts of a gradient are read, as after a `GradientAverager`."""
 
