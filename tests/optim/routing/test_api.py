@@ -154,8 +154,8 @@ def test_heads_are_found_by_structure(case):
 )
 def test_a_rule_becomes_group_options_unless_it_is_implied(rule, choices, expected):
     overrides = dict(zip(["stem", "stem.weight"], choices, strict=False))
-    routing = route_model(mixture(), Choices(overrides=overrides, rule=rule))
-    assert options_by_name(routing.groups)["stem.weight"] == expected
+    groups, _ = route_model(mixture(), Choices(overrides=overrides, rule=rule))
+    assert options_by_name(groups)["stem.weight"] == expected
 
 
 def test_the_work_grows_linearly():

@@ -9,7 +9,7 @@ For bare parameters, `finding` searches for their model and `by_name` does witho
 `given_groups` then routes them inside the user's groups.
 """
 
-from polarmesh.optim.routing.api import Choices, Decision, Decisions, Routing, route_model
+from polarmesh.optim.routing.api import Choices, Decision, Decisions, route_model
 from polarmesh.optim.routing.overrides import Overrides
 from polarmesh.optim.routing.routes import shape_of
 from polarmesh.optim.routing.saved import pickled_decisions, regrouped, saved_routing
@@ -19,7 +19,6 @@ __all__ = [
     "Decision",
     "Decisions",
     "Overrides",
-    "Routing",
     "pickled_decisions",
     "regrouped",
     "route_model",

@@ -1,14 +1,14 @@
 """From a model and the user's choices to parameter groups."""
 
 import warnings
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, jit, nn
 
 from polarmesh.optim.cut import CUT_OPTIONS, Cut, record_cuts
-from polarmesh.optim.groups import OPTIONS
+from polarmesh.optim.groups import OPTIONS, Group
 from polarmesh.optim.routing.decay import KEEP_DECAY, marked_parameters
 from polarmesh.optim.routing.overrides import (
     Overrides,
@@ -44,11 +44,6 @@ class Decisions(dict[str, Decision]):
         return found._replace(reason="as in the loaded state", cut=cut, guess=False)
 
 
-class Routing(NamedTuple):
-    groups: list[dict[str, Any]]
-    decisions: Decisions
-
-
 @dataclass(frozen=True, kw_only=True)
 class Choices:
     """What the user has said of routing: the arguments of `Muon.for_model`."""
@@ -82,7 +77,14 @@ class Choices:
         notes += apply_overrides(routes, self.overrides or {}, known)
         for_vectors = self.for_adamw.get("weight_decay", self.weight_decay)
         marked = {parameter for model in models for parameter in marked_parameters(model)}
-        _spare_marked(routes, marked, {True: self.weight_decay, False: for_vectors})
+        for found in routes:
+            # What the user said of a parameter's decay wins over the model's mark.
+            keeps_decay = found.options.pop(KEEP_DECAY, False) or "weight_decay" in found.options
+            # Where there is no decay to spare it from, it needs no group of its own.
+            decay = self.weight_decay if found.use_muon else for_vectors
+            if found.parameter in marked and not keeps_decay and decay != 0:
+                found.options["weight_decay"] = 0.0
+                found.reason += "; the model marks it for no decay"
         notes += _not_split_by_head(routes) if self.per_head else []
         if all(found.use_muon for found in routes):
             unused = self.for_adamw
@@ -101,7 +103,7 @@ class Choices:
         return options
 
 
-def route_model(model: nn.Module, choices: Choices) -> Routing:
+def route_model(model: nn.Module, choices: Choices) -> tuple[list[Group], Decisions]:
     """All of `Muon.for_model` but the constructor's call."""
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -110,30 +112,19 @@ def route_model(model: nn.Module, choices: Choices) -> Routing:
         )
     routes = route(model, choices.per_head)
     notes = choices.apply(routes, [model])
-    decisions = Decisions((without_wrappers(r.names[0]), decision_of(r)) for r in routes)
-    routing = Routing(_groups(routes, choices), decisions)
+    muons_first = sorted(routes, key=lambda found: not found.use_muon)
+    parts = grouped(muons_first, lambda found: choices.group_options(found, choices.for_adamw))
+    groups = [params_and_cuts(members) | options for options, members in parts]
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    return routing
+    return groups, decisions_of(routes)
 
 
-def decision_of(found: Route) -> Decision:
-    return Decision(found.role, found.reason, found.cut(), found.guess, found.chosen)
-
-
-def _spare_marked(
-    routes: Sequence[Route], marked: Collection[Tensor], decays: Mapping[bool, float | None]
-) -> None:
-    """What the user said of a parameter's decay wins over the model's mark.
-
-    `decays` has the decay that Muon's parameters (True) and AdamW's (False) otherwise get.
-    """
-    for found in routes:
-        keeps_decay = found.options.pop(KEEP_DECAY, False) or "weight_decay" in found.options
-        # Where there is no decay to spare it from, it needs no group of its own.
-        if found.parameter in marked and not keeps_decay and decays[found.use_muon] != 0:
-            found.options["weight_decay"] = 0.0
-            found.reason += "; the model marks it for no decay"
+def decisions_of(routes: Sequence[Route]) -> Decisions:
+    return Decisions(
+        (without_wrappers(r.names[0]), Decision(r.role, r.reason, r.cut(), r.guess, r.chosen))
+        for r in routes
+    )
 
 
 def _types_are_lost(model: nn.Module) -> list[str]:
@@ -171,20 +162,20 @@ def _not_split_by_head(routes: Sequence[Route]) -> list[str]:
     ]
 
 
-def _groups(routes: Sequence[Route], choices: Choices) -> list[dict[str, Any]]:
-    """One group for each set of options, Muon's first."""
-    groups: dict[object, tuple[dict[str, Any], list[Route]]] = {}
-    for found in sorted(routes, key=lambda r: not r.use_muon):
-        options = choices.group_options(found, choices.for_adamw)
-        groups.setdefault(as_key(options), (options, []))[1].append(found)
-    return [
-        {
-            "params": [(r.names[0], r.parameter) for r in members],
-            "cuts": record_cuts([r.cut() for r in members], [r.parameter.shape for r in members]),
-            **options,
-        }
-        for options, members in groups.values()
-    ]
+def grouped(
+    routes: Sequence[Route], options_of: Callable[[Route], Group]
+) -> list[tuple[Group, list[Route]]]:
+    """Each set of options, with the routes that need it."""
+    parts: dict[object, tuple[Group, list[Route]]] = {}
+    for found in routes:
+        options = options_of(found)
+        parts.setdefault(as_key(options), (options, []))[1].append(found)
+    return list(parts.values())
+
+
+def params_and_cuts(routes: Sequence[Route]) -> Group:
+    cuts = record_cuts([r.cut() for r in routes], [r.parameter.shape for r in routes])
+    return {"params": [(r.names[0], r.parameter) for r in routes], "cuts": cuts}
 
 
 def as_key(value: Any) -> object:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from polarmesh.optim.routing.blocks import KV, ONE_OF_QKV, QKV, Block
+from polarmesh.optim.routing.blocks import KV, ONE_OF_QKV, PROJECTION, QKV, Block
 from polarmesh.optim.routing.tree import Node
 
 _QUERY = re.compile(r"(to_|w_?|linear_)?q(_proj|_lin|_linear)?|(to_)?query(_proj)?")
@@ -25,6 +25,8 @@ KV_HEADS = (
 
 
 class Split(NamedTuple):
+    """How a weight divides into matrices, as the options of a `Cut`, and why."""
+
     reason: str
     options: dict[str, Any]
     guess: bool = False
@@ -41,7 +43,7 @@ def split_attention(
     owner = block.node
     if _FIRST_OF_OUTPUT.fullmatch(label):
         return _grouped_output(owner, outputs, inputs)
-    if not any(pattern.fullmatch(label) for pattern in (QKV, KV, ONE_OF_QKV, _FROM_LATENT)):
+    if not (PROJECTION.fullmatch(label) or _FROM_LATENT.fullmatch(label)):
         is_unsure = _MAYBE_FUSED.search(label)
         return Split("may be fused, but kept whole", {}, guess=True) if is_unsure else None
     if per_head and (heads := _heads(label, block, outputs, inputs)):
@@ -53,8 +55,9 @@ def split_attention(
         return Split(note[2:], {}) if note else None
     if KV.fullmatch(label) and _keys_are_values(block, outputs, inputs):
         return Split("keys and values share it", {})
-    usual = 2 if KV.fullmatch(label) else 3
-    if (parts := _equal_parts(block, outputs)) == 2 * usual - 1 and not _qkv_sizes(block, outputs):
+    # Differential attention has two queries and two keys, each as wide as the values.
+    parts = 3 if KV.fullmatch(label) else 5
+    if 0 < outputs == parts * _output_width(block) and not _qkv_sizes(block, outputs):
         return Split(f"{parts} fused projections{note}", {"split": parts}, guess=True)
     is_cross = owner.attribute("is_cross_attention") and outputs != 3 * inputs
     if KV.fullmatch(label) or is_cross:
@@ -79,7 +82,9 @@ def _split_qkv(label: str, block: Block, outputs: int, inputs: int, note: str) -
     if sizes := _qkv_sizes(block, outputs):
         return Split(f"fused query, key and value{note}", {"split": sizes})
     third, rest = divmod(outputs, 3)
-    is_wide = outputs >= 3 * inputs or _returns_from(block, third)
+    # If the block has only one other layer, that takes the values' width.
+    others = [sides.inputs for sides in block.members.values()][1:]
+    is_wide = outputs >= 3 * inputs or others == [third]
     if rest or not is_wide or not _agrees(block, third, third):
         return _UNKNOWN_PARTS
     unsure = not block.node.number(HEADS)
@@ -93,7 +98,7 @@ def _agrees(block: Block, queries: int | None, keys: int) -> bool:
     """
     owner = block.node
     heads, kv_heads, size = owner.number(HEADS), _kv_heads(owner), owner.number(HEAD_SIZE)
-    widths = {_output_width(block), (heads or 0) * (size or 0)} - {0}
+    widths = {_output_width(block), _declared_width(owner)} - {0}
     if queries is not None:
         widths = widths & {queries} if widths else {queries}
     elif not widths:
@@ -118,10 +123,8 @@ def _heads(label: str, block: Block, outputs: int, inputs: int) -> int | tuple[i
         size = value
     if not size and heads:
         # Keys may be read from another width, as in cross-attention, so ask the query's layer.
-        queries = [
-            s.outputs for (n, _), s in block.members.items() if _QUERY.fullmatch(n.unit.label)
-        ]
-        width = queries[0] if queries else inputs
+        members = block.members.items()
+        width = next((s.outputs for (n, _), s in members if _QUERY.fullmatch(n.unit.label)), inputs)
         size = width // heads if width % heads == 0 else None
     return outputs // size if size and outputs % size == 0 else None
 
@@ -141,8 +144,7 @@ def _keys_are_values(block: Block, outputs: int, inputs: int) -> bool:
 
 def _grouped_output(owner: Node, outputs: int, inputs: int) -> Split | None:
     """A plain layer of which each group of heads uses its own rows."""
-    groups = owner.number(("n_groups", "o_groups"))
-    width = (owner.number(HEADS) or 0) * (owner.number(HEAD_SIZE) or 0)
+    groups, width = owner.number(("n_groups", "o_groups")), _declared_width(owner)
     if groups and groups > 1 and groups * inputs == width and outputs % groups == 0:
         return Split("one matrix for each group", {"split": groups})
     return None
@@ -156,23 +158,20 @@ def _is_interleaved(label: str, owner: Node, outputs: int) -> bool:
     multi_query = owner.attribute("multi_query")
     if label == "query_key_value":  # GPT-NeoX, BLOOM, and Falcon but for its multi-query models
         return not multi_query or bool(owner.attribute("new_decoder_architecture"))
-    key, value = owner.number(["key_dim"]), owner.number(["val_dim"])
+    key, value, heads = owner.number(["key_dim"]), owner.number(["val_dim"]), owner.number(HEADS)
     return bool(QKV.fullmatch(label)) and (
         (label == "c_attn" and multi_query is False)  # GPTBigCode
         or label == "linear_qkv"  # Megatron
         or bool(owner.number(["heads_per_kv"]))  # torchtitan
         or bool(re.search("CodeGen|InternLM|LightningAttention", type(owner.module).__name__))
         or owner.attribute("head_first") is True  # timm's MaxViT and CoAtNet
-        or bool(
-            key and value and outputs == (owner.number(HEADS) or 0) * (2 * key + value)
-        )  # LeViT
+        or bool(key and value and heads and outputs == heads * (2 * key + value))  # LeViT
     )
 
 
-def _equal_parts(block: Block, outputs: int) -> int:
-    """How often the values' width fits. Differential attention has two queries and two keys."""
-    width = _output_width(block)
-    return outputs // width if width and outputs % width == 0 else 0
+def _declared_width(owner: Node) -> int:
+    """That of all heads together. 0 if the module does not say."""
+    return (owner.number(HEADS) or 0) * (owner.number(HEAD_SIZE) or 0)
 
 
 def _output_width(block: Block) -> int:
@@ -205,7 +204,7 @@ def _kv_heads(owner: Node) -> int | None:
 
 def _with_mlp(label: str, block: Block, outputs: int) -> tuple[int, ...] | None:
     """A parallel block's one first layer. The second takes the heads and the MLP's activations."""
-    width = (block.node.number(HEADS) or 0) * (block.node.number(HEAD_SIZE) or 0)
+    width = _declared_width(block.node)
     if not width or "mlp" not in label:
         return None
     for sides in block.members.values():
@@ -213,9 +212,3 @@ def _with_mlp(label: str, block: Block, outputs: int) -> tuple[int, ...] | None:
         if hidden > 0 and outputs - 3 * width in (hidden, 2 * hidden):
             return (width,) * 3 + (hidden,) * ((outputs - 3 * width) // hidden)
     return None
-
-
-def _returns_from(block: Block, width: int) -> bool:
-    """Whether the block's only other layer takes this width, which is then the values'."""
-    sides = list(block.members.values())
-    return len(sides) == 2 and sides[1].inputs == width

@@ -14,6 +14,7 @@ KV = re.compile(r"(\w+_|w_?)?kv(_proj|_linear)?")
 ONE_OF_QKV = re.compile(
     r"(to_|w_?|add_|linear_)?[qkv](_proj(_weight)?|_lin|_linear)?|(to_)?(query|key|value)(_proj)?"
 )
+PROJECTION = re.compile("|".join(each.pattern for each in (QKV, KV, ONE_OF_QKV)))
 GATE_UP = re.compile(r"gate_?up(_proj)?|up_gate(_proj)?|w12|w13")
 DOWN = re.compile(r"(\w+_)?(down(_proj)?|w2|fc2|w_?o(ut)?|c_proj)")
 
@@ -79,10 +80,9 @@ class Block:
     @cached_property
     def has_heads(self) -> bool:
         """Unlike what is only named for attention, such as a gate on channels."""
-        projects = any(p.fullmatch(label) for label in self.labels for p in (QKV, KV, ONE_OF_QKV))
-        return self.is_attention and (
-            projects or any("head" in key for key in vars(self.node.module))
-        )
+        projects = any(map(PROJECTION.fullmatch, self.labels))
+        counts_heads = any("head" in key for key in vars(self.node.module))
+        return self.is_attention and (projects or counts_heads)
 
     @cached_property
     def is_named_mlp(self) -> bool:
@@ -107,7 +107,7 @@ class Block:
             (node, name): sides
             for (node, name), sides in self.members.items()
             if not isinstance(node.module, CONVOLUTIONS)
-            and not any(p.fullmatch(node.unit.label.lower()) for p in (QKV, KV, ONE_OF_QKV))
+            and not PROJECTION.fullmatch(node.unit.label.lower())
         }
         earlier, found = set[Sides](), set[Sides]()
         for back in linear.values():
@@ -157,15 +157,12 @@ class Block:
     @cached_property
     def holds_experts(self) -> bool:
         """Whether it has a child called so, or stacks and a sign that they are experts."""
-        if any(
-            "experts" in words_of(n.label) and "shared" not in n.words for n in self.node.children
-        ):
+        if any(map(_is_named_experts, self.node.children)):
             return True
         scores = {sides.outputs for (node, _), sides in self.members.items() if node.is_layer}
-        is_routed = (
-            len(self._stacks) > 1 and len(set(self._stacks)) == 1 and self._stacks[0] in scores
-        )
-        return (is_routed and not self.is_attention) or (self.in_experts and bool(self._stacks))
+        stacks = self._stacks
+        is_routed = len(stacks) > 1 and len(set(stacks)) == 1 and stacks[0] in scores
+        return (is_routed and not self.is_attention) or (self.in_experts and bool(stacks))
 
     @cached_property
     def _stacks(self) -> list[int]:
@@ -179,7 +176,7 @@ class Block:
     def expert_count(self) -> int | None:
         """How many experts it holds: by their list, their stack, or its own word."""
         for child in (self.node, *self.node.children):
-            if words_of(child.label) & {"experts"} and "shared" not in child.words:
+            if _is_named_experts(child):
                 kinds = Counter(type(expert.module) for expert in child.children)
                 stacks = [len(weight) for weight in child.weights.values() if weight.ndim == 3]
                 if stacks or (len(kinds) == 1 and child.children[0].label[-1].isdecimal()):
@@ -204,6 +201,10 @@ class Block:
             if is_flat and is_gate + scores + holds >= 2 and (scores or outputs < inputs):
                 found.add((node, name))
         return {key for key in found if "shared" not in key[0].unit.words}
+
+
+def _is_named_experts(node: Node) -> bool:
+    return "experts" in words_of(node.label) and "shared" not in node.words
 
 
 class Blocks(dict[Node, Block]):

@@ -1,6 +1,6 @@
 """Finds the models that bare parameters belong to."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from torch import Tensor, nn
 
@@ -14,7 +14,7 @@ def models_of(params: Collection[Tensor]) -> list[nn.Module]:
     whole model, since a part does not show which layer gives the output.
     """
     left = set(map(id, params))
-    roots = [(root, _ids(root)) for root in _outermost(_modules(), left)]
+    roots = [(root, _ids(root)) for root in _outermost(left)]
     # Ranks must choose alike, whatever order their garbage collectors list the modules in.
     roots.sort(key=lambda pair: (-len(pair[1] & left), -len(pair[1]), type(pair[0]).__name__))
     models = []
@@ -35,15 +35,11 @@ def _is_model(module: nn.Module) -> bool:
     return not is_container and next(module.children(), None) is not None
 
 
-def _modules() -> list[nn.Module]:
+def _outermost(wanted: set[int]) -> list[nn.Module]:
     """A parameter does not know its module, so this searches the objects of the process."""
-    modules = instances(lambda kind: issubclass(kind, nn.Module))
+    found = instances(lambda kind: issubclass(kind, nn.Module))
     # A module whose constructor failed has no attributes.
-    return [each for each in modules if "training" in vars(each)]
-
-
-def _outermost(modules: Iterable[nn.Module], wanted: set[int]) -> list[nn.Module]:
-    by_id = {id(module): module for module in modules}
+    by_id = {id(module): module for module in found if "training" in vars(module)}
     children = {id(child) for module in by_id.values() for child in module.children()}
     roots = (module for key, module in by_id.items() if key not in children)
     return [root for root in roots if not wanted.isdisjoint(map(id, root.parameters()))]

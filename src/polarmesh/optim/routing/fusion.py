@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from torch import nn
 
 from polarmesh.optim.cut import Cut
+from polarmesh.optim.groups import Group
 from polarmesh.optim.routing.attention import Split, split_attention
 from polarmesh.optim.routing.blocks import DOWN, GATE_UP, QKV, Block, Blocks
 from polarmesh.optim.routing.roles import Role
@@ -19,49 +19,36 @@ _EXPERT_WIDTH = (
 )  # fmt: skip
 
 
-class Matrices(NamedTuple):
-    options: dict[str, Any]
-    """Those of a `Cut`."""
-    notes: list[str]
-    guess: bool = False
-    by_head: bool = False
-
-
 def find_matrices(
     shape: Sequence[int], place: Place, role: Role, blocks: Blocks, per_head: bool
-) -> Matrices:
+) -> Split:
     stored = storage(shape, place, role)
-    if place.adapter:
+    if place.adapter or not (split := _split(shape, place, role, stored.options, blocks, per_head)):
         return stored
-    node, name = place.node, place.attribute
-    block = blocks.around(node, name)
-    split = _split(shape, place, role, stored.options, block, blocks, per_head)
-    if split is None:
-        return stored
-    options, notes = stored.options | split.options, [*stored.notes, split.reason]
-    return Matrices(options, notes, stored.guess or split.guess, split.by_head)
+    reason = "; ".join(filter(None, (stored.reason, split.reason)))
+    return Split(reason, stored.options | split.options, stored.guess or split.guess, split.by_head)
 
 
-def storage(shape: Sequence[int], place: Place, role: Role) -> Matrices:
-    """How the weight is stored, whatever is fused in it."""
+def storage(shape: Sequence[int], place: Place, role: Role) -> Split:
+    """How the weight is stored, whatever is fused in it. A plain matrix needs no reason."""
     node = place.adapter or place.node
     is_convolution = isinstance(node.module, CONVOLUTIONS)
     if isinstance(node.module, nn.Linear) and len(shape) > 2 and shape[-1] == node.sides.inputs:
-        return Matrices({"stacked": True}, ["stack of matrices"])
+        return Split("stack of matrices", {"stacked": True})
     if is_convolution or len(shape) > 3:
         if not is_convolution and "expert" in place.name:
-            return Matrices({"stacked": True}, ["stack of matrices"])
-        return Matrices({"stacked": False}, ["convolution, flattened"], not is_convolution)
+            return Split("stack of matrices", {"stacked": True})
+        return Split("convolution, flattened", {"stacked": False}, not is_convolution)
     if len(shape) == 3:
         names = f"{place.name} {type(node.module).__name__}".lower()
         experts = role.name == "expert" or re.search(r"expert|moe", names)
         if not experts and shape[0] > max(shape[1:]):
-            return Matrices({"stacked": False}, ["(width, heads, head size), flattened"], True)
+            return Split("(width, heads, head size), flattened", {"stacked": False}, True)
         turned = {"transposed": True} if _stacks_inputs_first(node) else {}
-        return Matrices({"stacked": True} | turned, ["stack of matrices"], not experts)
+        return Split("stack of matrices", {"stacked": True} | turned, not experts)
     if node.is_transposed_linear:
-        return Matrices({"transposed": True}, ["Conv1D, stored transposed"])
-    return Matrices({}, [])
+        return Split("Conv1D, stored transposed", {"transposed": True})
+    return Split("", {})
 
 
 def _stacks_inputs_first(node: Node) -> bool:
@@ -77,15 +64,10 @@ def _stacks_inputs_first(node: Node) -> bool:
 
 
 def _split(
-    shape: Sequence[int],
-    place: Place,
-    role: Role,
-    options: dict[str, Any],
-    block: Block,
-    blocks: Blocks,
-    per_head: bool,
+    shape: Sequence[int], place: Place, role: Role, options: Group, blocks: Blocks, per_head: bool
 ) -> Split | None:
     node, name = place.node, place.attribute
+    block = blocks.around(node, name)
     is_bare = name != "weight"
     label = (name if is_bare else node.label).lower()
     owner = blocks[node if is_bare else node.parent or node]
@@ -109,9 +91,10 @@ def _split(
     gate = block.gates.get((node, name))
     if gate and gate.transposed:
         outputs, turned = shape[-1], {"transposed": True}
-    if (gate or GATE_UP.fullmatch(label)) and _stacks_gate_and_up(shape, options, owner):
+    is_gated = gate or GATE_UP.fullmatch(label)
+    if is_gated and _stacks_gate_and_up(shape, options, owner):
         return Split("one each for gate and up", {})
-    if (gate or GATE_UP.fullmatch(label)) and outputs % 2 == 0:
+    if is_gated and outputs % 2 == 0:
         if owner.node.attribute("is_concatenated") is False:
             return Split("gate and up are interleaved, so kept whole", {})
         return Split("fused gate and up", turned | {"split": 2}, bool(gate and gate.guess))
@@ -125,7 +108,7 @@ def _split(
     return split._replace(options=turned | split.options) if split and split.options else split
 
 
-def _stacks_gate_and_up(shape: Sequence[int], options: dict[str, Any], owner: Block) -> bool:
+def _stacks_gate_and_up(shape: Sequence[int], options: Group, owner: Block) -> bool:
     """Whether they have a dimension of their own, which the MLP's second weight then lacks."""
     weights = [*owner.node.weights.values()]
     weights += [weight for child in owner.node.children for weight in child.weights.values()]

@@ -3,18 +3,18 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, nn
 
-from polarmesh.optim.cut import CUT_OPTIONS, record_cuts
+from polarmesh.optim.cut import CUT_OPTIONS
 from polarmesh.optim.groups import Group
-from polarmesh.optim.routing.api import Choices, Decisions, as_key, decision_of
+from polarmesh.optim.routing import api
+from polarmesh.optim.routing.api import Choices, Decisions, as_key
 from polarmesh.optim.routing.by_name import guessed_routes
 from polarmesh.optim.routing.decay import KEEP_DECAY
 from polarmesh.optim.routing.overrides import rule_options
 from polarmesh.optim.routing.routes import Route, route
-from polarmesh.optim.routing.tree import is_matrix, without_wrappers
+from polarmesh.optim.routing.tree import is_matrix
 
 
 def listed(group: Group) -> Group:
@@ -50,9 +50,8 @@ def route_groups(
     used = [routes[param] for group in groups for param in group["params"]]
     for note in notes + _guesses(used, models):
         warnings.warn(note, stacklevel=3)
-    decisions = Decisions((without_wrappers(r.names[0]), decision_of(r)) for r in used)
     kept = [parts[0] for parts in divided]
-    return kept + [part for parts in divided for part in parts[1:]], decisions
+    return kept + [part for parts in divided for part in parts[1:]], api.decisions_of(used)
 
 
 def _routes(
@@ -94,23 +93,17 @@ def _divided(group: Group, routes: Sequence[Route], choices: Choices) -> list[Gr
     shared = {k: v for k, v in group.items() if k not in ("params", "param_names", *CUT_OPTIONS)}
     for_adamw = {key: value for key, value in choices.for_adamw.items() if key not in group}
     choices = replace(choices, rule=group.get("rule", choices.rule))
-    parts: dict[object, tuple[dict[str, Any], list[Route]]] = {}
-    for found in routes:
+
+    def own_options(found: Route) -> Group:
         options = choices.group_options(found, for_adamw)
         options.pop("use_muon", None)
-        options = {key: v for key, v in options.items() if as_key(v) != as_key(shared.get(key))}
-        parts.setdefault(as_key(options), (options, []))[1].append(found)
-    ordered = sorted(parts.values(), key=lambda part: len(part[0])) or [({}, [])]
-    return [shared | options | _members(members) for options, members in ordered]
+        return {key: v for key, v in options.items() if as_key(v) != as_key(shared.get(key))}
 
-
-def _members(routes: Sequence[Route]) -> Group:
-    cuts = [found.cut() for found in routes]
-    return {
-        "params": [(found.names[0], found.parameter) for found in routes],
-        "cuts": record_cuts(cuts, [found.parameter.shape for found in routes]),
-        "use_muon": any(cuts),
-    }
+    parts = sorted(api.grouped(routes, own_options), key=lambda part: len(part[0])) or [({}, [])]
+    return [
+        shared | options | api.params_and_cuts(members) | {"use_muon": any(map(Route.cut, members))}
+        for options, members in parts
+    ]
 
 
 def _guesses(routes: Sequence[Route], models: Sequence[nn.Module]) -> list[str]:

@@ -22,14 +22,10 @@ _OUT = frozenset({"out", "outc", "output", "pred", "final", "last", "unpatchify"
 
 _DECLARING = ("get_output_embeddings", "get_classifier")  # of transformers and of timm
 _OUT_CHANNELS = (*CHANNELS, "out_channels", "latent_channels", "z_dim", "z_channels")
+_PATCH = ("patch_size", "encoder_stride")
 _PADDING = 1024
 """A vocabulary is rounded up by less than this."""
 _CLASSES = ("num_labels", "num_classes", "vocab_size", "codebook_size")
-
-
-def output_heads(tree: Tree, blocks: Blocks, inputs: Collection[Node]) -> dict[Node, bool]:
-    """Each with whether that is a guess."""
-    return _Search(tree, blocks, inputs).heads()
 
 
 def is_named_head(label: str, is_last: bool) -> bool:
@@ -39,7 +35,7 @@ def is_named_head(label: str, is_last: bool) -> bool:
     return is_last and bool(_LAST_HEAD.fullmatch(label))
 
 
-class _Search:
+class HeadSearch:
     def __init__(self, tree: Tree, blocks: Blocks, inputs: Collection[Node]) -> None:
         self._tree, self._blocks, self._inputs = tree, blocks, inputs
         self._nodes, self._layers = list(tree.root.walk()), tree.root.layers
@@ -49,16 +45,19 @@ class _Search:
         """The widths that something goes on with. A layer that gives another may be an end."""
 
     def heads(self) -> dict[Node, bool]:
-        """From the weakest evidence to the strongest: place, width, name, and the model's word."""
+        """Each with whether that is a guess.
+
+        From the weakest evidence to the strongest: place, width, name, and the model's word.
+        """
         known = self._classes | {table.num_embeddings for table in self._tree.tables}
         found = dict.fromkeys(self._parallel_ends(), True) | self._layers_that_give_data()
         found |= self._layers_that_score_tokens()
         found |= dict.fromkeys((*self._named_heads(), *self._detection_heads()), False)
-        heads = {
-            last: last.sides.outputs not in known
-            for last in self._last_layer()
-            if last.sides.outputs in known or not (found and self._serves_the_blocks(last))
-        }
+        heads = {}
+        if last := self._last_layer():
+            is_known = last.sides.outputs in known
+            if is_known or not (found and self._serves_the_blocks(last)):
+                heads[last] = not is_known
         heads |= found
         # EfficientNet's `conv_head`, for one, only prepares the features for the classifier.
         for first, second in itertools.pairwise(self._layers):
@@ -78,18 +77,9 @@ class _Search:
                             yield from self._outputs_of(self._tree.nodes[head])
 
     def _named_heads(self) -> Iterator[Node]:
-        named = [
-            node
-            for node in self._nodes
-            if _HEAD.fullmatch(node.label) and not (_NO_HEAD.fullmatch(node.label) or node.in_block)
-        ]
+        named = [n for n in self._nodes if is_named_head(n.label, False) and not n.in_block]
         # A head that holds a named one, as `decode_head.classifier`, has its output there.
-        outer = {
-            above
-            for node in named
-            if node.parent and node.layers
-            for above in node.parent.lineage()
-        }
+        outer = {above for n in named if n.parent and n.layers for above in n.parent.lineage()}
         for node in named:
             if node not in outer:
                 yield from self._outputs_of(node)
@@ -228,9 +218,7 @@ class _Search:
             if taps := layer.attribute("kernel_size"):
                 is_patch = layer.attribute("stride") == taps
                 widths.add(layer.sides.inputs * (math.prod(taps) if is_patch else 1))
-        for node, name in itertools.product(
-            self._tree.configured, ("patch_size", "encoder_stride")
-        ):
+        for node, name in itertools.product(self._tree.configured, _PATCH):
             patch = node.configured(name) or 1
             patch = patch if isinstance(patch, Sequence) else (patch, patch)
             frames = node.number(("patch_size_t", "tubelet_size")) or 1
@@ -239,12 +227,12 @@ class _Search:
                 widths |= {channels * area, channels * area * frames}
         return widths | {2 * width for width in widths}
 
-    def _last_layer(self) -> list[Node]:
+    def _last_layer(self) -> Node | None:
         if not self._layers or (last := self._layers[-1]).parent is None:
-            return []
+            return None
         is_linear = isinstance(last.module, nn.Linear)
         is_head = self._ends_linear(last) if is_linear else self._ends_convolved(last)
-        return [last] if is_head else []
+        return last if is_head else None
 
     def _ends_linear(self, last: Node) -> bool:
         (inputs, outputs), first, tables = last.sides, self._layers[0], self._tree.tables

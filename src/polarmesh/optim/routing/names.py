@@ -2,8 +2,8 @@
 
 import bisect
 import difflib
-import itertools
 import re
+import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -34,13 +34,10 @@ class NameIndex:
     def matches(self, pattern: str) -> set[int]:
         """Only names that start as the pattern does are tried, so one for each layer is cheap."""
         start, entries = re.split(r"[*?[]", pattern)[0], self._entries
-        after = (entries[k] for k in range(bisect.bisect_left(entries, (start,)), len(entries)))
+        # In sorted order "layer.1.weight" comes before "layer.1/", and "layer.10" after it.
+        end = f"{start}/" if start == pattern else start + chr(sys.maxunicode)
+        near = entries[bisect.bisect_left(entries, (start,)) : bisect.bisect_left(entries, (end,))]
         if start == pattern:
-            # In sorted order "layer.1.weight" comes before "layer.10", which ends the search.
-            near = itertools.takewhile(lambda entry: entry[0] < f"{start}/", after)
             return {k for name, k in near if name == pattern or name.startswith(f"{pattern}.")}
-        return {
-            k
-            for name, k in itertools.takewhile(lambda entry: entry[0].startswith(start), after)
-            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        }
+        forms = pattern, f"{pattern}.*"
+        return {k for n, k in near if n == pattern or any(fnmatchcase(n, form) for form in forms)}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from polarmesh.optim.routing import bare
 from polarmesh.optim.routing.blocks import Blocks
-from polarmesh.optim.routing.heads import output_heads
+from polarmesh.optim.routing.heads import HeadSearch
 from polarmesh.optim.routing.inputs import input_layers
 from polarmesh.optim.routing.tree import (
     CONVOLUTIONS,
@@ -43,10 +43,10 @@ class Role(NamedTuple):
 
 
 class Roles:
-    def __init__(self, tree: Tree, blocks: Blocks) -> None:
-        self._blocks = blocks
+    def __init__(self, tree: Tree) -> None:
+        self.blocks = blocks = Blocks()
         self._inputs = input_layers(tree, blocks)
-        self._heads = output_heads(tree, blocks, self._inputs)
+        self._heads = HeadSearch(tree, blocks, self._inputs).heads()
 
     def of(self, parameter: Tensor, place: Place) -> Role:
         """An adapter has the role of the weight that it adapts, unless it is a mere vector."""
@@ -73,7 +73,7 @@ class Roles:
             return Role("norm" if "norm" in node.words else "vector", "vector")
         # A leading 1 is there to be broadcast over the batch, so the rest is added or appended.
         is_broadcast = parameter.ndim > 2 and len(parameter) == 1 and name != "weight"
-        if is_table or (is_broadcast and not node.is_layer and not self._blocks[node].in_experts):
+        if is_table or (is_broadcast and not node.is_layer and not self.blocks[node].in_experts):
             return Role("embedding", "table of learned vectors")
         if node.is_layer:
             return self._of_matrix(node, name)
@@ -84,7 +84,7 @@ class Roles:
     def _of_bare_matrix(self, node: Node, name: str, shape: Sequence[int]) -> Role:
         if bare.is_norms_gain(node, name):
             return _role("norm")
-        if bare.holds_positions(self._blocks[node]):
+        if bare.holds_positions(self.blocks[node]):
             return Role("embedding", "table of positions")
         role = self._of_matrix(node, name)
         if role.name != "router" and bare.is_elementwise(node, name, shape):
@@ -93,11 +93,11 @@ class Roles:
             return _role("depthwise")
         # That it lies in attention or an MLP does not say that it is multiplied by.
         is_sure = bare.is_named_for_a_product(name) or role.name in ("router", "expert")
-        is_sure = is_sure or (node, name) in self._blocks.around(node, name).mlp
+        is_sure = is_sure or (node, name) in self.blocks.around(node, name).mlp
         return role if is_sure else role._replace(guess=True)
 
     def _of_matrix(self, node: Node, name: str) -> Role:
-        block = self._blocks.around(node, name)
+        block = self.blocks.around(node, name)
         if node.is_depthwise:
             return _role("depthwise")
         if node in self._inputs:
@@ -110,7 +110,7 @@ class Roles:
         # The nearest module that says what it is decides; but an expert is an MLP too.
         found = "mlp" if (node, name) in block.mlp else None
         for above in node.lineage():
-            near = self._blocks[above]
+            near = self.blocks[above]
             if "router" in above.words and above.parent and not near.holds_experts:
                 return _role(found or "router")
             if near.in_experts and (above is node or words_of(above.label) & {"expert", "experts"}):

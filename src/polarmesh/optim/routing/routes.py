@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from polarmesh.optim.cut import Cut
-from polarmesh.optim.routing.blocks import Blocks
 from polarmesh.optim.routing.fusion import find_matrices, storage
 from polarmesh.optim.routing.roles import MATRIX_ROLES, Roles
 from polarmesh.optim.routing.tree import Node, Place, Tree, without_wrappers
@@ -48,24 +47,19 @@ def route(model: nn.Module, per_head: bool) -> list[Route]:
         # Frozen integers, such as quantised weights, can never have a gradient.
         if parameter.is_floating_point() or parameter.is_complex():
             names.setdefault(parameter, []).append(name)
-    tree, blocks = Tree(model), Blocks()
-    roles, routes = Roles(tree, blocks), []
+    tree = Tree(model)
+    roles, routes = Roles(tree), []
     for parameter, own in names.items():
         places = tree.places.get(parameter) or [Place(own[0], own[0], tree.root, own[0])]
         own += [re.sub(r"^((module|_orig_mod)\.)+|_orig_mod\.", "", name) for name in own]
         own += [without_wrappers(name) for name in own]
         own += [name for place in places for name in (place.name, place.plain_name)]
-        routes.append(_route(parameter, list(dict.fromkeys(own)), places, roles, blocks, per_head))
+        routes.append(_route(parameter, list(dict.fromkeys(own)), places, roles, per_head))
     return routes
 
 
 def _route(
-    parameter: Tensor,
-    names: list[str],
-    places: list[Place],
-    roles: Roles,
-    blocks: Blocks,
-    per_head: bool,
+    parameter: Tensor, names: list[str], places: list[Place], roles: Roles, per_head: bool
 ) -> Route:
     found = [roles.of(parameter, place) for place in places]
     place, role, shape = places[0], found[0], tuple(parameter.shape)
@@ -75,13 +69,13 @@ def _route(
         stored = storage(shape, place, role).options if place.node.is_layer else {}
         guess = all(role.guess for role in others)
         return Route(names, parameter, others[0].name, reason, guess, stored | {"use_muon": False})
-    options, notes, guess, by_head = find_matrices(shape, place, role, blocks, per_head)
+    note, options, guess, by_head = find_matrices(shape, place, role, roles.blocks, per_head)
     is_said = role.reason == "hidden matrix" and (len(shape) > 2 or place.node.is_transposed_linear)
-    notes = notes if is_said and notes else [role.reason, *notes]
-    reason = "; ".join(notes + ["adapter"] * bool(place.adapter))
+    notes = [note] if is_said and note else [role.reason, note]
+    reason = "; ".join(filter(None, notes + ["adapter"] * bool(place.adapter)))
     found_route = Route(names, parameter, role.name, reason, guess or role.guess, options)
     if role.name == "attention" or by_head:
-        around = [node for node in place.node.lineage() if blocks[node].has_heads]
+        around = [node for node in place.node.lineage() if roles.blocks[node].has_heads]
         # The root may hold projections of its own beside attention modules.
         around = [node for node in around if node.parent] or around
         found_route.attention, found_route.by_head = around[-1] if around else None, by_head

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from polarmesh.ddp._compat import direct_members
+
 CONVOLUTIONS = (
     nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 )  # fmt: skip
@@ -145,12 +147,6 @@ class Tree:
         self.places: dict[Tensor, list[Place]] = {}
         self.nodes: dict[nn.Module, Node] = {}
         """A wrapper leads to the node of what it wraps."""
-        self._children: dict[str, dict[str, nn.Module]] = {}
-        for name, module in model.named_modules(remove_duplicate=False):
-            self._children[name] = {}
-            if name:
-                above, _, label = name.rpartition(".")
-                self._children[above][label] = module
         self.root = self._add(model, "", "", "", None)
         nodes = list(self.root.walk())
         self.tables = [node.module for node in nodes if isinstance(node.module, nn.Embedding)]
@@ -170,7 +166,7 @@ class Tree:
     def _add(
         self, module: nn.Module, name: str, plain: str, label: str, parent: Node | None
     ) -> Node:
-        children = dict(self._children[name])
+        children = {k: child for k, child in direct_members(module)[0].items() if child is not None}
         adapted = _adapted_label(module, children)
         if inner := adapted or _wrapped_label(module, children):
             node = self._add(children.pop(inner), _join(name, inner), plain, label, parent)
@@ -242,9 +238,8 @@ class Tree:
     def _add_parametrised(self, node: Node, lists: nn.Module, name: str, plain: str) -> None:
         for key, functions in lists.named_children():
             for original, parameter in _own_parameters(functions):
-                self._place(
-                    parameter, Place(_join(name, key, original), _join(plain, key), node, key)
-                )
+                names = _join(name, key, original), _join(plain, key)
+                self._place(parameter, Place(*names, node, key))
             for index, function in functions.named_children():
                 names = _join(name, key, index), _join(plain, key, index)
                 self._add_adapter(node, key, function, *names)
