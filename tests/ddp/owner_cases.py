@@ -618,7 +618,7 @@ def main():
     if manner != "own":  # what NCCL gets, so that its logic is tested without a GPU too
         schedule.reading_is_free = lambda comm: False
         owner_bucket.is_worth_exchanging = lambda comm, sizes: False
-        consistency._defers = lambda comms: True
+        consistency.defers = lambda layout: True
     if manner == "interpreter":
         interpreter.start()
         backend = "triton"

@@ -419,7 +419,7 @@ def main():
     if device == "interpreter":  # the kernels, and the protocol that NCCL gets, on Gloo
         device, backend = "cpu", "triton"
         interpreter.start()
-        consistency._defers = lambda comms: True
+        consistency.defers = lambda layout: True
     device = torch.device(device)
     precision.cpu_has_fast_bf16 = lambda: False  # the same on every processor
     if device.type == "cuda":

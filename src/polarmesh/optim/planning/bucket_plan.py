@@ -25,6 +25,7 @@ from polarmesh.optim.tensors.dtensors import local
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.sharded import route
 from polarmesh.ortho.sharded.exchange import Exchange
+from polarmesh.ortho.sharded.owners import Task
 from polarmesh.ortho.sharded.plan import BudgetTooSmall, MeshPlan, plan_mesh
 from polarmesh.ortho.sharded.rounds import Round
 
@@ -54,22 +55,20 @@ class MeshExchange(NamedTuple):
     """Whether this rank's products may run on a stream of their own."""
 
 
-def plan_meshes(bucket: Bucket) -> dict[Mesh, tuple[list[int], MeshPlan]]:
-    """For each mesh, the chosen placements that have matrices to exchange on it, and their plan."""
-    on_mesh: dict[Mesh, list[int]] = defaultdict(list)
-    for index, placement in enumerate(bucket.placements):
-        if placement.exchanged and index in bucket.chosen:
-            on_mesh[placement.exchanged.mesh].append(index)
+def plan_meshes(bucket: Bucket) -> dict[Mesh, MeshPlan]:
+    """The plan of each mesh that has matrices to exchange, in the order of `bucket.exchanged`."""
+    on_mesh: dict[Mesh, list[tuple[int, Task]]] = defaultdict(list)
+    for index, exchanged in bucket.exchanged.items():
+        on_mesh[exchanged.mesh] += ((index, task) for task in exchanged.tasks)
     plans, mib = {}, bucket.options.buffer_mib
-    for mesh, indices in on_mesh.items():
-        owners = [bucket.placements[index] for index in indices]
-        tasks = [(p, task) for p in owners if p.exchanged for task in p.exchanged.tasks]
+    for mesh, tasks in on_mesh.items():
         budget = None if mib is None or mesh is ALONE else int(mib * 2**20)
         try:
-            plans[mesh] = indices, plan_mesh([task for _, task in tasks], budget)
+            plans[mesh] = plan_mesh([task for _, task in tasks], budget)
         except BudgetTooSmall as error:
+            name = bucket.placements[tasks[error.matrix][0]].member.name
             raise ValueError(
-                f"buffer_mib is {mib}, and {tasks[error.matrix][0].member.name} alone needs "
+                f"buffer_mib is {mib}, and {name} alone needs "
                 f"{1.01 * error.nbytes / 2**20:.3g} MiB of buffers; pass at least that, or None"
             ) from None
     return plans
@@ -84,22 +83,24 @@ class BucketPlan:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.options = bucket, bucket.options
         self.placements = placements = bucket.placements
-        self.device = torch.device("cpu") if bucket.device.type == "mps" else bucket.device
-        """The device of the tables. They are float64, which MPS lacks."""
+        self.device = bucket.tables_device
         self.first_rows: dict[int, int] = {}
         """The first row of each measured placement. On one rank, torch measures as it steps."""
         rows = 0
-        for index in sorted(range(len(placements)), key=lambda k: not placements[k].agreed):
-            placement = placements[index]
-            if (
-                placement.fused
-                or placement.agreed
-                or placement.exchanged
-                or bucket.options.wants_norms
-            ):
-                self.first_rows[index], rows = rows, rows + len(placement.factors)
+        for index, p in sorted(enumerate(placements), key=lambda pair: not pair[1].agreed):
+            if p.fused or p.agreed or p.exchanged or self.options.wants_norms:
+                self.first_rows[index], rows = rows, rows + len(p.factors)
+        matrices = [
+            Matrix(index, number, self.first_rows[index] + row, exchanged)
+            for index, exchanged in bucket.exchanged.items()
+            for number, row in enumerate(exchanged.rows)
+        ]
 
-        shared, solo = (self._selections(alone) for alone in (False, True))
+        shared: dict[int, Selection] = {}
+        solo: dict[int, Selection] = {}
+        for _, number, row, exchanged in matrices:
+            if selection := exchanged.selections[number]:
+                (shared if len(exchanged.mesh.ranks) > 1 else solo)[row] = selection
         sizes = scores_length(shared), rows * columns.SUMS_WIDTH, scores_length(solo)
         self.memory = torch.zeros(sum(sizes), dtype=torch.float64, device=self.device)
         shared_scores, sums, solo_scores = self.memory.split_with_sizes(sizes)
@@ -112,32 +113,29 @@ class BucketPlan:
         self.reduced = self.memory[: sizes[0] + agreed * columns.SUMS_WIDTH]
         self.stats = None
         if bucket.options.track_stats:
-            self.stats = sums.new_zeros(
-                len(placements), 2, columns.STATS_SLOTS, dtype=torch.float32
-            )
+            shape = len(placements), 2, columns.STATS_SLOTS
+            self.stats = sums.new_zeros(shape, dtype=torch.float32)
 
-        plans = plan_meshes(bucket)
-        self.exchanges = [self._exchange(mesh, *plan) for mesh, plan in plans.items()]
+        self.exchanges = [
+            self._exchange(mesh, [m for m in matrices if m.exchanged.mesh is mesh], plan)
+            for mesh, plan in plan_meshes(bucket).items()
+        ]
         self.nbytes = max((each.exchange.nbytes for each in self.exchanges), default=0)
         self.rescaling = self._rescaling()
         if self.rescaling:
             self.nbytes = self.rescaling.last_byte
         self.new_small_state: dict[tuple[int, str], Tensor] = {}
         """Where a matrix's owner writes it, for the other ranks to copy."""
-        self.small_buffers = [
-            (mesh, buffer)
-            for mesh, (indices, _) in plans.items()
-            for buffer in self._small(indices)
-        ]
+        self.small_buffers = self._small_buffers()
         self.reductions = [(comm, self._off_axis(comm)) for comm in bucket.comms if agreed]
 
         self.measured_in_torch = [k for k in self.first_rows if not placements[k].fused]
         clips = bucket.options.max_grad_norm is not None
         # Every rank must decide alike, so this does not ask which matrices are this rank's.
-        matrices = [placement for placement in placements if placement.cut]
-        self.rescales_gradients = any(p.member.rescales_gradient for p in matrices)
+        cut = [placement for placement in placements if placement.cut]
+        self.rescales_gradients = any(p.member.rescales_gradient for p in cut)
         is_linear = not self.rescales_gradients and all(
-            p.fused and not selects(p.member) for p in matrices
+            p.fused and not selects(p.member) for p in cut
         )
         self.quadratic = clips and is_linear
         """Whether a direction's squares are measured as a polynomial in the clipping's factor."""
@@ -187,32 +185,10 @@ class BucketPlan:
         if not indices:
             return None
         pieces = [piece for each in self.exchanges for pieces in each.pieces for piece in pieces]
-        devices = self.bucket.device, self.device
-        return RescalingPlan(
-            self.placements, indices, self.first_rows, pieces, self.nbytes, devices
-        )
+        return RescalingPlan(self.bucket, indices, self.first_rows, pieces, self.nbytes)
 
-    def _selections(self, alone: bool) -> dict[int, Selection]:
-        return {
-            self.first_rows[index] + row: selection
-            for index, placement in enumerate(self.placements)
-            if placement.exchanged
-            and index in self.bucket.chosen
-            and (len(placement.exchanged.mesh.ranks) == 1) == alone
-            for row, selection in zip(
-                placement.exchanged.rows, placement.exchanged.selections, strict=True
-            )
-            if selection
-        }
-
-    def _exchange(self, mesh: Mesh, indices: Sequence[int], plan: MeshPlan) -> MeshExchange:
+    def _exchange(self, mesh: Mesh, matrices: list[Matrix], plan: MeshPlan) -> MeshExchange:
         placements = self.placements
-        matrices = [
-            Matrix(index, number, self.first_rows[index] + row, exchanged)
-            for index in indices
-            if (exchanged := placements[index].exchanged)
-            for number, row in enumerate(exchanged.rows)
-        ]
 
         def suits_kernels(matrix: Matrix) -> bool:
             placement = placements[matrix.member]
@@ -239,10 +215,8 @@ class BucketPlan:
         return MeshExchange(mesh, exchange, matrices, pieces, fixed, flops, may_overlap)
 
     def _piece(self, mesh: Mesh, matrix: Matrix, piece: route.Piece) -> Piece:
-        geometry = matrix.exchanged.geometry
-        block = piece.block
-        slices = self.slices.get(matrix.row)
-        if slices is not None:
+        geometry, block = matrix.exchanged.geometry, piece.block
+        if (slices := self.slices.get(matrix.row)) is not None:
             axis, count, _, compact = slices.selection
             block = block._replace(**{("rows", "cols")[axis]: count}) if compact else block
             span = slice(block[axis], block[axis] + block[2 + axis])
@@ -261,25 +235,21 @@ class BucketPlan:
             block[:2],
         )
 
-    def _small(self, indices: Sequence[int]) -> list[Tensor]:
-        sizes: dict[torch.dtype, dict[tuple[int, str], int]] = defaultdict(dict)
-        for index in indices:
-            member = self.placements[index].member
-            exchanged = self.placements[index].exchanged
-            assert exchanged is not None
-            cut, shape = exchanged.geometry.cut, exchanged.geometry.shape
+    def _small_buffers(self) -> list[tuple[Mesh, Tensor]]:
+        """One for each mesh and dtype. This also fills in `new_small_state`."""
+        sizes: dict[tuple[Mesh, torch.dtype], dict[tuple[int, str], int]] = defaultdict(dict)
+        for index, (mesh, geometry, *_) in self.bucket.exchanged.items():
+            member, cut, shape = self.placements[index].member, geometry.cut, geometry.shape
             for key, spec in member.rule.state.items():
                 if spec.is_for_transform and not spec.is_on_owner and has_transform(member.rule):
                     size = math.prod(stack_of(cut, shape)) * sum(part_lengths(spec, cut, shape))
-                    sizes[wide_dtype(member.parameter)][index, key] = size
+                    sizes[mesh, wide_dtype(member.parameter)][index, key] = size
         buffers = []
-        for dtype, lengths in sizes.items():
-            buffers.append(
-                torch.empty(sum(lengths.values()), dtype=dtype, device=self.bucket.device)
-            )
-            self.new_small_state |= zip(
-                lengths, buffers[-1].split_with_sizes([*lengths.values()]), strict=True
-            )
+        for (mesh, dtype), lengths in sizes.items():
+            buffer = torch.empty(sum(lengths.values()), dtype=dtype, device=self.bucket.device)
+            parts = buffer.split_with_sizes([*lengths.values()])
+            self.new_small_state |= zip(lengths, parts, strict=True)
+            buffers.append((mesh, buffer))
         return buffers
 
     def _off_axis(self, comm: Communicator) -> Tensor | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from polarmesh.optim.planning.placement import Layout, Placement, comms_of
@@ -22,9 +23,14 @@ class Bucket:
 
     def __init__(self, layout: Layout, indices: Sequence[int], chosen: Collection[int]) -> None:
         self.indices, self.options, self.device = indices, layout.options, layout.device
+        self.tables_device = torch.device("cpu") if self.device.type == "mps" else self.device
+        """The tables are float64, which MPS lacks."""
         self.placements = [layout.placements[index] for index in indices]
         self.chosen = frozenset(k for k, index in enumerate(indices) if index in chosen)
         """The optional placements that take part."""
+        taking_part = ((k, p.exchanged) for k, p in enumerate(self.placements) if k in self.chosen)
+        self.exchanged = {k: exchanged for k, exchanged in taking_part if exchanged}
+        """The chosen placements' matrices that go through an exchange."""
         self.shared = [layout.placements[index] for index in indices if index < layout.shared]
         """The placements that other ranks have too. They come first."""
         self.comms = comms_of(self.shared)

@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from polarmesh.optim import routing
-from polarmesh.optim.cut import Cut
 from polarmesh.optim.planning.bucket_plan import plan_meshes
 from polarmesh.optim.planning.buckets import buckets_of
 from polarmesh.optim.planning.footprint import footprint
@@ -32,20 +31,19 @@ def describe(
 ) -> Plan:
     owners: dict[Tensor, list[int | None]] = {}
     placements: list[Placement] = []
+    trained = {member.parameter for member in members if member.parameter.requires_grad}
     for layout, chosen in layouts:
-        placements += layout.placements
+        placements += (p for p in layout.placements if p.member.parameter in trained)
         owners |= {p.member.parameter: _holders(p) for p in layout.placements}
         if chosen is None:  # A first step would take in all that is trainable.
-            chosen = {
-                k for k, p in enumerate(layout.placements) if p.member.parameter.requires_grad
-            }
+            chosen = {k for k, p in enumerate(layout.placements) if p.member.parameter in trained}
         for bucket in buckets_of(layout, chosen):
-            for mesh, (indices, plan) in plan_meshes(bucket).items():
-                ranks = (None if owner is None else mesh.rank_at(owner) for owner in plan.owners)
-                for placement in (
-                    bucket.placements[index] for index in indices if mesh is not ALONE
-                ):
-                    owners[placement.member.parameter] = [next(ranks) for _ in placement.factors]
+            planned = {mesh: iter(plan.owners) for mesh, plan in plan_meshes(bucket).items()}
+            for index, (mesh, _, tasks, *_) in bucket.exchanged.items():
+                if mesh is not ALONE:
+                    places = itertools.islice(planned[mesh], len(tasks))
+                    ranks = [None if at is None else mesh.rank_at(at) for at in places]
+                    owners[bucket.placements[index].member.parameter] = ranks
     rows, rates = [], [float(group.lr) for group in settings]
     for member in members:
         parameter, cut = member.parameter, member.cut
@@ -58,11 +56,7 @@ def describe(
         nbytes = state_bytes(member, kept_weights(member).shape) * parameter.requires_grad
         numbers = rates[member.group], weight_decay_of(settings[member.group], member.rule)
         rows.append(PlanRow(*row, decision.role, decision.guess, nbytes, *numbers))
-    return Plan(
-        tuple(rows),
-        _bytes_by_rank([p for p in placements if p.member.parameter.requires_grad]),
-        *footprint(members, offload),
-    )
+    return Plan(tuple(rows), _bytes_by_rank(placements), *footprint(members, offload))
 
 
 def _holders(placement: Placement) -> list[int | None]:
@@ -76,11 +70,8 @@ def _holders(placement: Placement) -> list[int | None]:
         depth = int(np.prod(shape[1:-2]))
         of_part: list[int | None] = np.repeat(np.arange(len(lengths)), lengths * depth).tolist()
         return of_part * (len(placement.factors) // len(of_part))
-    if (
-        member.cut is None
-        or not is_dtensor(member.parameter)
-        or (placement.exchanged and placement.exchanged.mesh is placement.mesh)
-    ):
+    is_exchanged = placement.exchanged and placement.exchanged.mesh is placement.mesh
+    if member.cut is None or not is_dtensor(member.parameter) or is_exchanged:
         return []
     distributions = geometry_of(shape, member.cut, placement.sharding).distributions
     return [placement.mesh.rank_at(where.workers[0]) for where in distributions]
@@ -93,16 +84,9 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
     alike: dict[tuple[object, ...], list[Placement]] = defaultdict(list)
     for placement in placements:
         member = placement.member
-        key = (
-            member.parameter.shape,
-            member.parameter.dtype,
-            member.cut,
-            id(member.rule),
-            member.bits,
-            member.hyperball,
-            member.owners,
-        )
-        alike[*key, member.share, placement.sharding, placement.mesh].append(placement)
+        tensor = member.parameter.shape, member.parameter.dtype, member.cut
+        state = id(member.rule), member.bits, member.hyperball, member.owners, member.share
+        alike[tensor, state, placement.sharding, placement.mesh].append(placement)
     for placement, *others in alike.values():
         member, count = placement.member, 1 + len(others)
         shape = tuple(member.parameter.shape)
@@ -114,19 +98,16 @@ def _bytes_by_rank(placements: Sequence[Placement]) -> dict[int, int]:
             held = [(length, *shape[1:]) for length in np.diff(member.share.bounds).tolist()]
         else:
             held = [tuple(map(len, placement.sharding.box(shape, at))) for at in coordinates]
-        if owners := member.owners:
-            for rank, at, sides in zip(placement.mesh.ranks, coordinates, held, strict=True):
-                there = member._replace(owners=owners._replace(here=at))
-                totals[rank] += count * state_bytes(there, sides)
-            continue
-        sizes = {sides: count * state_bytes(member, sides) for sides in set(held)}
-        totals.update(dict(zip(placement.mesh.ranks, map(sizes.__getitem__, held), strict=True)))
+        owners = [member.owners and member.owners._replace(here=at) for at in coordinates]
+        places = list(zip(owners, held, strict=True))
+        sizes = {at: state_bytes(member._replace(owners=at[0]), at[1]) for at in set(places)}
+        for rank, place in zip(placement.mesh.ranks, places, strict=True):
+            totals[rank] += count * sizes[place]
     return {rank: totals[rank] + everywhere for rank in sorted(totals) or [0]}
 
 
 def _plain_reason(member: Member, settings: Settings) -> str:
-    cut: Cut | None = member.cut
-    if cut is None:
+    if member.cut is None:
         if member.parameter.ndim < 2:
             return "under 2-D"
         if settings.rules[0] is not None:
@@ -134,4 +115,4 @@ def _plain_reason(member: Member, settings: Settings) -> str:
         return "use_muon=False" if member.rule.name == "adamw" else "an elementwise rule"
     if member.parameter.ndim == 2:
         return "matrix"
-    return "stack of matrices" if cut.stacked else "flattened after the first dimension"
+    return "stack of matrices" if member.cut.stacked else "flattened after the first dimension"

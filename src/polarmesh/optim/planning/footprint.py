@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from polarmesh.ddp.packing import gradient_dtype
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.slots import state_bytes
 from polarmesh.optim.state.tensors import kept_weights
@@ -19,8 +20,7 @@ def footprint(members: Sequence[Member], offload: str | None) -> Footprint:
     total = on_host = 0
     for member in (member for member in members if member.parameter.requires_grad):
         parameter, held = member.parameter, kept_weights(member).shape
-        dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-        gradient = local(parameter).numel() * dtype.itemsize
+        gradient = local(parameter).numel() * gradient_dtype(parameter).itemsize
         total += state_bytes(member, held) + gradient
         if member.offloaded:
             on_host += state_bytes(member, held, large_only=True) + gradient * (offload == "all")

@@ -136,9 +136,12 @@ class Meshes:
     """Borrows each of torch's process groups once."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
         self._meshes: dict[object, Mesh] = {}
-        self._borrowed: dict[object, Communicator] = {}
+        self._comm_of = functools.cache(
+            lambda group: Communicator.from_process_group(
+                group, timeout=None, check=False, device=device
+            )
+        )
 
     def of(self, member: Member, comm: Communicator | None) -> Mesh:
         parameter: Any = member.parameter
@@ -161,12 +164,7 @@ class Meshes:
                 f"{name} lies on a mesh whose ranks, {ranks.tolist()}, are not in the order of its "
                 "process groups; list them in ascending order along each axis"
             )
-        for group in device_mesh.get_all_groups():
-            if group not in self._borrowed:
-                self._borrowed[group] = Communicator.from_process_group(
-                    group, timeout=None, check=False, device=self._device
-                )
-        comms = tuple(self._borrowed[group] for group in device_mesh.get_all_groups())
+        comms = tuple(map(self._comm_of, device_mesh.get_all_groups()))
         return Mesh(comms, ranks.flatten().tolist())
 
 
@@ -225,10 +223,9 @@ class Layout:
         holding = geometry.holding((0,) if member.share else mesh.coordinate)
         has_small_state = any(spec.extent != "weight" for spec in member.specs.values())
         apart = not has_small_state or not is_dtensor(parameter) or keeps_matrices_apart(member)
+        exchange = functools.partial(self._exchanged, member, settings, backend)
         if not (geometry.is_whole and apart):
-            exchanged = self._exchanged(
-                member, settings, backend, mesh, geometry, range(len(factors))
-            )
+            exchanged = exchange(mesh, geometry, range(len(factors)))
             return Placement(member, mesh, sharding, fused, factors, shared, cut, (), (), exchanged)
 
         held = owned = geometry.matrices_in(holding)
@@ -244,9 +241,7 @@ class Layout:
         # An exchange also takes the host's matrices to the GPU.
         if owned and (_needs_exchange(placement) or weights.device != self.device):
             local_geometry = geometry_of(local_shape, local_cut, _WHOLE)
-            return placement._replace(
-                exchanged=self._exchanged(member, settings, backend, ALONE, local_geometry, owned)
-            )
+            return placement._replace(exchanged=exchange(ALONE, local_geometry, owned))
         return placement
 
     def _exchanged(
@@ -258,8 +253,7 @@ class Layout:
         geometry: Geometry,
         rows: Sequence[int],
     ) -> Exchanged:
-        rule, dtype, cut = member.rule, member.parameter.dtype, member.cut
-        assert cut is not None
+        rule, dtype, cut = member.rule, member.parameter.dtype, geometry.cut
         found: dict[Distribution, tuple[Task, Selection | None]] = {}
         for where in dict.fromkeys(geometry.distributions):
             selection, shape, travelling = None, where.shape, where
@@ -285,7 +279,7 @@ class Layout:
             found[where] = Task(travelling, method, transform), selection
         tasks, selections = zip(*map(found.__getitem__, geometry.distributions), strict=True)
         if mesh is not ALONE and any(spec.is_on_owner for spec in member.specs.values()):
-            tasks = _on_fixed_owners(member, tasks)
+            tasks = _on_fixed_owners(member, cut, tasks)
         return Exchanged(mesh, geometry, list(tasks), rows, list(selections))
 
 
@@ -302,13 +296,12 @@ def _needs_exchange(placement: Placement) -> bool:
     return selects(placement.member) or placement.member.takes_sums
 
 
-def _on_fixed_owners(member: Member, tasks: Sequence[Task]) -> tuple[Task, ...]:
+def _on_fixed_owners(member: Member, cut: Cut, tasks: Sequence[Task]) -> tuple[Task, ...]:
     start = f"{type(member.rule).__name__} keeps state on the owners of {member.name}"
     if member.owners is None:
         raise ValueError(f"{start}, which a flat shard cannot save; shard it with FSDP2")
-    assert member.cut is not None
     cuts = sharding_of(member.name, member.parameter).cuts
-    if not member.cut.stacked and any(dim > 1 for _, dim in cuts):
+    if not cut.stacked and any(dim > 1 for _, dim in cuts):
         raise ValueError(
             f"{start}, whose sharding reorders its columns; shard it along its first two dimensions"
         )
@@ -369,7 +362,6 @@ def _describe(placement: Placement) -> str:
     if member.share:
         facts.append(f"owned as #{fingerprint(member.share.bounds) % 10**6}")
     if placement.exchanged and placement.exchanged.mesh is placement.mesh:
-        facts += dict.fromkeys(
-            map(str, dict.fromkeys(task.method for task in placement.exchanged.tasks))
-        )
+        methods = dict.fromkeys(task.method for task in placement.exchanged.tasks)
+        facts += dict.fromkeys(map(str, methods))
     return ", ".join(facts)

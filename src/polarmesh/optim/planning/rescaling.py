@@ -16,6 +16,7 @@ from torch import Tensor
 from polarmesh.comm import Communicator
 from polarmesh.kernels.runtime.columns import WHOLE_MATRIX
 from polarmesh.optim.cut import Cut
+from polarmesh.optim.planning.buckets import Bucket
 from polarmesh.optim.planning.pieces import Piece, matrix_regions
 from polarmesh.optim.planning.placement import Placement
 from polarmesh.optim.rules.base import sum_spec
@@ -68,14 +69,14 @@ class RescalingPlan:
 
     def __init__(
         self,
-        placements: Sequence[Placement],
+        bucket: Bucket,
         indices: Sequence[int],
         first_rows: Mapping[int, int],
         pieces: Sequence[Piece],
         first_byte: int,
-        devices: tuple[torch.device, torch.device],
     ) -> None:
-        self._placements, self._first_rows = placements, first_rows
+        self._placements = placements = bucket.placements
+        self._first_rows = first_rows
         self._first_sums: dict[int, int] = {}
         alike: dict[tuple[Communicator, ...], dict[object, list[int]]] = {}
         for index in indices:
@@ -91,7 +92,7 @@ class RescalingPlan:
         for comms, batches in alike.items():
             start = total
             for members in batches.values():
-                self.batches.append(self._batch(members, total, devices[0]))
+                self.batches.append(self._batch(members, total, bucket.device))
                 total = self.batches[-1].span.stop
             # Only what these ranks share decides this, or some would reduce without the others.
             shared = [placements[members[0]].member for members in batches.values()]
@@ -100,7 +101,7 @@ class RescalingPlan:
                 self.gradient_reductions += reductions
             if any(member.keeps_update for member in shared):
                 self.update_reductions += reductions
-        self.sums = torch.zeros(total, 3, dtype=torch.float64, device=devices[1])
+        self.sums = torch.zeros(total, 3, dtype=torch.float64, device=bucket.tables_device)
         self.factors = self.sums.new_zeros(total, 2)
 
         self.pieces: dict[int, list[tuple[Piece, SumsPlace]]] = {index: [] for index in indices}
@@ -109,20 +110,19 @@ class RescalingPlan:
         for piece in pieces:
             if piece.member in self.pieces:
                 self.pieces[piece.member].append((piece, self.place_of(piece)))
-        for index in indices:
-            if not placements[index].exchanged:
-                self.pieces[index] = list(self._whole_matrices(index))
-                self._whole_places |= {piece.row: place for piece, place in self.pieces[index]}
-
         self.kept_updates: dict[int, tuple[int, torch.dtype]] = {}
         """Where a placement's update waits in the step's buffers, laid out as its weights."""
         self.last_byte = first_byte
         for index in indices:
-            if (placement := placements[index]).member.keeps_update:
-                dtype = _update_dtype(placement)
+            placement, member = placements[index], placements[index].member
+            if not placement.exchanged:
+                self._add_whole_matrices(index)
+            if member.keeps_update:
+                # The kernels keep an update as it reaches them.
+                is_narrow = placement.fused_apply and not placement.travels_wide
+                dtype = torch.float16 if is_narrow else wide_dtype(member.parameter)
                 self.kept_updates[index] = self.last_byte, dtype
-                nbytes = kept_weights(placement.member).numel() * dtype.itemsize
-                self.last_byte += -(-nbytes // 64) * 64
+                self.last_byte += -(-kept_weights(member).numel() * dtype.itemsize // 64) * 64
 
     def address_of(self, place: SumsPlace) -> int:
         """Where its sums begin, for the kernels."""
@@ -170,12 +170,13 @@ class RescalingPlan:
                 size = math.prod(sides) // sums
                 yield _Matrix(self._first_rows[index] + row, sums, size, placement.factors[row])
 
-    def _whole_matrices(self, index: int) -> Iterator[tuple[Piece, SumsPlace]]:
+    def _add_whole_matrices(self, index: int) -> None:
         cut, shape, rows = _matrices_here(self._placements[index])
         regions = matrix_regions(cut, shape, torch.empty(shape, device="meta").stride())
         for number, (region, flipped) in zip(rows, regions, strict=True):
             row = self._first_rows[index] + number
-            yield Piece(index, row, region), self.place_of_matrix(index, row, flipped)
+            place = self._whole_places[row] = self.place_of_matrix(index, row, flipped)
+            self.pieces[index].append((Piece(index, row, region), place))
 
 
 def _matrices_here(placement: Placement) -> tuple[Cut, tuple[int, ...], Sequence[int]]:
@@ -184,9 +185,3 @@ def _matrices_here(placement: Placement) -> tuple[Cut, tuple[int, ...], Sequence
         return exchanged.geometry.cut, exchanged.geometry.shape, exchanged.rows
     assert placement.cut is not None
     return placement.cut, tuple(kept_weights(placement.member).shape), placement.owned
-
-
-def _update_dtype(placement: Placement) -> torch.dtype:
-    """The kernels keep an update as it reaches them."""
-    is_narrow = placement.fused_apply and not placement.travels_wide
-    return torch.float16 if is_narrow else wide_dtype(placement.member.parameter)

@@ -80,11 +80,12 @@ class Consistency:
             if self.error is None and header[:, _WROTE].sum():
                 self.error = CommunicationError(_SOME_WROTE)
 
-    def raise_error(self) -> None:
-        """Every rank does so at the same step, and then starts afresh."""
+    def raise_error(self, once: bool) -> None:
+        """Every rank does so at the same step. If only `once`, it then starts afresh."""
         self.settle()
         if (error := self.error) is not None:
-            self.error = self.agreement = None
+            if once:
+                self.error = self.agreement = None
             raise error
 
     def begin(
@@ -139,11 +140,7 @@ class Consistency:
 
 def defers(layout: Layout) -> bool:
     """Whether reading a collective's result would make the host wait for a GPU."""
-    return _defers(layout.comms)
-
-
-def _defers(comms: Sequence[Communicator]) -> bool:
-    return all(control_device(comm).type != "cpu" for comm in comms)
+    return all(control_device(comm).type != "cpu" for comm in layout.comms)
 
 
 def _exchange(
@@ -158,14 +155,8 @@ def _exchange(
     header = np.zeros((2, _WORDS), dtype=np.int64)
     words = header[0]
     # Short enough that the differences between the extremes add up without overflowing.
-    words[:_CHANGE] = (
-        layout.fingerprint >> 2,
-        fingerprint(lines) >> 2,
-        0,
-        0,
-        *flags,
-        _job_rank(layout.comms),
-    )
+    words[_PLAN], words[_OPTIONS] = layout.fingerprint >> 2, fingerprint(lines) >> 2
+    words[_WROTE], words[_ASKS], words[_RANK] = *flags, _job_rank(layout.comms)
     _write(words[_CHANGE:_TEXT], change)
     _write(words[_TEXT:], "\n".join(dict.fromkeys(lines)))
     words[_RANK:] |= (int(words[_PLAN] ^ words[_OPTIONS]) >> 30) << 32
@@ -260,17 +251,13 @@ def highest(comms: Sequence[Communicator], values: Tensor) -> Tensor:
     return values
 
 
-def _extremes(comms: Sequence[Communicator], values: Sequence[int]) -> list[tuple[int, int]]:
-    highs, lows = highest(comms, torch.tensor([values, [-value for value in values]])).tolist()
-    return [(high, -low) for high, low in zip(highs, lows, strict=True)]
-
-
 def _difference(comms: Sequence[Communicator], lines: Sequence[str]) -> str:
     """Two versions of the first line that differs, the same on every rank."""
-    ((longest, _),) = _extremes(comms, [len(lines)])
+    longest = int(highest(comms, torch.tensor([len(lines)])))
     lines = [*lines, *["nothing more"] * (longest - len(lines))]
-    extremes = _extremes(comms, [fingerprint(line) for line in lines])
-    index = next(index for index, (high, low) in enumerate(extremes) if high != low)
+    ours = torch.tensor([fingerprint(line) for line in lines])
+    highs, lows = highest(comms, torch.stack([ours, -ours]))
+    index = int((highs + lows).nonzero()[0])
     holders = {lines[index]: _job_rank(comms)}
     for comm in comms:
         holders = {

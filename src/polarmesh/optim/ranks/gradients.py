@@ -6,9 +6,9 @@ move. That is a collective, so its placements are in the plan, as a code: a digi
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from polarmesh.ddp.packing import gradient_dtype
 from polarmesh.optim.state.members import Member
 from polarmesh.optim.tensors.dtensors import is_dtensor, local
 
@@ -55,6 +55,7 @@ def local_gradient(member: Member, gradient: Any, code: int) -> Tensor | None:
     from torch.distributed.tensor import Partial, Replicate, Shard, zeros
 
     parameter: Any = member.parameter
+    mesh = parameter.device_mesh
     if is_absent := gradient is None:
         known = {_REPLICATED: Replicate(), _AVERAGED: Partial("avg"), _SUMMED: Partial()}
         digits = (code // _BASE**axis % _BASE for axis in range(len(parameter.placements)))
@@ -62,9 +63,7 @@ def local_gradient(member: Member, gradient: Any, code: int) -> Tensor | None:
             ours if digit == _ALIKE else known.get(digit) or Shard(digit - _SHARDED)
             for digit, ours in zip(digits, parameter.placements, strict=True)
         ]
-        dtype: torch.dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-        gradient = zeros(
-            parameter.shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements
-        )
-    moved = local(gradient.redistribute(parameter.device_mesh, parameter.placements))
+        dtype = gradient_dtype(parameter)
+        gradient = zeros(parameter.shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    moved = local(gradient.redistribute(mesh, parameter.placements))
     return None if is_absent else moved

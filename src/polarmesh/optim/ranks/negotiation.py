@@ -9,7 +9,8 @@ from torch import Tensor
 from polarmesh.comm.control import control_device
 from polarmesh.ddp._compat import version
 from polarmesh.optim.planning.placement import Layout
-from polarmesh.optim.ranks.consistency import Agreement, Consistency, PlanRequest, defers
+from polarmesh.optim.ranks import consistency
+from polarmesh.optim.ranks.consistency import Agreement, Consistency, PlanRequest
 from polarmesh.optim.ranks.drift import DriftCheck
 from polarmesh.optim.ranks.participation import Participation
 from polarmesh.optim.ranks.replicas import Replicas
@@ -78,7 +79,7 @@ class Negotiation:
         assert self.consistency.agreement is not None
         codes = self.consistency.agreement.request.gradients, self.participation.gradient_codes
         replicas = partial(Replicas, layout, states, codes, control_device(layout.comms[0]))
-        if not self._drift.begin_step(replicas, defers(layout)):
+        if not self._drift.begin_step(replicas, consistency.defers(layout)):
             return True
         self.consistency.settle()
         if self.consistency.error is not None:  # The header has stopped this step.

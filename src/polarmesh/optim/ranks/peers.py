@@ -46,17 +46,13 @@ class Peers:
 
     def finish_last_step(self) -> None:
         """Wait for its weights, and raise once what it found."""
-        self.wait_for_weights()
-        for negotiation in self.negotiations.values():
-            negotiation.consistency.raise_error()
+        self.settle(once=True)
 
-    def settle(self) -> None:
+    def settle(self, once: bool = False) -> None:
         """As `finish_last_step`, but the next step raises the error again."""
         self.wait_for_weights()
         for negotiation in self.negotiations.values():
-            negotiation.consistency.settle()
-            if negotiation.consistency.error is not None:
-                raise negotiation.consistency.error
+            negotiation.consistency.raise_error(once)
 
     def note_versions(self) -> None:
         for negotiation in self.negotiations.values():

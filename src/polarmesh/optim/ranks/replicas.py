@@ -1,7 +1,7 @@
 """The tensors of which ranks hold copies, and how far those copies lie apart."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -121,7 +121,15 @@ class Replicas:
         values, length = self._values(item), self._length(item)
         wide = torch.float64 if item.member.parameter.dtype == torch.float64 else torch.float32
         found = torch.zeros(2, dtype=torch.float64, device=self._device)
-        for extremes in _signed_chunks(values, length, wide, self._device):
+        flat = None if values is None or values.numel() != length else values.reshape(-1)
+        for start in range(0, length, _CHUNK):
+            size = min(_CHUNK, length - start)
+            # A chunk lies above its negative, so that a maximum over the ranks gives both extremes.
+            if flat is None:
+                extremes = found.new_full((2, size), -math.inf, dtype=wide)
+            else:
+                chunk = flat[start : start + size].to(self._device, wide).nan_to_num(0.0, 0.0, 0.0)
+                extremes = torch.stack([chunk, -chunk])
             extremes = highest(item.comms, extremes).to(found)
             found = found.maximum(torch.stack([extremes.sum(0).amax(), extremes.amax()]))
         return found
@@ -175,17 +183,3 @@ class Replicas:
 def _largest(tensor: Tensor) -> Tensor:
     largest: Tensor = torch.linalg.vector_norm(tensor, math.inf)
     return largest
-
-
-def _signed_chunks(
-    values: Tensor | None, length: int, dtype: torch.dtype, device: torch.device
-) -> Iterator[Tensor]:
-    """Each chunk above its negative, so that a maximum over the ranks gives both extremes."""
-    flat = None if values is None or values.numel() != length else values.reshape(-1)
-    for start in range(0, length, _CHUNK):
-        size = min(_CHUNK, length - start)
-        if flat is None:
-            yield torch.full((2, size), -math.inf, dtype=dtype, device=device)
-        else:
-            chunk = flat[start : start + size].to(device, dtype).nan_to_num(0.0, 0.0, 0.0)
-            yield torch.stack([chunk, -chunk])

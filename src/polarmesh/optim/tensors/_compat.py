@@ -10,14 +10,10 @@ from torch import Tensor
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-def make_wrapper(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
-    """A tensor of a subclass, with a shape and no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-
-
-def set_layout(shard: Any) -> None:
-    """Set what `polarmesh._compat.layout_of` reads."""
+def like_dtensor(cls: Any, part: Tensor, shape: Sequence[int], mesh: Any, placement: object) -> Any:
+    """A subclass's instance without memory, with what `polarmesh._compat` reads of a DTensor."""
+    shard: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
+    shard.device_mesh, shard.placements, shard._local_tensor = mesh, (placement,), part
     meta = SimpleNamespace(shape=shard.shape)
-    shard._spec = SimpleNamespace(
-        mesh=shard.device_mesh, placements=shard.placements, tensor_meta=meta
-    )
+    shard._spec = SimpleNamespace(mesh=mesh, placements=shard.placements, tensor_meta=meta)
+    return shard

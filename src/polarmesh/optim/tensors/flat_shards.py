@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 from torch import Tensor
 
-from polarmesh.optim.tensors._compat import NO_TORCH_FUNCTION, make_wrapper, set_layout
+from polarmesh.optim.tensors._compat import NO_TORCH_FUNCTION, like_dtensor
 from polarmesh.ortho.sharded.distribution import Block, Distribution, from_runs
 
 
@@ -39,10 +39,7 @@ class FlatShard(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, part: Tensor, shape: Sequence[int], mesh: Any, ranges: FlatRanges) -> Self:
-        shard: Self = make_wrapper(cls, shape, part)
-        shard.device_mesh, shard.placements = mesh, (ranges,)
-        set_layout(shard)
-        shard.hold(part)
+        shard: Self = like_dtensor(cls, part, shape, mesh, ranges)
         return shard
 
     def hold(self, part: Tensor) -> None:

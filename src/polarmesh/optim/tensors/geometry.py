@@ -30,7 +30,7 @@ class Geometry:
         self.shape, self.cut, self._sharding = shape, cut, sharding
         self._stack = shape[:-2] if cut.stacked else ()
         self._depth = math.prod(self._stack)
-        self._holdings: dict[Box, Holding] = {}
+        self.holding_of = functools.cache(self._holding)
         self._stored = replace(cut, transposed=False).fans(shape)
         self._parts = _parts(cut, *self._stored)
         self.distributions = (
@@ -63,11 +63,6 @@ class Geometry:
 
     def holding(self, rank: Coordinate) -> Holding:
         return self.holding_of(self._sharding.box(self.shape, rank))
-
-    def holding_of(self, box: Box) -> Holding:
-        if box not in self._holdings:
-            self._holdings[box] = self._holding(box)
-        return self._holdings[box]
 
     def _holding(self, box: Box) -> Holding:
         if self._sharding.ranges:  # It lies as the whole tensor would, less the elements before it.
