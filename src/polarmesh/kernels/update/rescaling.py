@@ -14,6 +14,7 @@ def add_sums(
     entries: tl.tensor,
     settings: tl.tensor,
     tiles: tl.tensor,
+    stage: tl.constexpr,
     values: tl.constexpr,
     weights: tl.constexpr,
     axis: tl.constexpr,
@@ -26,10 +27,12 @@ def add_sums(
     mask &= (tl.load(entry + table.SOURCE) > table.UNUSABLE) & (
         tl.load(entry + table.SUPPLIES) != 0
     )
-    if values.keeps_update:
-        x = _kept_update(entry, offsets, mask, values) * table.decided(entry, table.STEP_SIZE)
+    x = step.source_at(entry, offsets, mask, values)
+    if stage is not None:  # The state is written only when the weights are.
+        x = stage(x, entry, table.settings_of(entry, settings), offsets, mask, None)
+    elif values.keeps_update:
+        x *= table.decided(entry, table.STEP_SIZE)
     else:
-        x = step.source_at(entry, offsets, mask, values)
         x *= step.unscaling(table.settings_of(entry, settings))
     add_tile(entry, x, step.weights_at(entry, offsets, mask, weights), place, shape, axis)
 
@@ -62,17 +65,11 @@ def _add(
 
 
 @triton.jit
-def _kept_update(
-    entry: tl.tensor, offsets: tl.tensor, mask: tl.tensor, access: tl.constexpr
-) -> tl.tensor:
-    address = table.pointer(entry, table.KEPT_UPDATE, access.dtype, access.aligned) + offsets
-    return tl.load(address, mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def descend(
     entries: tl.tensor,
+    settings: tl.tensor,
     tiles: tl.tensor,
+    stage: tl.constexpr,
     values: tl.constexpr,
     weights: tl.constexpr,
     axis: tl.constexpr,
@@ -82,6 +79,7 @@ def descend(
     """Step the weights by the update that was kept, and by their factors."""
     entry, place, shape = table.locate(entries, tiles, tile_rows, tile_cols)
     offsets, inside = table.tile_offsets(entry, table.TARGET_STRIDE, place, shape, weights)
-    update = _kept_update(entry, offsets, inside, values)
-    factors = step.factors_at(entry, place, shape, axis)
-    step.descend(entry, offsets, inside, update, place[0] + tl.program_id(0), weights, factors)
+    update = step.source_at(entry, offsets, inside, values)
+    update = step.applied(update, entry, settings, offsets, inside, stage)
+    factors, slots = step.factors_at(entry, place, shape, axis), place[0] + tl.program_id(0)
+    step.descend(entry, offsets, inside, update, slots, weights, factors, stage is not None)
