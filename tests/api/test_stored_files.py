@@ -1,5 +1,6 @@
 """Files that each release wrote open whole, and continue to the values that it reached."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from api import stored, stored_format2, stored_narrow
+from api import stored, stored_format2, stored_narrow, stored_programs
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     get_state_dict,
@@ -91,6 +92,23 @@ def test_distributed_checkpoint():
     torch.testing.assert_close(reached, expected["weights"], **ROUNDING)
 
 
+def check_state(optimizer, saved):
+    now, then = optimizer.state_dict()["state"], saved["optimizer"]["state"]
+    torch.testing.assert_close(now, then, rtol=0, atol=0, check_dtype=False)
+
+
+def load_whole(model, optimizer, saved, folder):
+    """From the folder of torch.distributed.checkpoint if there is one, and else from `saved`."""
+    if folder:
+        state = get_optimizer_state_dict(model, optimizer)
+        dcp.load(state, checkpoint_id=folder)
+        set_optimizer_state_dict(model, optimizer, state)
+    else:
+        optimizer.load_state_dict(saved["optimizer"])
+    model.load_state_dict(saved["model"])
+    check_state(optimizer, saved)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("distributed", [False, True])
 def test_optimizer_state_of_format_2(distributed):
@@ -99,16 +117,8 @@ def test_optimizer_state_of_format_2(distributed):
     model, optimizer = stored_format2.build(state_bits=32)  # as the stored run went on
     optimizer.param_groups[0]["rule"] = pm.rules.NorMuon(0.1, "long_side")  # the file has beta2
 
-    if distributed:
-        state = get_optimizer_state_dict(model, optimizer)
-        dcp.load(state, checkpoint_id=FORMAT2 / "distributed")
-        set_optimizer_state_dict(model, optimizer, state)
-    else:
-        optimizer.load_state_dict(saved["optimizer"])
-    model.load_state_dict(saved["model"])
+    load_whole(model, optimizer, saved, FORMAT2 / "distributed" if distributed else None)
 
-    now, then = optimizer.state_dict()["state"], saved["optimizer"]["state"]
-    torch.testing.assert_close(now, then, rtol=0, atol=0, check_dtype=False)
     reached = stored.advance(optimizer, saved["gradients"])
     torch.testing.assert_close(reached, saved["weights"], **ROUNDING)
 
@@ -138,16 +148,10 @@ def test_narrow_state(bits, form, goes_on_wide):
 
     if form == "pickle":
         optimizer = torch.load(folder / "pickled_optimizer.pt", weights_only=False)
-    elif form == "distributed":
-        state = get_optimizer_state_dict(model, optimizer)
-        dcp.load(state, checkpoint_id=folder / "distributed")
-        set_optimizer_state_dict(model, optimizer, state)
+        check_state(optimizer, saved)
     else:
-        optimizer.load_state_dict(saved["optimizer"])
-    model.load_state_dict(saved["model"])
+        load_whole(model, optimizer, saved, folder / form if form == "distributed" else None)
 
-    now, then = optimizer.state_dict()["state"], saved["optimizer"]["state"]
-    torch.testing.assert_close(now, then, rtol=0, atol=0, check_dtype=False)
     for group in optimizer.param_groups:
         group["state_bits"] = 32 if goes_on_wide else bits
     stored.advance(optimizer, saved["gradients"][:-1])
@@ -157,6 +161,28 @@ def test_narrow_state(bits, form, goes_on_wide):
     # Two steps move a weight by up to 0.04.
     tolerance = ROUNDING if goes_on_wide else {"rtol": 0, "atol": 1e-3}
     torch.testing.assert_close(reached, saved["weights"], **tolerance)
+
+
+@pytest.mark.filterwarnings("error", "ignore:torch.distributed is")
+@pytest.mark.parametrize("program", stored_programs.PROGRAMS)
+@pytest.mark.parametrize(
+    ("form", "option", "is_folder"),
+    [
+        *itertools.product(stored_programs.FORMS, [None, "cpu_offload"], [True, False]),
+        *itertools.product(["nested"], ["full_state_dict"], [True, False]),
+    ],
+)
+def test_a_program_resumes_unchanged_under_torchs_options(program, form, option, is_folder):
+    folder, run = stored_programs.RELEASED / program, stored_programs.Run(program)
+    options = stored_programs.FORMS[form] | ({option: True} if option else {})
+    saved = torch.load(folder / "saved.pt")
+
+    state = saved[form]
+    if is_folder:
+        dcp.load(state := run.state(**options), checkpoint_id=folder / form)
+    run.load(state, **options)
+
+    run.check_goes_on_as(saved)
 
 
 def promised_part(now, then):

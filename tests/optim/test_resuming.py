@@ -117,10 +117,6 @@ def test_every_option_is_an_argument_and_is_tried_here():
 @pytest.mark.parametrize("name", CHANGED)
 def test_an_option_reaches_a_default_optimizer(way, name, tmp_path):
     source, target = trained(**{name: CHANGED[name]}), build()
-    if way is by_flattened_checkpoint and name == "hyperball":  # torch would drop the radii.
-        with pytest.raises(ValueError, match=r"needs .*'hyperball_radius'"):
-            way(source, target, tmp_path / "refused")
-        target = build(hyperball=True)
     way(source, target, tmp_path)
     assert target[1].state_dict()["param_groups"] == source[1].state_dict()["param_groups"]
     check_goes_on_alike(source, target)
@@ -132,10 +128,6 @@ def test_a_layer_that_is_frozen_while_loading_keeps_its_state(way, was_frozen, t
     source, target = trained(), build()
     source[0].out_proj.requires_grad_(not was_frozen)
     target[0].out_proj.requires_grad_(False)
-    if way is by_flattened_checkpoint:
-        with pytest.raises(dcp.CheckpointException, match="set its requires_grad"):
-            way(source, target, tmp_path / "refused")
-        target[0].requires_grad_()
     way(source, target, tmp_path)
     source[0].requires_grad_(), target[0].requires_grad_()
     check_goes_on_alike(source, target)
@@ -217,7 +209,8 @@ def test_a_width_and_a_clipping_that_were_asked_for_stay(way, bits, tmp_path):
 def test_other_state_and_other_groups_arrive_whole_or_are_refused(way, options, tmp_path):
     source, target = trained(**options), build()
     is_elementwise = options.get("rule") == "lion"
-    if way is by_state_dict or (way is not by_flattened_checkpoint and not is_elementwise):
+    has_more_groups = way is by_flattened_checkpoint and "rule" not in options
+    if way is by_state_dict or not (is_elementwise or has_more_groups):
         way(source, target, tmp_path)
         check_goes_on_alike(source, target)
         return
@@ -256,11 +249,13 @@ def test_the_options_of_format_2_reach_an_optimizer_that_lacks_them(way, name, t
     check_goes_on_alike(source, target)
 
 
-def test_under_cpu_offload_it_warns_that_format_2s_decay_cannot_be_seen(tmp_path):
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_format_2s_decay_is_seen_under_cpu_offload(is_flat, tmp_path):
     source = trained(cautious_decay=True, adjust_lr_fn="spectral")
     source[1].register_state_dict_post_hook(as_format_1_or_2)
-    with pytest.warns(UserWarning, match="whether this checkpoint has cautious_decay"):
-        by_checkpoint(source, build(adjust_lr_fn="spectral"), tmp_path, cpu_offload=True)
+    target = build(adjust_lr_fn="spectral")
+    by_checkpoint(source, target, tmp_path, cpu_offload=True, flatten_optimizer_state_dict=is_flat)
+    check_goes_on_alike(source, target)
 
 
 @pytest.mark.parametrize("way", ALL_WAYS)

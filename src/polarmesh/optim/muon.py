@@ -29,7 +29,16 @@ from polarmesh.optim.planning.placement import by_device
 from polarmesh.optim.planning.report import Plan
 from polarmesh.optim.ranks.averaging import AveragerLink, unwrapped_gradients
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
-from polarmesh.optim.state import formats, loading, partial_saves, rule_options, saving, widths
+from polarmesh.optim.state import (
+    formats,
+    loading,
+    partial_saves,
+    rule_options,
+    saving,
+    schedulers,
+    templates,
+    widths,
+)
 from polarmesh.optim.state.members import Share, members_of, parameters_of
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.rule_changes import StateRules
@@ -517,7 +526,9 @@ class Muon(Optimizer):
         def make_plain(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             self._settings()
             packed = formats.exported(saved["param_groups"], self.param_groups, self._options())
-            return saved | {"param_groups": packed}
+            return templates.for_full_state_dict(
+                saved | {"param_groups": packed}, self.param_groups
+            )
 
         kept, self.state = self.state, defaultdict(dict, {**self.state, **states})
         try:
@@ -537,7 +548,7 @@ class Muon(Optimizer):
         if self.offload and offload_setup.is_accelerate_wrapping():
             return
         loaded: loading.Loaded
-        is_ours = False
+        is_ours, before = False, self.param_groups
         self._runtime.peers.wait_for_weights()
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -565,6 +576,8 @@ class Muon(Optimizer):
             self._state_rules = StateRules(self.param_groups)
             self._consolidated = None
             self._runtime.note_loaded_state()
+            if len(self.param_groups) != len(before) and "initial_lr" in before[0]:
+                schedulers.refit(self.param_groups)
 
         # Between the user's own hooks, so that they see what they would with any optimizer.
         with (

@@ -126,11 +126,12 @@ def test_a_state_does_not_overrule_the_user():
         optimizer.load_state_dict(stored()[0])
 
 
-def test_a_scheduler_that_was_made_for_other_groups_is_warned_of():
+def test_a_scheduler_with_a_function_for_each_of_other_groups_is_warned_of():
     optimizer = pm.Muon.for_model(build(), no_decay=["conv_in.bias"])
-    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
-    with pytest.warns(UserWarning, match="2 parameter groups, and the scheduler was made for 3"):
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda step: 1.0 for _ in range(3)])
+    with pytest.warns(UserWarning, match="2 parameter groups, .* a function for each of 3"):
         optimizer.load_state_dict(stored()[0])
+    assert len(scheduler.lr_lambdas) == 3
 
 
 def resume(model, optimizer, folder, flattened=False):
@@ -141,7 +142,7 @@ def resume(model, optimizer, folder, flattened=False):
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_a_distributed_checkpoint_resumes_after_the_upgrade_step(folder):
+def test_a_distributed_checkpoint_resumes_with_saved_routing(folder):
     flattened, frozen = FOLDERS[folder]
     model = build(frozen)
     optimizer = pm.Muon.for_model(model, overrides=pm.saved_routing(model, RELEASED / folder))
@@ -149,18 +150,13 @@ def test_a_distributed_checkpoint_resumes_after_the_upgrade_step(folder):
     goes_on_as_saved(model, optimizer, frozen)
 
 
-@pytest.mark.parametrize("folder", ["nested", "frozen"])
-def test_a_checkpoint_that_is_not_flattened_brings_its_routing(folder):
-    model = build(frozen := FOLDERS[folder][1])
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_distributed_checkpoint_brings_its_routing(folder):
+    flattened, frozen = FOLDERS[folder]
+    model = build(frozen)
     model.conv_in.bias._no_weight_decay = True
-    resume(model, optimizer := pm.Muon.for_model(model), RELEASED / folder)
+    resume(model, optimizer := pm.Muon.for_model(model), RELEASED / folder, flattened)
     goes_on_as_saved(model, optimizer, frozen)
-
-
-def test_a_flattened_checkpoint_needs_the_upgrade_step():
-    model = build()
-    with pytest.raises(dcp.CheckpointException, match="Missing key"):
-        resume(model, pm.Muon.for_model(model), RELEASED / "flattened", flattened=True)
 
 
 def test_the_folder_of_another_model_is_refused():
@@ -200,9 +196,5 @@ def test_a_marked_parameter_never_takes_another_groups_decay(tmp_path, flattened
     dcp.save({"optimizer": state}, checkpoint_id=tmp_path)
     model.no_weight_decay = lambda: {"conv_in.bias", "conv_out.weight"} - {ours}
     resumed = pm.Muon.for_model(model, no_decay=[ours])
-    if flattened:
-        with pytest.raises(ValueError, match="saved_routing"):
-            resume(model, resumed, tmp_path, flattened)
-    else:
-        resume(model, resumed, tmp_path)
-        assert [row.name for row in resumed.plan() if not row.weight_decay] == [ours]
+    resume(model, resumed, tmp_path, flattened)
+    assert [row.name for row in resumed.plan() if not row.weight_decay] == [ours]

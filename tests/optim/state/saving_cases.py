@@ -12,9 +12,12 @@ import rank_cases
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from api import stored_programs
 from optim_helpers import parameters, run
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import polarmesh as pm
@@ -80,6 +83,31 @@ def torchs_full_state_dict_loads_into_sharded_state(world):
         torch.testing.assert_close(run(optimizer, list(twin), [2]), run(alone, list(model), [2]))
 
 
+def a_released_program_resumes_from_rank_0s_broadcast(world):
+    for program in stored_programs.PROGRAMS:
+        saved = torch.load(stored_programs.RELEASED / program / "saved.pt")
+        state = saved["nested"] | ({"optimizer": {}} if world.rank else {})
+        resumed = stored_programs.Run(program)
+        resumed.model.layers[0].fc.weight.requires_grad_(False)  # Its state must arrive too.
+        resumed.load(state, full_state_dict=True, broadcast_from_rank0=True)
+        resumed.model.requires_grad_()
+        resumed.check_goes_on_as(saved)
+
+
+def broadcast_state_keeps_its_width_in_shards(world):
+    options = helpers.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    model, twin = (nn.Linear(8, 4, bias=False, dtype=torch.bfloat16) for _ in range(2))
+    run(alone := pm.Muon(model.parameters(), state_bits=32), [model.weight], 1)
+    alone.param_groups[0]["state_bits"] = None  # Earlier releases saved no width.
+    saved = {} if world.rank else helpers.get_optimizer_state_dict(model, alone)
+    optimizer = pm.Muon(fully_shard(twin, mesh=init_device_mesh("cpu", (2,))).parameters())
+    helpers.set_optimizer_state_dict(twin, optimizer, saved, options=options)
+    momentum = optimizer.full_state_dict()["state"][0]["momentum_buffer"]
+    torch.testing.assert_close(
+        momentum, alone.state[model.weight]["momentum_buffer"], rtol=0, atol=0
+    )
+
+
 def zero_redundancy_optimizer_resumes_with_its_cuts_and_options(world):
     def build(kind, params, cuts, **options):
         groups = [{"params": params[:1], **cuts}, {"params": params[1:], **cuts}]
@@ -110,6 +138,8 @@ CASES = (
     a_rank_that_saves_alone_is_told_and_waits_for_nobody,
     consolidated_state_is_whole_until_the_next_step,
     torchs_full_state_dict_loads_into_sharded_state,
+    a_released_program_resumes_from_rank_0s_broadcast,
+    broadcast_state_keeps_its_width_in_shards,
     zero_redundancy_optimizer_resumes_with_its_cuts_and_options,
 )
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,14 +59,6 @@ def regrouped(
         like = next((g for g, _ in members if g["use_muon"] == use_muon), members[0][0])
         moved = {key: [g[key][k] for g, k in members] for key in ("params", "param_names")}
         result.append(like | moved | {"use_muon": use_muon, "cuts": None})
-    if len(result) != len(groups) and "initial_lr" in groups[0]:
-        warnings.warn(
-            f"the state has {len(result)} parameter groups, and the scheduler was made for "
-            f"{len(groups)}, which LambdaLR cannot go on with; build the optimizer as it was "
-            "saved. If for_trainer did not start this run, pass it no_decay=(). If the run decayed "
-            "what the model marks for no decay, pass overrides={'*': {'keep_decay': True}}",
-            stacklevel=2,
-        )
     return result
 
 
@@ -114,8 +105,8 @@ def _refuse_moved(saved: Sequence[Mapping[str, Any]]) -> None:
 def saved_routing(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
     """The `overrides` that route the model as a torch.distributed.checkpoint folder has it.
 
-    That loader reads only what the optimizer already has a place for, so each parameter must have
-    its saved algorithm and group beforehand. This reads no tensors, and involves no other rank.
+    Loading restores it too, so this is for code that needs the saved groups before the load.
+    This reads no tensors, and involves no other rank.
     """
     saved = {without_wrappers(name): options for name, options in _saved_options(folder).items()}
     routes = route(model, per_head=False)

@@ -41,8 +41,7 @@ def exported(packed: Sequence[Group], live: Sequence[Group], options: Options) -
     # Loaded into fewer groups, one of two alike would silently take the other's options.
     if len({group["use_muon"] for group in live}) < len(live):
         shared["all_parameters"] = _digest(live)
-    saved = [_exported(*pair, shared) for pair in zip(packed, live, strict=True)]
-    return templates.for_full_state_dict(saved)
+    return [_exported(*pair, shared) for pair in zip(packed, live, strict=True)]
 
 
 def _exported(packed: Group, live: Group, shared: Mapping[str, Any]) -> Group:

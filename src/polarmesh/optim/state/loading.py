@@ -11,7 +11,7 @@ from polarmesh.optim.groups import Group
 from polarmesh.optim.options import Options
 from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import State
-from polarmesh.optim.state import foreign, formats, frozen, saving, templates
+from polarmesh.optim.state import foreign, formats, recovery, saving
 from polarmesh.optim.state.members import members_in
 from polarmesh.optim.state.owners import StateOwners
 
@@ -39,8 +39,9 @@ def load(
             f"this is not an optimizer's state: its keys are {list(saved)[:5]}; pass what "
             "optimizer.state_dict() returned"
         )
+    saved = recovery.as_saved(saved, current, may_regroup=bool(decisions))
     try:
-        return _load(frozen.with_dropped_states(saved), current, decisions, owners, options)
+        return _load(saved, current, decisions, owners, options)
     except ValueError as error:
         if (name := next(filter(None, map(foreign.name_of, saved["param_groups"])), None)) is None:
             raise
@@ -59,10 +60,9 @@ def _load(
     owners: StateOwners,
     options: Options,
 ) -> Loaded:
-    unpacked = [formats.unpacked(group) for group in templates.as_saved(saved["param_groups"])]
+    unpacked = [formats.unpacked(group) for group in saved["param_groups"]]
     ours = routing.regrouped(current, unpacked, decisions)
     restored = formats.restored(unpacked, ours)
-    templates.warn_if_not_fitted(saved["param_groups"])
     members, found = [], {}
     for index, (live, theirs) in enumerate(zip(ours, restored, strict=True)):
         if foreign.is_jordans_muon(unpacked[index]):
