@@ -1,5 +1,6 @@
 """The Muon optimizer, with AdamW built in for the parameters that are not hidden matrices."""
 
+import functools
 import operator
 import warnings
 import weakref
@@ -16,7 +17,7 @@ from polarmesh.kernels.runtime.graphs import is_capturing
 from polarmesh.optim import groups, routing
 from polarmesh.optim.checks.new_groups import check_and_cut
 from polarmesh.optim.checks.replaced import GroupWatch, ModelWatch
-from polarmesh.optim.flat.bridge import Bridge
+from polarmesh.optim.flat.bridge import Bridge, joined
 from polarmesh.optim.flat.detection import FlatDetector, GroupList
 from polarmesh.optim.flat.shapes import whole_shapes
 from polarmesh.optim.groups import Group, GroupReader
@@ -29,19 +30,11 @@ from polarmesh.optim.planning.placement import by_device
 from polarmesh.optim.planning.report import Plan
 from polarmesh.optim.ranks.averaging import AveragerLink, unwrapped_gradients
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings, State
-from polarmesh.optim.state import (
-    formats,
-    loading,
-    partial_saves,
-    rule_options,
-    saving,
-    schedulers,
-    templates,
-    widths,
-)
+from polarmesh.optim.state import formats, hooks, loading, partial_saves, rule_options, saving
 from polarmesh.optim.state.members import Share, members_of, parameters_of
 from polarmesh.optim.state.owners import can_share
 from polarmesh.optim.state.rule_changes import StateRules
+from polarmesh.optim.state.schedulers import refit_schedulers
 from polarmesh.optim.step.inputs import Scaling, StepInputs
 from polarmesh.optim.step.run import run_step
 from polarmesh.optim.step.runtime import CUT_SHORT, Runtime
@@ -342,13 +335,21 @@ class Muon(Optimizer):
         """What does this optimizer's work, once ZeRO or FSDP1 has flattened the parameters."""
         return self._flat_detector.bridge(self, self._inner_optimizer)
 
+    def _steppers(self, follow: bool = False) -> list["Muon"]:
+        """This optimizer, or the bridge's. Those may first `follow` its options and state."""
+        if (bridge := self._bridge()) and follow:
+            bridge.follow(self)
+        return bridge.inner if bridge else [self]
+
     def _inner_optimizer(self, param_groups: list[Group]) -> "Muon":
         if self.offload:
             raise ValueError(
                 "ZeRO and FSDP1 keep the gradients in buffers of their own, so offload cannot be "
                 "used with them; remove it, or shard the model with FSDP2"
             )
-        inner = Muon(param_groups)
+        # This optimizer has already warned of whatever is odd about its groups.
+        with warnings.catch_warnings(action="ignore"):
+            inner = Muon(param_groups)
         inner._decisions, inner._flat_detector.is_inner = self._decisions, True
         return inner
 
@@ -362,7 +363,7 @@ class Muon(Optimizer):
 
     def _rows_with_state(self, parameter: Tensor) -> slice | None:
         """This rank's, if `shard_state` has given the parameter owners."""
-        bounds, comm = self._runtime.peers.owners.bounds_of(parameter), self.comm
+        bounds, comm = self._runtime.peers.owners.bounds.get(parameter), self.comm
         if bounds is None or not self.shard_state or not isinstance(comm, Communicator):
             return None
         return Share(bounds, comm.rank).rows
@@ -395,10 +396,8 @@ class Muon(Optimizer):
 
         It is None unless `max_grad_norm` or `track_stats` is set.
         """
-        if bridge := self._bridge():
-            return bridge.grad_norm()
-        norm = self._runtime.norm
-        return None if norm is None else norm.value()
+        norms = [each._runtime.norm.value() for each in self._steppers() if each._runtime.norm]
+        return torch.stack(norms).norm() if len(norms) > 1 else next(iter(norms), None)
 
     def stats(self) -> dict[str, dict[str, float]]:
         """For each parameter that had a gradient in the last step, over the whole of it:
@@ -410,12 +409,13 @@ class Muon(Optimizer):
             raise RuntimeError(
                 "stats() needs measurements; build the optimizer with track_stats=True"
             )
-        if bridge := self._bridge():
-            return bridge.stats()
-        norm = self._runtime.norm
-        read = (each.read(None if norm is None else norm.scale) for each in self._runtime.stats)
-        found = {name: values for each in read for name, values in each.items()}
-        return {m.name: found[m.name] for m in members_of(self.param_groups) if m.name in found}
+        found, names = dict[str, dict[str, float]](), []
+        for stepper in self._steppers():
+            norm = stepper._runtime.norm
+            for measured in stepper._runtime.stats:
+                found |= measured.read(None if norm is None else norm.scale)
+            names += [member.name for member in members_of(stepper.param_groups)]
+        return {name: found[name] for name in names if name in found}
 
     def wait_for_weights(self) -> None:
         """Wait for weights that are still arriving, under `GradientAverager(overlap_forward=True)`.
@@ -427,10 +427,11 @@ class Muon(Optimizer):
     @torch.no_grad()
     def plan(self) -> Plan:
         """What updates each parameter, as which matrices, on which ranks, and why."""
-        if bridge := self._bridge():
-            return bridge.plan(self)
-        with whole_shapes(parameters_of(self.param_groups)):  # for deepspeed.zero.Init
-            return self._plan()
+        plans = []
+        for stepper in self._steppers(follow=True):
+            with whole_shapes(parameters_of(stepper.param_groups)):  # for deepspeed.zero.Init
+                plans.append(stepper._plan())
+        return functools.reduce(joined, plans)
 
     def _plan(self) -> Plan:
         settings, options = self._settings(), self._options()
@@ -448,11 +449,10 @@ class Muon(Optimizer):
         A gradient that only some ranks had counts too. Each of a parameter's matrices counts on its
         own. This waits for the GPU.
         """
-        if bridge := self._bridge():
-            return bridge.skipped_steps(self)
         counts = {
-            member.name: int(self.state.get(member.parameter, {}).get("skipped", 0))
-            for member in members_of(self.param_groups)
+            member.name: int(stepper.state.get(member.parameter, {}).get("skipped", 0))
+            for stepper in self._steppers(follow=True)
+            for member in members_of(stepper.param_groups)
         }
         return {name: count for name, count in counts.items() if count}
 
@@ -463,7 +463,7 @@ class Muon(Optimizer):
         `shard_state`, this rank's share unless `consolidate_state_dict` has gathered it.
         """
         if bridge := self._bridge():
-            return bridge.state_dict(self)
+            return hooks.save(self, lambda _: bridge.saved(self))
         if self.offload and offload_setup.is_accelerate_wrapping():
             return {"state": {}, "param_groups": []}
         if self._consolidated is not None:
@@ -496,10 +496,15 @@ class Muon(Optimizer):
         self._consolidated = states if options.comm.rank == to else None
 
     @torch.no_grad()
-    def _exported(self) -> dict[Tensor, State]:
+    def _settle(self) -> None:
+        """Before saving, finish the last step and check what was written to the groups since."""
         self._runtime.peers.settle()
         self._warn_if_cut_short()
         self._settings()
+
+    @torch.no_grad()
+    def _exported(self) -> dict[Tensor, State]:
+        self._settle()
         members = self._runtime.peers.members(
             self.param_groups, self._options(), fixes_owners=False
         )
@@ -521,21 +526,11 @@ class Muon(Optimizer):
         return states
 
     def _packed(self, states: dict[Tensor, State]) -> dict[str, Any]:
-        """A state dict of these states, through torch's own method and the user's hooks."""
+        def rewrite(packed: dict[str, Any]) -> dict[str, Any]:
+            self._settings()  # The user's hooks may have written to the groups.
+            return formats.exported(packed, self.param_groups, states, self._options())
 
-        def make_plain(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            self._settings()
-            packed = formats.exported(saved["param_groups"], self.param_groups, self._options())
-            return templates.for_full_state_dict(
-                saved | {"param_groups": packed}, self.param_groups
-            )
-
-        kept, self.state = self.state, defaultdict(dict, {**self.state, **states})
-        try:
-            with self.register_state_dict_post_hook(make_plain, prepend=True):
-                return super().state_dict()
-        finally:
-            self.state = kept
+        return hooks.save(self, rewrite)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on with a saved run: ours, or one of torch's or Keller Jordan's optimizers.
@@ -543,49 +538,24 @@ class Muon(Optimizer):
         What cannot go on as it was saved is refused, and then nothing has changed.
         """
         if bridge := self._bridge():
-            bridge.load_state_dict(self, state_dict)
-            return
-        if self.offload and offload_setup.is_accelerate_wrapping():
-            return
-        loaded: loading.Loaded
-        is_ours, before = False, self.param_groups
-        self._runtime.peers.wait_for_weights()
+            hooks.load(self, state_dict, lambda saved: bridge.load(self, saved))
+        elif not (self.offload and offload_setup.is_accelerate_wrapping()):
+            self.wait_for_weights()
+            hooks.load(self, state_dict, self._load)
 
-        def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            nonlocal loaded, is_ours
-            owners = self._runtime.peers.owners.copy()
-            loaded = loading.load(
-                saved, self.param_groups, self._decisions, owners, self._options()
-            )
-            self.param_groups, self._runtime.peers.owners = loaded.current, owners
-            is_ours = any("state_format" in group for group in saved["param_groups"])
-            return {"state": {}, "param_groups": loaded.groups}
-
-        def put_state(_: Optimizer) -> None:
-            self.state = defaultdict(dict, loaded.states)
-            vars(self).update(loaded.options)
-            for group, original in zip(self.param_groups, loaded.groups, strict=True):
-                # torch has copied the groups, but these two may be objects that the user holds.
-                group.update(rule=original["rule"], adjust_lr_fn=original["adjust_lr_fn"])
-            if is_ours:  # Another optimizer's state takes the default width.
-                widths.keep_loaded(self.param_groups, self.state)
-            self._rates.restore(loaded.current, self.param_groups)
-            self.param_groups = GroupList(self.param_groups)
-            self._flat_detector.note(self.param_groups)
-            self._reader = GroupReader(self.param_groups)
-            self._state_rules = StateRules(self.param_groups)
-            self._consolidated = None
-            self._runtime.note_loaded_state()
-            if len(self.param_groups) != len(before) and "initial_lr" in before[0]:
-                schedulers.refit(self.param_groups)
-
-        # Between the user's own hooks, so that they see what they would with any optimizer.
-        with (
-            torch.no_grad(),
-            self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(put_state, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+    @torch.no_grad()
+    def _load(self, saved: dict[str, Any]) -> None:
+        before, owners = self.param_groups, self._runtime.peers.owners.copy()
+        loaded = loading.load(saved, before, self._decisions, owners, self._options())
+        self.state, self.param_groups = defaultdict(dict, loaded.states), GroupList(loaded.groups)
+        vars(self).update(loaded.options)
+        self._rates.restore(loaded.current, self.param_groups)
+        self._flat_detector.note(self.param_groups)
+        self._reader, self._state_rules = GroupReader(loaded.groups), StateRules(loaded.groups)
+        self._runtime.peers.owners, self._consolidated = owners, None
+        self._runtime.note_loaded_state()
+        if len(loaded.groups) != len(before) and "initial_lr" in before[0]:
+            refit_schedulers(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
         if bridge := self._bridge():
@@ -595,10 +565,7 @@ class Muon(Optimizer):
                 "with shard_state, a pickle or a copy of the optimizer would hold only this rank's "
                 f"share of the state; {partial_saves.SAVE_IT_WHOLE}"
             )
-        self._runtime.peers.settle()
-        self._warn_if_cut_short()
-        with torch.no_grad():
-            self._settings()
+        self._settle()
         names = *OPTIMIZER_OPTIONS, "_decisions", "_rates", "_state_rules"
         attributes = {name: getattr(self, name) for name in names}
         return super().__getstate__() | attributes | {"comm": None}
@@ -608,17 +575,8 @@ class Muon(Optimizer):
             super().__setstate__(pickled)
             return
         formats.upgrade_pickle(pickled)
-        super().__setstate__(pickled)
-        if "_reasons" in pickled:
-            self._decisions = routing.pickled_decisions(
-                self.param_groups, vars(self).pop("_reasons")
-            )
-        if "_rates" not in pickled:
-            self._rates = SharedRates()
-        if "_state_rules" not in pickled:
-            self._state_rules = StateRules(self.param_groups)
-        self._has_auto_comm = False
-        widths.keep_loaded(self.param_groups, self.state)
+        super().__setstate__({"_rates": SharedRates(), "_has_auto_comm": False} | pickled)
+        loading.keep_widths(self.param_groups, self.state)
         self._start_tracking(self.param_groups)
         self._set_up_offload()
         _alive[id(self)] = self

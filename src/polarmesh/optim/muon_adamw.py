@@ -16,9 +16,9 @@ from polarmesh.optim.muon import Muon
 from polarmesh.optim.options import plain
 from polarmesh.optim.routing import given_groups
 from polarmesh.optim.routing.finding import models_of
-from polarmesh.optim.routing.tree import without_wrappers
 from polarmesh.optim.rules.base import AdjustLr
 from polarmesh.optim.state import foreign
+from polarmesh.optim.state.loading import keys_in_order
 from polarmesh.optim.state.members import parameters_of
 from polarmesh.optim.transfer import transfer_state
 
@@ -84,8 +84,7 @@ class MuonAdamW(Muon):
             rule=rule,
             weight_decay=weight_decay,
         )
-        every = [param for group in groups for param in group["params"]]
-        models = models_of(every) if model is None else [model]
+        models = models_of(parameters_of(groups)) if model is None else [model]
         routed, decisions = _routed(groups, models, self._choices)
         # Lightning's CLI reads this call, to learn which options a config may have.
         super().__init__(
@@ -107,7 +106,7 @@ class MuonAdamW(Muon):
             super().add_param_group(self._in_muons_terms(param_group))
             return
         group = given_groups.listed(param_group)
-        models = models_of([p for each in (*self.param_groups, group) for p in each["params"]])
+        models = models_of(parameters_of([*self.param_groups, group]))
         routed, decisions = _routed([group], models, self._choices, len(self.param_groups))
         for each in routed:
             super().add_param_group(self._in_muons_terms(each))
@@ -130,9 +129,12 @@ class MuonAdamW(Muon):
             super().load_state_dict(state_dict)
             return
         carried = [foreign.carried_options(theirs) for theirs in saved]
-        pairs = zip(self.param_groups, saved, strict=True)
-        adamw = torch.optim.AdamW([{"params": _in_saved_order(*pair)} for pair in pairs])
-        adamw.load_state_dict(state_dict)
+        in_order = [
+            theirs | {"params": keys_in_order(theirs, group) or theirs["params"]}
+            for theirs, group in zip(saved, self.param_groups, strict=True)
+        ]
+        adamw = torch.optim.AdamW([{"params": group["params"]} for group in self.param_groups])
+        adamw.load_state_dict(state_dict | {"param_groups": in_order})
         self._settings()
         for theirs, group in zip(adamw.param_groups, self.param_groups, strict=True):
             theirs["betas"] = group["adamw_betas"]  # The saved ones stay, so nothing is rescaled.
@@ -149,18 +151,6 @@ class MuonAdamW(Muon):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_choices": self._choices}
-
-
-def _in_saved_order(group: Group, saved: Group) -> list[Tensor]:
-    """The group's parameters, matched by name if the saved group has the same names."""
-    is_keyed = all(isinstance(key, str) for key in saved["params"])
-    theirs = [*map(without_wrappers, saved["params"] if is_keyed else saved.get("param_names", ()))]
-    ours = dict(
-        zip(map(without_wrappers, group.get("param_names", ())), group["params"], strict=False)
-    )
-    if len(ours) == len(group["params"]) and sorted(ours) == sorted(theirs):
-        return [ours[name] for name in theirs]
-    return list(group["params"])
 
 
 def _routed(

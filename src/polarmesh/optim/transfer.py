@@ -1,7 +1,7 @@
 """Moves a run that is under way from one optimizer to another."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from polarmesh.optim import rules
-from polarmesh.optim.groups import Group
 from polarmesh.optim.muon import Muon
 from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import foreign, moments, saving
-from polarmesh.optim.state.members import Member, members_of
+from polarmesh.optim.state.members import Member, members_of, parameters_of
 from polarmesh.optim.state.moments import Moments
 
 
@@ -55,8 +54,9 @@ def transfer_state(source: Optimizer | Sequence[Optimizer], target: Optimizer) -
     found: dict[Tensor, _Source] = {}
     for each in sources:
         found |= _read_ours(each) if isinstance(each, Muon) else _read_foreign(each)
+    found = {p: each for p, each in found.items() if not moments.is_empty(each.moments)}
     saved = target.state_dict()
-    keys = dict(zip(_parameters(target), _parameters_in(saved["param_groups"]), strict=True))
+    keys = _keys(target, saved)
     if isinstance(target, Muon):
         templates = {p: saved["state"][key] for p, key in keys.items() if key in saved["state"]}
         states = _for_ours(target, templates, found)
@@ -76,16 +76,15 @@ def _unwrapped(what: str, optimizer: Any) -> Optimizer:
     return _unwrapped(what, inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def _parameters_in(groups: Sequence[Group]) -> Iterator[Any]:
-    return (parameter for group in groups for parameter in group["params"])
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return _parameters_in(optimizer.param_groups)
+def _keys(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[Tensor, Any]:
+    """Each parameter's key in the optimizer's state dict."""
+    sides = optimizer.param_groups, saved["param_groups"]
+    return dict(zip(*map(parameters_of, sides), strict=True))
 
 
 def _check_parameters(sources: Sequence[Optimizer], target: Optimizer) -> None:
-    theirs, ours = {p for each in sources for p in _parameters(each)}, set(_parameters(target))
+    theirs = {parameter for each in sources for parameter in parameters_of(each.param_groups)}
+    ours = set(parameters_of(target.param_groups))
     for side, extra in ("source", theirs - ours), ("target", ours - theirs):
         if trained := [parameter for parameter in extra if parameter.requires_grad]:
             raise ValueError(
@@ -99,15 +98,11 @@ def _check_parameters(sources: Sequence[Optimizer], target: Optimizer) -> None:
 
 def _read_ours(source: Muon) -> dict[Tensor, _Source]:
     saved = source.full_state_dict() if source.shard_state else source.state_dict()
-    found = {}
-    for member, key in zip(
-        members_of(source.param_groups), _parameters_in(saved["param_groups"]), strict=True
-    ):
-        if state := saved["state"].get(key):
-            group = source.param_groups[member.group]
-            found[member.parameter] = _Source(
-                moments.of_rule(member.rule, group, state), state, member
-            )
+    found, keys = {}, _keys(source, saved)
+    for member in members_of(source.param_groups):
+        if state := saved["state"].get(keys[member.parameter]):
+            kept = moments.of_rule(member.rule, source.param_groups[member.group], state)
+            found[member.parameter] = _Source(kept, state, member)
     return found
 
 
@@ -148,7 +143,7 @@ def _for_torch(target: Optimizer, found: Mapping[Tensor, _Source]) -> dict[Tenso
             source = found[parameter]
             if source.moments is None:
                 lost += [source.member] if source.member else []
-            elif not moments.is_empty(source.moments):
+            else:
                 state = states[parameter] = moments.for_adam(source.moments, group["betas"])
                 if group["amsgrad"]:
                     state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
@@ -164,8 +159,6 @@ def _for_ours(
     for member in members_of(target.param_groups):
         source, template = found.get(member.parameter), templates.get(member.parameter)
         if source is None or template is None:
-            continue
-        if source.moments and moments.is_empty(source.moments):
             continue
         state = _shared_state(source, member, template)
         if source.moments:

@@ -24,7 +24,7 @@ class OwnedWeights:
         """Every rank calls it. On NCCL it is the current stream that waits."""
         comm, owners = optimizer.comm, optimizer._runtime.peers.owners
         assert isinstance(comm, Communicator)
-        bounds = {p: found for p in parameters if (found := owners.bounds_of(p))}
+        bounds = {p: found for p in parameters if (found := owners.bounds.get(p))}
         now = comm, [(p.data_ptr(), p.dtype, p.stride(), found) for p, found in bounds.items()]
         if self._broadcasts is None or now != self._made_for:
             members = [

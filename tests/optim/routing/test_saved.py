@@ -159,6 +159,18 @@ def test_a_distributed_checkpoint_brings_its_routing(folder):
     goes_on_as_saved(model, optimizer, frozen)
 
 
+@pytest.mark.parametrize("lost", ["options", "names"])
+def test_groups_that_torch_has_mixed_up_beyond_recovery_are_refused(lost):
+    optimizer = pm.Muon.for_model(model := build())
+    first, second = (state := get_optimizer_state_dict(model, optimizer))["param_groups"]
+    if lost == "options":
+        state["param_groups"][1] = {"params": second["params"]}
+    else:
+        first["param_names"], second["param_names"] = second["param_names"], first["param_names"]
+    with pytest.raises(ValueError, match="saved_routing"):
+        optimizer.load_state_dict(state)
+
+
 def test_the_folder_of_another_model_is_refused():
     with pytest.raises(ValueError, match="holds no state"):
         pm.saved_routing(nn.Linear(2, 2), RELEASED / "nested")

@@ -3,11 +3,12 @@
 import operator
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from polarmesh.optim.groups import Group, rules_of
+from polarmesh.optim.state.members import parameters_of
 
 STEPS_BETWEEN_CHECKS = 100
 """Walking the model's modules takes longer than the rest of a step's host work, so it is rare."""
@@ -67,9 +68,9 @@ class ModelWatch:
         is_due, self._steps = self._steps % STEPS_BETWEEN_CHECKS == 0, self._steps + 1
         if self._model is None or (model := self._model()) is None:
             return
-        if not is_due and any(parameter.grad is not None for parameter in _parameters(groups)):
+        if not is_due and any(p.grad is not None for group in groups for p in group["params"]):
             return
-        ours, theirs = set(map(id, _parameters(groups))), {id(p): p for p in model.parameters()}
+        ours, theirs = set(map(id, parameters_of(groups))), {id(p): p for p in model.parameters()}
         left = [name for key, name in self._names.items() if key in ours and key not in theirs]
         if left and any(p.grad is not None for key, p in theirs.items() if key not in ours):
             self._model = None
@@ -80,7 +81,3 @@ class ModelWatch:
                 RuntimeWarning,
                 stacklevel=3,
             )
-
-
-def _parameters(groups: Sequence[Group]) -> Iterator[Tensor]:
-    return (parameter for group in groups for parameter in group["params"])

@@ -5,6 +5,7 @@ Nothing that is read here is trusted: the bridges check it before they change a 
 
 import contextlib
 import importlib
+import itertools
 import math
 import sys
 import weakref
@@ -113,13 +114,9 @@ def fsdp_buffer(unit: Any) -> FlatBuffer:
                     f"{name} was not contiguous when FSDP1 flattened it, so its rows are out of "
                     "order; make it contiguous first, or use fully_shard (FSDP2)"
                 )
-        starts, start = [], 0
-        for length, is_padding in zip(
-            flat._numels_with_padding, flat._is_padding_mask, strict=True
-        ):
-            if not is_padding:
-                starts.append(start)
-            start += length
+        offsets = itertools.accumulate(flat._numels_with_padding, initial=0)
+        pieces = zip([*offsets][:-1], flat._is_padding_mask, strict=True)
+        starts = [offset for offset, is_padding in pieces if not is_padding]
         fragments = [
             _end_to_end(*each, len(values), unit.process_group)
             for each in zip(flat._params, flat._shapes, starts, strict=True)
@@ -210,16 +207,12 @@ def _stages_1_and_2(wrapper: Any) -> Iterator[FlatBuffer]:
     That attribute ignores the order in which `round_robin_gradients` lays the parameters out.
     """
     lists = (getattr(wrapper, name) for name in _END_TO_END[type(wrapper).__name__])
-    for parameters, vector, master, group in zip(
-        *lists, wrapper.real_dp_process_group, strict=True
-    ):
-        fragments = [
-            _end_to_end(
-                p, p.shape, p.storage_offset() - vector.storage_offset(), len(master), group
-            )
-            for p in parameters
-        ]
-        fragments.sort(key=lambda fragment: fragment.parameter.storage_offset())
+    process_groups = wrapper.real_dp_process_group
+    for parameters, vector, master, group in zip(*lists, process_groups, strict=True):
+        fragments = []
+        for parameter in sorted(parameters, key=Tensor.storage_offset):
+            start = parameter.storage_offset() - vector.storage_offset()
+            fragments.append(_end_to_end(parameter, parameter.shape, start, len(master), group))
         yield FlatBuffer(master, fragments, group, vector.device.type)
 
 

@@ -1,13 +1,11 @@
 """What the bridges to DeepSpeed and FSDP1 have in common."""
 
 import functools
-import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
@@ -75,14 +73,16 @@ def options_of(group: Mapping[str, Any]) -> Group:
     return {key: value for key, value in group.items() if key not in _PER_PARAMETER}
 
 
-def raise_on_every_rank(problem: str | None, buffers: Iterable[FlatBuffer]) -> None:
-    """Raise any rank's problem on all that share the buffers, so that none is left waiting."""
-    for group in dict.fromkeys(buffer.process_group for buffer in buffers):
-        problems: list[str | None] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(problems, problem, group)
-        problem = next(filter(None, problems), None)
-    if problem is not None:
-        raise ValueError(problem)
+def copy_options(sources: Sequence[Group], targets: Sequence[Group]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.update(options_of(source))
+
+
+def joined(first: Plan, second: Plan) -> Plan:
+    """The plan of two inner optimizers together."""
+    state_bytes = Counter(first.state_bytes)
+    state_bytes.update(second.state_bytes)
+    return Plan((*first, *second), dict(state_bytes), first.device_bytes + second.device_bytes)
 
 
 class Bridge(ABC):
@@ -94,10 +94,12 @@ class Bridge(ABC):
     library: str
     inner: list[Any]
     """The optimizers of the stand-ins."""
+    _is_checked = False
+    """Whether the ranks have agreed that the stand-ins are the library's ranges."""
 
-    @abstractmethod
     def is_current(self, outer: Optimizer) -> bool:
         """Whether the parameters still lie where they did when the bridge was made."""
+        return True
 
     @abstractmethod
     def step(self, outer: Optimizer) -> None: ...
@@ -107,61 +109,10 @@ class Bridge(ABC):
         """Bring the inner optimizers up to date with what was written to the user's."""
 
     @abstractmethod
-    def _saved(self, outer: Optimizer) -> dict[str, Any]: ...
+    def saved(self, outer: Optimizer) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _load(self, outer: Optimizer, saved: dict[str, Any]) -> None: ...
-
-    def state_dict(self, outer: Optimizer) -> dict[str, Any]:
-        """This goes through torch's own method, so that the user's hooks run."""
-
-        def replace(*_: object) -> dict[str, Any]:
-            self.follow(outer)
-            return self._saved(outer)
-
-        with outer.register_state_dict_post_hook(replace, prepend=True):
-            return Optimizer.state_dict(outer)
-
-    def load_state_dict(self, outer: Optimizer, state_dict: dict[str, Any]) -> None:
-        """This loads between the user's hooks. torch's own method is left nothing to do."""
-        loaded: dict[str, Any] = {}
-
-        def load(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            self.follow(outer)
-            self._load(outer, saved)
-            vars(outer)["max_grad_norm"] = self.inner[0].max_grad_norm
-            loaded.update(state=outer.state, param_groups=outer.param_groups)
-            sizes = (len(group["params"]) for group in outer.param_groups)
-            return {"state": {}, "param_groups": [{"params": range(size)} for size in sizes]}
-
-        with (
-            outer.register_load_state_dict_pre_hook(load),
-            outer.register_load_state_dict_post_hook(
-                lambda _: vars(outer).update(loaded), prepend=True
-            ),
-        ):
-            Optimizer.load_state_dict(outer, state_dict)
-
-    def plan(self, outer: Optimizer) -> Plan:
-        self.follow(outer)
-        plans: list[Plan] = [inner.plan() for inner in self.inner]
-        state_bytes: Counter[int] = Counter()
-        for plan in plans:
-            state_bytes.update(plan.state_bytes)
-        rows = tuple(row for plan in plans for row in plan)
-        return Plan(rows, dict(state_bytes), sum(plan.device_bytes for plan in plans))
-
-    def stats(self) -> dict[str, dict[str, float]]:
-        stepped = (inner for inner in self.inner if inner.track_stats)
-        return {name: stats for inner in stepped for name, stats in inner.stats().items()}
-
-    def skipped_steps(self, outer: Optimizer) -> dict[str, int]:
-        self.follow(outer)
-        return {name: n for inner in self.inner for name, n in inner.skipped_steps().items()}
-
-    def grad_norm(self) -> Tensor | None:
-        norms = [norm for inner in self.inner if (norm := inner.grad_norm) is not None]
-        return torch.stack(norms).norm() if norms else None
+    def load(self, outer: Optimizer, saved: dict[str, Any]) -> None: ...
 
     def refusal(self, what: str) -> ValueError:
         return ValueError(
@@ -169,27 +120,34 @@ class Bridge(ABC):
             f"it with {self.library}'s own checkpoints"
         )
 
+    def _agree(self, problem: str | None, buffers: Iterable[FlatBuffer]) -> None:
+        """Raise a problem. The first time, all ranks of the buffers do, so that none waits."""
+        for group in () if self._is_checked else dict.fromkeys(b.process_group for b in buffers):
+            problems: list[str | None] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(problems, problem, group)
+            problem = next(filter(None, problems), None)
+        if problem is not None:
+            raise ValueError(problem)
+        self._is_checked = True
 
-def make_quietly(make_inner: MakeInner, groups: list[Group]) -> Any:
-    """The user's optimizer has already warned of whatever is odd about its groups."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return make_inner(groups)
+    def _pass_options(self, outer: Any, inner: Any, groups: Sequence[Group]) -> None:
+        """Give an inner optimizer the user's options, and those of the groups it stands for."""
+        options = outer._options()
+        if options.shard_state:
+            raise ValueError("ZeRO and FSDP1 divide the state already; remove shard_state")
+        vars(inner).update({name: getattr(options, name) for name in OPTIMIZER_OPTIONS})
+        for name in "grad_scale", "found_inf":  # GradScaler sets these around a step.
+            setattr(inner, name, getattr(outer, name, None))
+        copy_options(groups, inner.param_groups)
 
-
-def pass_options(outer: Any, inner: Any, groups: Sequence[Group]) -> None:
-    """Give an inner optimizer the user's options, and those of the groups that it stands for."""
-    options = outer._options()
-    if options.shard_state:
-        raise ValueError("ZeRO and FSDP1 divide the state already; remove shard_state")
-    vars(inner).update({name: getattr(options, name) for name in OPTIMIZER_OPTIONS})
-    for name in "grad_scale", "found_inf":  # GradScaler sets these around a step.
-        setattr(inner, name, getattr(outer, name, None))
-    for inner_group, group in zip(inner.param_groups, groups, strict=True):
-        inner_group.update(options_of(group))
-
-
-def take_back_options(inner: Any, groups: Sequence[Group]) -> None:
-    """A step puts options that were written to a group in their usual form, and a load sets all."""
-    for inner_group, group in zip(inner.param_groups, groups, strict=True):
-        group.update(options_of(inner_group))
+    def _step_inner(
+        self, inner: Any, groups: Sequence[Group], gradients: Mapping[Standin, Tensor | None]
+    ) -> None:
+        try:
+            for standin, gradient in gradients.items():
+                standin.set_gradient(gradient)
+            inner.step()
+        finally:
+            for standin in gradients:
+                standin.drop_gradient()
+        copy_options(inner.param_groups, groups)  # The step has put them in their usual form.

@@ -61,11 +61,7 @@ class FlatDetector:
 
     def _may_be_zeros(self, groups: Sequence[Group]) -> bool:
         """ZeRO leaves nothing in the groups, or only vectors of its own."""
-        return all(
-            parameter.ndim == 1 and id(parameter) not in self._origins
-            for group in groups
-            for parameter in group["params"]
-        )
+        return all(p.ndim == 1 and id(p) not in self._origins for g in groups for p in g["params"])
 
 
 def trained_groups(groups: Sequence[Group]) -> list[Group]:

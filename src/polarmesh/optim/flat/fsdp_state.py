@@ -18,12 +18,10 @@ from polarmesh.optim.state.members import Member
 from polarmesh.optim.state.slots import slots_of
 from polarmesh.optim.tensors.dtensors import local
 
+_LARGE = "flat_"
+"""With a number, the key of a tensor that is as long as the weights."""
 _NOTES = "flat_state"
 """The group's key. It has an entry for each parameter, which is null if that is not sharded."""
-
-
-def _numbered(number: int) -> str:
-    return f"flat_{number}"
 
 
 def exported(saved: dict[str, Any], sharded: Mapping[int, Member]) -> dict[str, Any]:
@@ -48,7 +46,7 @@ def exported(saved: dict[str, Any], sharded: Mapping[int, Member]) -> dict[str, 
         }
         notes[key] = {"large": large, "small": small}
         states[key] = {name: v for name, v in state.items() if name not in small or not v.ndim}
-        states[key] |= {_numbered(k): tensor for k, tensor in enumerate(tensors)}
+        states[key] |= {f"{_LARGE}{k}": tensor for k, tensor in enumerate(tensors)}
     groups = [
         group | {_NOTES: json.dumps([*map(notes.get, group["params"])])}
         for group in saved["param_groups"]
@@ -73,7 +71,7 @@ def _restored(state: Mapping[str, Any], note: Mapping[str, Any]) -> dict[str, An
         name: torch.tensor(values, dtype=getattr(torch, dtype))
         for name, (dtype, values) in note["small"].items()
     }
-    found |= {name: value for name, value in state.items() if not name.startswith("flat_")}
+    found |= {name: value for name, value in state.items() if not name.startswith(_LARGE)}
     for number, name in enumerate(note["large"]):
-        found[name] = state.get(_numbered(number), torch.empty(0))
+        found[name] = state.get(f"{_LARGE}{number}", torch.empty(0))
     return found

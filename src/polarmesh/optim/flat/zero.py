@@ -8,22 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-from polarmesh.optim.flat import _compat
+from polarmesh.optim.flat import _compat, bridge
 from polarmesh.optim.flat._compat import FlatBuffer, Fragment
-from polarmesh.optim.flat.bridge import (
-    Bridge,
-    MakeInner,
-    Standin,
-    make_quietly,
-    options_of,
-    pass_options,
-    raise_on_every_rank,
-    standins_of,
-    take_back_options,
-)
+from polarmesh.optim.flat.bridge import Bridge, MakeInner, Standin
 from polarmesh.optim.groups import Group
 from polarmesh.optim.state.members import parameters_of
 
@@ -69,20 +58,16 @@ class ZeroBridge(Bridge):
         self._partitions: dict[int, _Partition] = {}
         """By the id of their master weights."""
         self._addresses = {id(buffer.values): buffer.values.data_ptr() for buffer in buffers}
-        for buffer, standins in zip(buffers, standins_of(buffers), strict=True):
+        for buffer, standins in zip(buffers, bridge.standins_of(buffers), strict=True):
             found = [_origin_of(fragment, origins) for fragment in buffer.fragments]
             group, names = found[0].group, [origin.name for origin in found]
-            inner_group = options_of(group) | {
+            inner_group = bridge.options_of(group) | {
                 "params": [(name, s.shard) for name, s in zip(names, standins, strict=True)],
                 "cuts": group["cuts"] and tuple(group["cuts"][each.position] for each in found),
             }
-            inner = make_quietly(make_inner, [inner_group])
+            inner = make_inner([inner_group])
             self._partitions[id(buffer.values)] = _Partition(buffer, group, names, standins, inner)
         self.inner = [partition.inner for partition in self._partitions.values()]
-        self._is_checked = False
-
-    def is_current(self, outer: Optimizer) -> bool:
-        return True
 
     def follow(self, outer: Optimizer) -> None:
         for partition in self._partitions.values():
@@ -100,16 +85,16 @@ class ZeroBridge(Bridge):
                 "checkpoint, and Muon cannot use either; resume with engine.load_checkpoint, on "
                 "as many ranks as saved it"
             )
-        pass_options(outer, partition.inner, [partition.group])
+        self._pass_options(outer, partition.inner, [partition.group])
         values = partition.buffer.values
         if values.data_ptr() != self._addresses[id(values)]:
             self._addresses[id(values)] = values.data_ptr()
             for standin in partition.standins:
                 standin.shard.hold(standin.part_of(values.detach()))
 
-    def step(self, outer: Optimizer) -> None:
+    def step(self, outer: Any) -> None:
         if not self._is_checked:
-            self.plan(outer)  # What any buffer refuses is refused before the first one has stepped.
+            outer.plan()  # What any buffer refuses is refused before the first one has stepped.
             self._check_ranges()
         masters = parameters_of(outer.param_groups)
         if not all(id(master) in self._partitions for master in masters):
@@ -119,18 +104,10 @@ class ZeroBridge(Bridge):
             )
         for master in masters:
             if master.grad is not None:
-                self._step(outer, self._partitions[id(master)], master.grad)
-
-    def _step(self, outer: Optimizer, partition: _Partition, gradients: Tensor) -> None:
-        self._follow(outer, partition)
-        try:
-            for standin in partition.standins:
-                standin.set_gradient(standin.part_of(gradients))
-            partition.inner.step()
-        finally:
-            for standin in partition.standins:
-                standin.drop_gradient()
-        take_back_options(partition.inner, [partition.group])
+                partition = self._partitions[id(master)]
+                self._follow(outer, partition)
+                gradients = {each: each.part_of(master.grad) for each in partition.standins}
+                self._step_inner(partition.inner, [partition.group], gradients)
 
     def _check_ranges(self) -> None:
         """Compare every range of the master weights with those that the model computes with."""
@@ -145,11 +122,11 @@ class ZeroBridge(Bridge):
             "changed. If you wrote to the model after deepspeed.initialize, do so before it. "
             "Otherwise Muon does not know this version of DeepSpeed; upgrade polarmesh"
         )
-        raise_on_every_rank(problem or None, (each.buffer for each in self._partitions.values()))
-        self._is_checked = True
+        self._agree(problem or None, (each.buffer for each in self._partitions.values()))
 
-    def _saved(self, outer: Optimizer) -> dict[str, Any]:
+    def saved(self, outer: Optimizer) -> dict[str, Any]:
         """A saved group and a state for each buffer. That state holds those of its parameters."""
+        self.follow(outer)
         states, groups = {}, []
         for index, partition in enumerate(self._partitions.values()):
             saved = partition.inner.state_dict()
@@ -161,7 +138,8 @@ class ZeroBridge(Bridge):
             groups.append(saved["param_groups"][0] | {"params": [index]})
         return {"state": states, "param_groups": groups}
 
-    def _load(self, outer: Optimizer, saved: dict[str, Any]) -> None:
+    def load(self, outer: Optimizer, saved: dict[str, Any]) -> None:
+        self.follow(outer)
         partitions, states = [*self._partitions.values()], [*saved["state"].values()]
         if not states or not all("flat_format" in state for state in states):
             raise ValueError(
@@ -175,13 +153,9 @@ class ZeroBridge(Bridge):
                 f"groups, the ranks and the ZeRO config that saved it, or {_START_AFRESH}"
             )
         for partition, state, group in zip(partitions, states, saved["param_groups"], strict=True):
-            partition.inner.load_state_dict(
-                {
-                    "state": state["parameters"],
-                    "param_groups": [group | {"params": [*range(len(partition.standins))]}],
-                }
-            )
-            take_back_options(partition.inner, [partition.group])
+            groups = [group | {"params": [*range(len(partition.standins))]}]
+            partition.inner.load_state_dict({"state": state["parameters"], "param_groups": groups})
+            bridge.copy_options(partition.inner.param_groups, [partition.group])
 
 
 def _origin_of(fragment: Fragment, origins: Mapping[int, Origin]) -> Origin:

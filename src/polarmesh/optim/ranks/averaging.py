@@ -73,7 +73,7 @@ def unwrapped_gradients(groups: Sequence[Group], options: Options, peers: Peers)
     for parameter, gradient in found:
         alike = options.shard_state and gradient.comm is options.comm
         if gradient.is_sharded and not (
-            alike and gradient.bounds == peers.owners.bounds_of(parameter)
+            alike and gradient.bounds == peers.owners.bounds.get(parameter)
         ):
             raise PolarmeshError(
                 f"the gradient of a parameter of shape {tuple(parameter.shape)} was averaged on "

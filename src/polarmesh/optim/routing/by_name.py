@@ -25,12 +25,9 @@ def roles_by_name(names: Sequence[str], params: Sequence[Tensor]) -> list[str | 
     ]
 
 
-def _layer_of(name: str) -> str:
-    return _ADAPTER.sub("", without_wrappers(name)).removesuffix(".weight")
-
-
 def _role(name: str, param: Tensor, is_last: bool) -> str | None:
-    path = _layer_of(name).lower().split(".")
+    layer = _ADAPTER.sub("", without_wrappers(name)).removesuffix(".weight")
+    path = layer.lower().split(".")
     is_in_block = any(map(str.isdecimal, path))
     if is_named_head(path[-1], is_last) and not is_in_block:
         return "head"

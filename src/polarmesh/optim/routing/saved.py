@@ -32,7 +32,7 @@ def regrouped(
     _refuse_moved(saved)
     if not all(len(g.get("param_names", ())) == len(g["params"]) > 0 for g in (*groups, *saved)):
         return groups
-    ours, theirs = ([_names(group) for group in side] for side in (groups, saved))
+    ours, theirs = ([names_in(group) for group in side] for side in (groups, saved))
     if list(map(set, ours)) == list(map(set, theirs)):
         return groups
     found = {
@@ -77,8 +77,8 @@ def pickled_decisions(groups: Sequence[Group], reasons: Mapping[Tensor, str]) ->
     )
 
 
-def _names(group: Mapping[str, Any]) -> list[str]:
-    return [without_wrappers(name) for name in group["param_names"]]
+def names_in(group: Mapping[str, Any]) -> list[str]:
+    return [without_wrappers(name) for name in group.get("param_names", ())]
 
 
 def _refuse_merged(saved: Sequence[Mapping[str, Any]]) -> None:
@@ -94,7 +94,7 @@ def _refuse_moved(saved: Sequence[Mapping[str, Any]]) -> None:
     Its `params` are then our parameters' names, and its `param_names` those of the saved group.
     """
     keyed = [g for g in saved if "param_names" in g and all(type(k) is str for k in g["params"])]
-    pairs = [({*map(without_wrappers, g["params"])}, set(_names(g))) for g in keyed]
+    pairs = [({*map(without_wrappers, g["params"])}, set(names_in(g))) for g in keyed]
     held, listed = (set[str]().union(*(pair[side] for pair in pairs)) for side in (0, 1))
     for members, names in pairs:
         # Under other pipeline stages a group has other members too, but none of another group's.

@@ -71,11 +71,7 @@ class PartOfState(Tensor):
         if function.overloadpacket is _ATEN.new_empty and tuple(rest[0]) == self.shape:
             part = function(self.part, self.part.shape, **kwargs or {})  # for async_save's copy
             return self.with_part(part)
-        if (
-            function.overloadpacket is _ATEN.copy_
-            and isinstance(self, cls)
-            and isinstance(rest[0], cls)
-        ):
+        if function.overloadpacket is _ATEN.copy_ and all(isinstance(t, cls) for t in args[:2]):
             self.part.copy_(rest[0].part)
             return self
         raise TypeError(

@@ -31,35 +31,27 @@ def fixed_owners(
 ) -> list[FixedOwners | None]:
     """For each parameter of a group. The largest state goes first, to the rank that has least."""
     specs = [spec for spec in rule.state.values() if spec.is_on_owner]
+    if not specs:
+        return [None] * len(params)
     matrices: list[tuple[int, int, int, Distribution]] = []
     for position, (param, cut) in enumerate(zip(params, cuts, strict=True)):
-        if (
-            specs
-            and cut
-            and is_dtensor(param)
-            and not isinstance(param, FlatShard)
-            and param.numel()
-        ):
+        if cut and is_dtensor(param) and not isinstance(param, FlatShard) and param.numel():
             geometry = geometry_of(tuple(param.shape), cut, sharding_of("a parameter", param))
             for number, where in enumerate(geometry.distributions):
                 shape = where.shape[:: -1 if cut.transposed else 1]
-                matrices.append(
-                    (-sum(spec.length(*shape) for spec in specs), position, number, where)
-                )
+                size = sum(spec.length(*shape) for spec in specs)
+                matrices.append((-size, position, number, where))
 
     loads: Counter[tuple[object, Coordinate]] = Counter()
-    chosen: dict[int, dict[int, Coordinate]] = {}
+    chosen: list[dict[int, Coordinate]] = [{} for _ in params]
     for negative_size, position, number, where in sorted(matrices, key=lambda each: each[:3]):
         # Each group starts at another rank, so that many small groups spread too.
         start = group % len(where.workers)
         workers = where.workers[start:] + where.workers[:start]
         owner = min(workers, key=lambda place: loads[where.mesh, place])
         loads[where.mesh, owner] -= negative_size
-        chosen.setdefault(position, {})[number] = owner
-    return [
-        _in_order(chosen[position], param) if position in chosen else None
-        for position, param in enumerate(params)
-    ]
+        chosen[position][number] = owner
+    return [_in_order(o, param) if o else None for o, param in zip(chosen, params, strict=True)]
 
 
 def _in_order(owners: dict[int, Coordinate], param: Any) -> FixedOwners:

@@ -1,6 +1,7 @@
 """Other optimizers' groups and state, in our terms. What they left unsaid is what they did."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -65,6 +66,22 @@ def name_of(group: Group) -> str | None:
     if is_torchs_adamw(group):
         return "torch.optim.AdamW"
     return "Keller Jordan's Muon" if is_jordans_muon(group) or _is_adam(group) else None
+
+
+@contextlib.contextmanager
+def advising_transfer(saved: Sequence[Group]) -> Iterator[None]:
+    """If the state of a known optimizer is refused inside it, says how to carry that over."""
+    try:
+        yield
+    except ValueError as error:
+        if (name := next(filter(None, map(name_of, saved)), None)) is None:
+            raise
+        obstacle = str(error).partition("; build ")[0]  # That advice is for state of our own.
+        raise ValueError(
+            f"this is the state of {name}, and this optimizer cannot go on as that one did. To "
+            "switch, build that optimizer, load the state into it, and call "
+            f"polarmesh.transfer_state(that, this). The obstacle: {obstacle}"
+        ) from None
 
 
 def moments_of(group: Group, state: Mapping[str, Any]) -> Moments:
@@ -134,10 +151,9 @@ def is_jordans_muon(saved: Group) -> bool:
     return keys == _JORDANS_KEYS
 
 
-def in_our_order(
-    keys: Sequence[Any], states: Mapping[Any, Mapping[str, Any]], params: Sequence[Tensor]
-) -> Sequence[Any]:
+def in_our_order(saved: Group, states: Mapping[Any, Any], params: Sequence[Tensor]) -> list[Any]:
     """The saved keys of `params`. Jordan's optimizers for several ranks sort theirs by shape."""
+    keys = list(saved["params"])
     momenta = [states.get(key, {}).get("momentum_buffer") for key in keys]
     if all(m is None or m.shape == p.shape for m, p in zip(momenta, params, strict=True)):
         return keys

@@ -16,12 +16,17 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from polarmesh.optim import groups, rules
 from polarmesh.optim.cut import CUT_OPTIONS, record_from_options, restored_record
 from polarmesh.optim.groups import OPTIONS, RULE_STEPS, Group, goes_without_saying, rules_of
 from polarmesh.optim.options import OPTIMIZER_OPTIONS, Options, plain
-from polarmesh.optim.routing.tree import without_wrappers
+from polarmesh.optim.routing.saved import names_in, pickled_decisions
+from polarmesh.optim.rules.base import State
 from polarmesh.optim.state import foreign, templates
+from polarmesh.optim.state.members import parameters_of
+from polarmesh.optim.state.rule_changes import StateRules
 
 VERSION = 3
 
@@ -33,15 +38,20 @@ _SAVED_FUNCTION = "a function"
 _FORMAT_1_ADJUSTMENTS = None, "original", "match_rms_adamw"
 
 
-def exported(packed: Sequence[Group], live: Sequence[Group], options: Options) -> list[Group]:
-    """The groups of a state dict, as plain data. `packed` is what torch made of the `live` ones."""
+def exported(
+    packed: Mapping[str, Any], live: list[Group], states: Mapping[Tensor, State], options: Options
+) -> dict[str, Any]:
+    """A state dict of these states, as plain data. `packed` is what torch made of `live`."""
     shared: dict[str, Any] = {}
     if values := {k: v for k in _SAVED_OPTIMIZER_OPTIONS if (v := getattr(options, k)) is not None}:
         shared["optimizer"] = values
     # Loaded into fewer groups, one of two alike would silently take the other's options.
     if len({group["use_muon"] for group in live}) < len(live):
         shared["all_parameters"] = _digest(live)
-    return [_exported(*pair, shared) for pair in zip(packed, live, strict=True)]
+    saved = [_exported(*pair, shared) for pair in zip(packed["param_groups"], live, strict=True)]
+    keys = zip(parameters_of(saved), parameters_of(live), strict=True)
+    state = packed["state"] | {key: states[param] for key, param in keys if param in states}
+    return templates.for_full_state_dict({**packed, "state": state, "param_groups": saved}, live)
 
 
 def _exported(packed: Group, live: Group, shared: Mapping[str, Any]) -> Group:
@@ -72,12 +82,8 @@ def _digest(live: Iterable[Group]) -> str:
     """Equal for the same parameters, in any order and under any wrapper."""
     entries = []
     for group in live:
-        entries += _parameter_names(group) or [str(tuple(param.shape)) for param in group["params"]]
+        entries += names_in(group) or [str(tuple(param.shape)) for param in group["params"]]
     return hashlib.sha256("\n".join(sorted(entries)).encode()).hexdigest()[:16]
-
-
-def _parameter_names(group: Group) -> list[str]:
-    return [without_wrappers(name) for name in group.get("param_names", ())]
 
 
 def unpacked(saved: Mapping[str, Any]) -> Group:
@@ -145,7 +151,7 @@ def _check_division(saved: Sequence[Group], live: Sequence[Group]) -> None:
             raise ValueError(
                 f"the state has these parameters in other groups, with their own options; {fix}"
             )
-        theirs, ours = set(_parameter_names(group)), set(_parameter_names(target))
+        theirs, ours = set(names_in(group)), set(names_in(target))
         if group.get("state_format", VERSION) < 3 and theirs and theirs <= ours:
             sizes.add("equal" if theirs == ours else "smaller")
     # Earlier formats have only the names, by which merged stages can look the same.
@@ -258,16 +264,17 @@ def upgrade_pickle(pickled: dict[str, Any]) -> None:
     is_old = pickled["defaults"].get("state_format", 1) < 3
     defaults = _IF_UNSAVED | pickled["defaults"] | pickled.pop("_later", {})
     pickled["defaults"] = dict(groups.completed(defaults | {"state_format": VERSION}, {}))
-    upgraded = []
-    for group in pickled["param_groups"]:
+    live = pickled["param_groups"]
+    for index, group in enumerate(live):
         if is_old:  # The width was an attribute of the group.
             bits = getattr(group, "state_bits", 32)
             width = {} if bits == 32 else {"state_bits": bits}
             group = _without_scale(width | group) | {"state_format": VERSION}
-        elif group.keys() >= _IF_UNSAVED.keys():
-            upgraded.append(group)
-            continue
-        upgraded.append(groups.completed(group, _IF_UNSAVED))
-    pickled["param_groups"][:] = upgraded
+        if is_old or not group.keys() >= _IF_UNSAVED.keys():
+            live[index] = groups.completed(group, _IF_UNSAVED)
+    if "_reasons" in pickled:
+        pickled["_decisions"] = pickled_decisions(live, pickled.pop("_reasons"))
+    if "_state_rules" not in pickled:
+        pickled["_state_rules"] = StateRules(live)
     for name in OPTIMIZER_OPTIONS:
         pickled.setdefault(name, Options._field_defaults[name])

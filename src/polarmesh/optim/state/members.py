@@ -99,14 +99,10 @@ def members_in(index: int, group: Group) -> list[Member]:
     return [
         Member(
             *(param, index, k, name, cut, (cut and on_matrices) or other),
-            bits=bits or default_bits(param),
+            # With its residual, 16-bit state takes as much as AdamW's does for 16-bit weights.
+            bits=bits or (16 if param.itemsize < 4 else 32),
             hyperball=bool(cut and group["hyperball"]),
             owners=owners[k],
         )
         for k, (param, name, cut) in enumerate(rows)
     ]
-
-
-def default_bits(parameter: Tensor) -> int:
-    """With its residual, 16-bit state takes as much as AdamW's does for 16-bit weights."""
-    return 16 if parameter.itemsize < 4 else 32

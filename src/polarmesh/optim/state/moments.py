@@ -72,9 +72,9 @@ def for_adam(moments: Moments, betas: tuple[float, float]) -> State:
     return {"exp_avg": mean, "exp_avg_sq": squares, "step": torch.tensor(steps, device="cpu")}
 
 
-def is_empty(moments: Moments) -> bool:
+def is_empty(moments: Moments | None) -> bool:
     """Whether it is that of an Adam which has not stepped."""
-    return moments.squares is not None and moments.steps == 0
+    return moments is not None and moments.squares is not None and moments.steps == 0
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -18,66 +19,53 @@ _LARGEST_WHOLE = 0.02
 _PIECES_A_RANK = 64
 
 
+@dataclass(eq=False)
 class StateOwners:
     """Every rank works out the same owners, as long as all see the same parameters thaw."""
 
-    def __init__(self) -> None:
-        self._bounds: dict[Tensor, tuple[int, ...]] = {}
+    bounds: dict[Tensor, tuple[int, ...]] = field(default_factory=dict)
+    """For each parameter that has owners, as in `Share`."""
 
     def assign(
         self, members: Sequence[Member], comm: Communicator, loading: Collection[Tensor] = ()
     ) -> list[Member]:
         """The members with their shares. Frozen ones have none yet, unless they are `loading`."""
-        self._bounds = {
+        self.bounds = {
             m.parameter: bounds
             for m in members
-            if len(bounds := self._bounds.get(m.parameter, ())) == comm.size + 1
+            if len(bounds := self.bounds.get(m.parameter, ())) == comm.size + 1
             and (m.parameter not in loading or _fits(m, bounds))
         }
         replicas = [m for m in members if can_share(m.parameter, comm) and m.parameter.ndim]
+        old, new = [], []
         for member in replicas:
-            if member.parameter in self._bounds:
-                _refuse_misfit(member, self._bounds[member.parameter])
-        new = [
-            m
-            for m in replicas
-            if m.parameter not in self._bounds
-            and (
-                m.parameter.requires_grad or m.parameter.grad is not None or m.parameter in loading
-            )
-        ]
+            parameter = member.parameter
+            if parameter in self.bounds:
+                _refuse_misfit(member, self.bounds[parameter])
+                old.append(member)
+            elif parameter.requires_grad or parameter.grad is not None or parameter in loading:
+                new.append(member)
         if new:
-            self._deal(new, [m for m in replicas if m.parameter in self._bounds], comm.size)
+            self._deal(new, old, comm.size)
         nobody, sharing = (0,) * (comm.size + 1), {m.parameter for m in replicas}
         return [
-            m._replace(share=Share(self._bounds.get(m.parameter, nobody), comm.rank))
+            m._replace(share=Share(self.bounds.get(m.parameter, nobody), comm.rank))
             if m.parameter in sharing
             else m
             for m in members
         ]
 
-    def bounds_of(self, parameter: Tensor) -> tuple[int, ...] | None:
-        return self._bounds.get(parameter)
-
-    def adopt(self, parameter: Tensor, bounds: tuple[int, ...]) -> None:
-        """Take over the owners of a saved run."""
-        self._bounds[parameter] = bounds
-
     def copy(self) -> "StateOwners":
-        twin = StateOwners()
-        twin._bounds = dict(self._bounds)
-        return twin
+        return StateOwners(dict(self.bounds))
 
     def _deal(self, new: Sequence[Member], old: Sequence[Member], ranks: int) -> None:
         """Matrices even out the products first, and then the other tensors even out the bytes."""
         flops, nbytes = [0.0] * ranks, [0.0] * ranks
 
         def charge(member: Member) -> None:
-            shape = member.parameter.shape
+            shape, bounds = member.parameter.shape, self.bounds[member.parameter]
             each = _flops(member) / shape[0], state_bytes(member, shape) / shape[0]
-            for rank, (start, stop) in enumerate(
-                itertools.pairwise(self._bounds[member.parameter])
-            ):
+            for rank, (start, stop) in enumerate(itertools.pairwise(bounds)):
                 flops[rank] += each[0] * (stop - start)
                 nbytes[rank] += each[1] * (stop - start)
 
@@ -107,7 +95,7 @@ class StateOwners:
                 heapq.heapreplace(queue, (load + cost, tie, rank))
                 counts[rank] += unit
             ends = (min(end, length) for end in itertools.accumulate(counts))
-            self._bounds[member.parameter] = 0, *ends
+            self.bounds[member.parameter] = 0, *ends
             charge(member)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from polarmesh.optim.groups import Group
-from polarmesh.optim.rules.base import Rule, State
+from polarmesh.optim.rules.base import State
 from polarmesh.optim.rules.hyperball import RADIUS
 from polarmesh.optim.state.members import members_of
 
@@ -40,5 +40,4 @@ class StateRules:
 
     def update(self, groups: Sequence[Group]) -> None:
         """Parameters that have left the groups are kept in mind, since their state stays too."""
-        rules: dict[Tensor, Rule] = {m.parameter: m.rule for m in members_of(groups)}
-        self._rules |= rules
+        self._rules |= StateRules(groups)._rules

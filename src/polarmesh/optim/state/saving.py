@@ -44,7 +44,8 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
     # Weights that have 32 bits by now have no use for a residual.
     saved, weights = {key: state[key] for key in state if key != "residual"}, kept_weights(member)
     # 8-bit codes are decoded where the weights are, which is far faster on a GPU.
-    codes = {k: state[k].to(weights.device) for k in member.rule.state if _has_codes(state, k)}
+    kept = state.keys() & member.rule.state.keys()
+    codes = {key: state[key].to(weights.device) for key in kept if state[key].dtype == torch.int8}
     large, device = kept_state(member, {**state, **codes}, weights), _saved_device(member, weights)
     for slot in slots_of(member):
         value, dtype = state.get(slot.key), _saved_dtype(slot)
@@ -69,10 +70,6 @@ def exported(member: Member, state: Mapping[str, Any]) -> dict[str, Any]:
     if not saves_roundings(member.rule):
         counters.pack(saved)
     return saved
-
-
-def _has_codes(state: Mapping[str, Any], key: str) -> bool:
-    return key in state and state[key].dtype == torch.int8
 
 
 def _saved_device(member: Member, weights: Tensor) -> torch.device:
@@ -144,14 +141,13 @@ def restore(saved: Mapping[str, Any], member: Member) -> State:
             "groups and overrides that it was saved with"
         )
     if "residual" in saved and member.parameter.itemsize >= 4:
-        slots.append(
-            Slot("residual", tuple(member.parameter.shape), torch.float32, "residual", "weights")
-        )
+        shape = tuple(member.parameter.shape)
+        slots.append(Slot("residual", shape, torch.float32, "residual", "weights"))
     state = dict(saved)
     if "skipped" in state:
         state["skipped"] = local(state["skipped"])
         counters.unpack(state)
-    if "roundings" in state and all(slot.key != "roundings" for slot in slots):
+    if "roundings" in state and ROUNDINGS not in slots:
         slots.append(ROUNDINGS)  # It is kept for when the state is narrow again.
     parts = {s.key: _own_part(s, state[s.key], member) for s in slots if s.key in state}
     plain = not is_dtensor(member.parameter) and member.share is None

@@ -12,7 +12,7 @@ from polarmesh._callers import instances
 from polarmesh.optim.groups import Group
 
 
-def refit(groups: Sequence[Group]) -> None:
+def refit_schedulers(groups: Sequence[Group]) -> None:
     """Give the schedulers of these groups their one function once for each group."""
     for scheduler in instances(lambda kind: issubclass(kind, LambdaLR | MultiplicativeLR)):
         if getattr(vars(scheduler).get("optimizer"), "param_groups", None) is not groups:
