@@ -18,8 +18,8 @@ def as_saved(fitted: Mapping[str, Any], live: list[Group], may_regroup: bool) ->
     loader = checkpoint_locals("_load_optim_state_dict")
     if not loader or loader["info"].fsdp_modules:
         return fitted
-    groups, states = fitted["param_groups"], {}
-    if _keys(groups) != _keys(loader["optim_state_dict"].get("param_groups", ())):
+    groups, states, passed = fitted["param_groups"], {}, loader["optim_state_dict"]
+    if _keys(groups) != _keys(passed.get("param_groups", ())):
         return fitted  # A wrapper or `transfer_state` has made another state dict of it.
     if given := loader["state_dict"]:
         if "state" not in given:
@@ -30,7 +30,7 @@ def as_saved(fitted: Mapping[str, Any], live: list[Group], may_regroup: bool) ->
         candidates = given["param_groups"], ours
         groups = next((each for each in candidates if _keys(each) == _keys(groups)), groups)
         # Of a full state dict, torch has filled in what this template has.
-        placed = loader.get("local_state_dict", fitted).get("state", {})
+        placed = loader.get("local_state_dict", passed).get("state", {})
         for key in (key for group in groups for key in group["params"]):
             state = given["state"].get(key)
             if state and not templates.has_places_for(state, placed.get(key, {})):
