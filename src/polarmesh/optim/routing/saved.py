@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def regrouped(
     _refuse_moved(saved)
     if not all(len(g.get("param_names", ())) == len(g["params"]) > 0 for g in (*groups, *saved)):
         return groups
-    ours, theirs = ([_names(group) for group in side] for side in (groups, saved))
+    ours, theirs = ([names_in(group) for group in side] for side in (groups, saved))
     if list(map(set, ours)) == list(map(set, theirs)):
         return groups
     found = {
@@ -60,14 +59,6 @@ def regrouped(
         like = next((g for g, _ in members if g["use_muon"] == use_muon), members[0][0])
         moved = {key: [g[key][k] for g, k in members] for key in ("params", "param_names")}
         result.append(like | moved | {"use_muon": use_muon, "cuts": None})
-    if len(result) != len(groups) and "initial_lr" in groups[0]:
-        warnings.warn(
-            f"the state has {len(result)} parameter groups, and the scheduler was made for "
-            f"{len(groups)}, which LambdaLR cannot go on with; build the optimizer as it was "
-            "saved. If for_trainer did not start this run, pass it no_decay=(). If the run decayed "
-            "what the model marks for no decay, pass overrides={'*': {'keep_decay': True}}",
-            stacklevel=2,
-        )
     return result
 
 
@@ -86,8 +77,8 @@ def pickled_decisions(groups: Sequence[Group], reasons: Mapping[Tensor, str]) ->
     )
 
 
-def _names(group: Mapping[str, Any]) -> list[str]:
-    return [without_wrappers(name) for name in group["param_names"]]
+def names_in(group: Mapping[str, Any]) -> list[str]:
+    return [without_wrappers(name) for name in group.get("param_names", ())]
 
 
 def _refuse_merged(saved: Sequence[Mapping[str, Any]]) -> None:
@@ -103,7 +94,7 @@ def _refuse_moved(saved: Sequence[Mapping[str, Any]]) -> None:
     Its `params` are then our parameters' names, and its `param_names` those of the saved group.
     """
     keyed = [g for g in saved if "param_names" in g and all(type(k) is str for k in g["params"])]
-    pairs = [({*map(without_wrappers, g["params"])}, set(_names(g))) for g in keyed]
+    pairs = [({*map(without_wrappers, g["params"])}, set(names_in(g))) for g in keyed]
     held, listed = (set[str]().union(*(pair[side] for pair in pairs)) for side in (0, 1))
     for members, names in pairs:
         # Under other pipeline stages a group has other members too, but none of another group's.
@@ -114,8 +105,8 @@ def _refuse_moved(saved: Sequence[Mapping[str, Any]]) -> None:
 def saved_routing(model: nn.Module, folder: str | os.PathLike[str]) -> dict[str, dict[str, bool]]:
     """The `overrides` that route the model as a torch.distributed.checkpoint folder has it.
 
-    That loader reads only what the optimizer already has a place for, so each parameter must have
-    its saved algorithm and group beforehand. This reads no tensors, and involves no other rank.
+    Loading restores it too, so this is for code that needs the saved groups before the load.
+    This reads no tensors, and involves no other rank.
     """
     saved = {without_wrappers(name): options for name, options in _saved_options(folder).items()}
     routes = route(model, per_head=False)
