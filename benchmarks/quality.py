@@ -64,6 +64,7 @@ RULES = "muon", "normuon", "muown", "dion2", "dion3", "lion", "adamw"
 CONTENDERS = {
     **{rule: {"rule": rule} for rule in RULES},
     "hyperball": {"hyperball": True},
+    "muown, nesterov": {"rule": pm.rules.Muown(nesterov=True)},
     **{f"dion2, momentum {m}": {"rule": "dion2", "momentum": m} for m in (0.8, 0.5)},
     **{f"dion2, fraction {f}": {"rule": pm.rules.Dion2(f)} for f in (0.5, 1.0)},
     **{f"muon, {name}": {"schedule": name} for name in ("fast", "default")},
@@ -74,7 +75,7 @@ CONTENDERS = {
     "clip at 100": {"clip": 100.0, "weight_decay": 0.0},
 }
 MIDDLE_RATES = dict.fromkeys(("torch.optim.Muon", *RULES), 8e-3)
-MIDDLE_RATES |= {"hyperball": 16e-3, "lion": 2.5e-4, "adamw": 2e-3}
+MIDDLE_RATES |= {"hyperball": 16e-3, "muown, nesterov": 8e-3, "lion": 2.5e-4, "adamw": 2e-3}
 
 
 class Study(NamedTuple):

@@ -1,7 +1,7 @@
 """Every rule, beside a float64 reference that is written from its paper.
 
 Dion3's is Algorithm 4 of its paper, and Hyperball's is the update in its authors' blog post.
-Muown's agrees with its authors' code (kcc-lion/muown), decay included, with `nesterov=False` there.
+Muown's agrees with its authors' code (kcc-lion/muown), decay included.
 """
 
 import math
@@ -203,11 +203,13 @@ def by_hand(name, weights, gradients, lr, weight_decay=0.1, cautious=False):
             row_variance[top] = 0.95 * row_variance[top] + 0.05 * o.square().mean(1, keepdim=True)
             scaled = o / (row_variance[top].sqrt() + 1e-8)
             u[top] = scaled * o.norm() / scaled.norm()
-        elif name == "muown":
+        elif name.startswith("muown"):
             unit = w / magnitude
             slope = (g * unit).sum(1, keepdim=True)
-            m = 0.95 * m + 0.05 * magnitude / direction_norm * (g - slope * unit)
-            direction = direction_norm * unit - lr * factor * pm.orthogonalize(m)
+            tangent = magnitude / direction_norm * (g - slope * unit)
+            m = 0.95 * m + 0.05 * tangent
+            ahead = 0.95 * m + 0.05 * tangent if name.endswith("nesterov") else m
+            direction = direction_norm * unit - lr * factor * pm.orthogonalize(ahead)
             direction_norm = direction.norm(dim=1, keepdim=True)
             row_mean = 0.9 * row_mean + 0.1 * slope
             row_variance = 0.95 * row_variance + 0.05 * slope * slope

@@ -33,6 +33,18 @@ def test_hyperball_goes_with_any_rule(path, name):
     assert param.norm().item() == pytest.approx(radius, rel=1e-5)
 
 
+def test_muown_with_nesterov_is_its_authors_update(path):
+    (param,) = params = parameters((8, 16), device=path.device)
+    optimizer = pm.Muon(params, 0.05, backend=path.backend, rule=pm.rules.Muown(nesterov=True))
+    start, gradients = param.detach().cpu().clone(), []
+    for step in range(2):
+        give_gradients(params, step)
+        gradients.append(param.grad.cpu())
+        optimizer.step()
+    expected = by_hand("muown with nesterov", start, gradients, 0.05)
+    assert error(param.detach().cpu() - start, expected - start) < path.rounding
+
+
 @pytest.mark.parametrize("name", ["muown", "dion3", "muon on a hyperball"])
 def test_it_is_the_papers_update_in_float64_and_at_every_width(name):
     def fresh(dtype):

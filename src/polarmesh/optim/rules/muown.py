@@ -20,13 +20,14 @@ class Muown(Muon):
 
         A row is w = g * v / |v|, with g = |v| = |w| at first. With u = w / g:
         grad g = <G, u>                             takes an Adam step, with `betas` and `adamw_eps`
-        grad v = (g / |v|) * (G - grad g * u)       takes a Muon step, without Nesterov
+        grad v = (g / |v|) * (G - grad g * u)       takes a Muon step, with this rule's `nesterov`
 
     v is a multiple of w, so only its norm is kept. The size of g is measured in each step, so that
     weight decay and QK-clip change it as they change the row.
     """
 
     betas: tuple[float, float] = (0.9, 0.95)
+    nesterov: bool = False
 
     name = "muown"
     sums_per = "output"
@@ -39,6 +40,7 @@ class Muown(Muon):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "betas", options.two_betas("betas", options.plain(self.betas)))
+        options.flag("nesterov", self.nesterov)
 
     def rescale_gradient(self, sums: Sums, state: State, context: Context) -> Factors:
         """Turn the gradient of w into that of v."""
@@ -49,8 +51,9 @@ class Muown(Muon):
         return g / state["v_norm"], -state["g_grad"] / state["v_norm"]
 
     def direction(self, gradient: Tensor, state: State, context: Context) -> Tensor:
-        """The momentum."""
-        return self.accumulate(gradient, state, context)
+        """Muon's."""
+        group = context.options._replace(nesterov=self.nesterov)
+        return super().direction(gradient, state, replace(context, options=group))
 
     def rescale_update(self, sums: Sums, state: State, context: Context) -> Factors:
         """Step v by the update and g by Adam, and put the row together again."""
@@ -68,5 +71,5 @@ class Muown(Muon):
         return factors
 
     def kernel_numbers(self, options: Settings) -> tuple[float, ...]:
-        """Muon's, without Nesterov."""
-        return super().kernel_numbers(options._replace(nesterov=False))
+        """Muon's."""
+        return super().kernel_numbers(options._replace(nesterov=self.nesterov))
