@@ -13,11 +13,12 @@ from polarmesh.optim.offload import host_gradient, ring
 def test_the_ring_holds_a_few_usual_buckets_beside_the_largest(monkeypatch):
     monkeypatch.setattr(ring, "_BUCKETS_IN_RING", 4)
 
-    assert ring.ring_bytes([10] * 20) == 40
-    assert ring.ring_bytes([25, *[10] * 20, 25]) == 45
-    assert ring.ring_bytes([70, *[10] * 20, 70]) == 90
-    assert ring.ring_bytes([10, 0, 10]) == 20
-    assert ring.ring_bytes([0]) == 0
+    assert ring.ring_bytes([10] * 20, False) == 40
+    assert ring.ring_bytes([25, *[10] * 20, 25], False) == 45
+    assert ring.ring_bytes([70, *[10] * 20, 70], False) == 90
+    assert ring.ring_bytes([70, *[10] * 20, 70], True) == 110
+    assert ring.ring_bytes([10, 0, 10], False) == 20
+    assert ring.ring_bytes([0], False) == 0
 
 
 def doubled_through_ring(sizes, capacity, streams):

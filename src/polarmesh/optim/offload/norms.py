@@ -39,6 +39,9 @@ class MatrixNorms(NamedTuple):
 
     def __call__(self, gradient: Tensor) -> Tensor:
         dtype, stacked = wide_dtype(gradient), len(self._stack)
+        if self._result_shape == (1,):  # The usual case takes one launch.
+            whole: Tensor = torch.linalg.vector_norm(gradient, dtype=dtype)
+            return whole.view(1)
         norms = gradient.new_zeros(self._result_shape, dtype=dtype)
         if not all(self.box):
             return norms

@@ -10,13 +10,16 @@ from polarmesh.optim.offload.link import Event, Link
 
 # One bucket arrives, one is stepped and one leaves. The fourth evens out their sizes.
 _BUCKETS_IN_RING = 4
+# If as much leaves as arrives, neither direction has time to spare, so every wait would count.
+_BUCKETS_IN_BALANCED_RING = 6
 
 
-def ring_bytes(sizes: Sequence[int]) -> int:
-    """Room for a few usual buckets. A far larger one, such as an embedding, has two beside it."""
+def ring_bytes(sizes: Sequence[int], is_balanced: bool) -> int:
+    """Room for a few usual buckets. A far larger one, such as an embedding, counts as two."""
+    count = _BUCKETS_IN_BALANCED_RING if is_balanced else _BUCKETS_IN_RING
     ordered = sorted(size for size in sizes if size) or [0]
     usual = ordered[(len(ordered) - 1) * 3 // 4]
-    return min(sum(sizes), max(ordered[-1], 2 * usual) + (_BUCKETS_IN_RING - 2) * usual)
+    return min(sum(sizes), max(ordered[-1], 2 * usual) + (count - 2) * usual)
 
 
 class Place(NamedTuple):

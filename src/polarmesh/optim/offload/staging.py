@@ -89,7 +89,8 @@ class Staging:
         """All the works, with the tensors where they rest."""
         self._staged = [[w for w in b.values() if isinstance(w, StagedWork)] for b in buckets]
         sizes = [sum(work.nbytes for work in works) for works in self._staged]
-        memory = torch.empty(ring.ring_bytes(sizes), dtype=torch.uint8, device=device)
+        is_balanced = all(work.gradient is None for works in self._staged for work in works)
+        memory = torch.empty(ring.ring_bytes(sizes, is_balanced), dtype=torch.uint8, device=device)
         self._places = ring.places_in_ring(sizes, len(memory))
         self.works: list[list[Work | None]] = []
         """Each bucket's works, with the tensors in the ring."""
