@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from polarmesh.ortho.sharded.api import orthogonalize_sharded
     from polarmesh.qk_clip import QKClip
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackendUnavailableError",
