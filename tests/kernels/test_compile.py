@@ -12,7 +12,7 @@ KERNELS = {
     "describe_batch", "link", "measure", "add_up", "decide", "sample", "conclude", "prepare",
     "product", "advance", "update", "pack", "unpack", "slice_squares", "slice_scales",
     "deliver_scaled", "add_sums", "descend", "count_step", "write_signs", "rescale",
-    "update_by_formula",
+    "update_by_formula", "select",
 }  # fmt: skip
 # The KiB of shared memory that a block may have, the products' instructions, and further kernels.
 # 99 KiB is the least that any card from 8.0 up gives.

@@ -26,18 +26,19 @@ class Selector:
         for row, selection in selections.items():
             alike[selection.slices, selection.selected].append(row)
         self.slices: dict[int, Slices] = {}
-        self._batches = []
+        self.batches: list[tuple[Tensor, int, Tensor, Tensor]] = []
+        """For matrices alike: their rows, how many slices win, their scores and positions."""
         parts = scores.split_with_sizes([2 * n * len(rows) for (n, _), rows in alike.items()])
         for ((slices, count), rows), part in zip(alike.items(), parts, strict=True):
             batch = part.view(len(rows), slices, 2)
             positions = batch.new_zeros(len(rows), slices, dtype=torch.int32)
-            self._batches.append((upload(np.array(rows), batch.device), count, batch, positions))
+            self.batches.append((upload(np.array(rows), batch.device), count, batch, positions))
             for row, row_scores, places in zip(rows, batch, positions, strict=True):
                 self.slices[row] = Slices(selections[row], row_scores, places)
 
     def select(self, sums: Tensor) -> None:
         """Write the positions, and the squares of what is selected. Of equals, the first wins."""
-        for rows, count, scores, positions in self._batches:
+        for rows, count, scores, positions in self.batches:
             best = scores[..., 0].argsort(dim=1, descending=True, stable=True)[:, :count]
             chosen = torch.zeros_like(positions).scatter_(1, best, 1)
             torch.sub(chosen.cumsum(1, dtype=torch.int32).mul_(chosen), 1, out=positions)

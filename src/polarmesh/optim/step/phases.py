@@ -72,7 +72,7 @@ def decide(step: BucketStep) -> None:
     """Work out on the device whether each row steps, and by how much."""
     (bucket, inputs), plan = step, step.bucket.plan
     with profiler_range("Muon.decide"):
-        for selector in plan.selectors:
+        for selector in () if bucket.fused else plan.selectors:  # The kernels select for both.
             selector.select(plan.sums)
         if plan.stats is not None:
             plan.stats.zero_()

@@ -19,6 +19,7 @@ from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Action, Replay
 from polarmesh.kernels.update import measure, rounding, shards
+from polarmesh.kernels.update.selection import select
 from polarmesh.optim.planning.pieces import Piece, resident_pieces
 from polarmesh.optim.planning.placement import Placement, Selection
 from polarmesh.optim.planning.rescaling import SumsPlace
@@ -31,7 +32,7 @@ from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.schedules.program import STORED_NORM
 
 _ONE_WARP, _ADDING_UP = {"num_warps": 1}, {"num_warps": 8}
-_COUNTED_AT_ONCE = 128
+_COUNTED_AT_ONCE, _SELECTED_AT_ONCE = 128, 2048
 
 
 class _Kind(NamedTuple):
@@ -140,13 +141,21 @@ class FusedPasses:
         self.measure_with_sums = Replay([[[link]], summing] if summing else [], plan.device)
         """It comes before `measure`, which adds up its tiles too."""
         self.measure = Replay([[[link], owner_links], others, [[add_up]]], plan.device)
-        self.decide = Replay([[[*self._counting(), decide]]], plan.device)
+        self.decide = Replay([self._selecting(), [[*self._counting(), decide]]], plan.device)
         self.exchange_launches = {
             id(plan.exchanges[k].exchange.steps[number][end]): Replay([calls], plan.device)
             for end, by_round in ((0, packs), (-1, unpacks))
             for (k, number), calls in by_round.items()
         }
         """The launches that pack and unpack each round, by the ids of those steps."""
+
+    def _selecting(self) -> list[list[Action]]:
+        plan, branches = self._tables.plan, list[list[Action]]()
+        for rows, count, scores, positions in (b for each in plan.selectors for b in each.batches):
+            tensors = {"scores": scores, "positions": positions, "rows": rows, "sums": plan.sums}
+            sizes = {"slices": scores.shape[1], "count": count, "block": _SELECTED_AT_ONCE}
+            branches.append([KernelCall(select, len(rows), tensors | sizes, _ADDING_UP)])
+        return branches
 
     def _counting(self) -> list[KernelCall]:
         """The launch that counts this step for narrow state, if there is any."""
