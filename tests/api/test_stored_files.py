@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from api import stored, stored_format2, stored_narrow, stored_programs
+from api import stored, stored_format2, stored_format3, stored_narrow, stored_programs
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     get_state_dict,
@@ -23,6 +23,7 @@ from polarmesh.train import checkpoint
 FIRST = Path(__file__).with_name("released")
 SECOND = FIRST / "c2c2e43"
 FORMAT2 = FIRST / "format2"
+FORMAT3 = FIRST / "format3"
 NARROW = FIRST / "25b7c03"
 # Room for another processor's fp32 rounding. A step moves a weight by about 1e-2.
 ROUNDING = {"rtol": 0, "atol": 1e-5}
@@ -118,6 +119,21 @@ def test_optimizer_state_of_format_2(distributed):
     optimizer.param_groups[0]["rule"] = pm.rules.NorMuon(0.1, "long_side")  # the file has beta2
 
     load_whole(model, optimizer, saved, FORMAT2 / "distributed" if distributed else None)
+
+    reached = stored.advance(optimizer, saved["gradients"])
+    torch.testing.assert_close(reached, saved["weights"], **ROUNDING)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("form", ["state dict", "distributed", "pickle"])
+def test_optimizer_state_of_format_3(form):
+    saved = torch.load(FORMAT3 / "state_dict.pt")
+    model, optimizer = stored_format3.build()
+
+    if form == "pickle":
+        optimizer = from_pickle(FORMAT3, saved)
+    else:
+        load_whole(model, optimizer, saved, form == "distributed" and FORMAT3 / form)
 
     reached = stored.advance(optimizer, saved["gradients"])
     torch.testing.assert_close(reached, saved["weights"], **ROUNDING)

@@ -64,6 +64,7 @@ def test_programs_written_for_a_release_still_fit(release):
         "polarmesh.optim.groups:_Group",
         "polarmesh.optim.learning_rates:SharedRates",
         "polarmesh.optim.routing.api:Decisions",
+        "polarmesh.optim.state.rule_changes:StateRules",
         "polarmesh.ortho.schedule:Schedule",
         "polarmesh.ortho.regenerate:main",
         "polarmesh.monitor.loading:load",
