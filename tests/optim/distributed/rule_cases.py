@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -44,6 +45,37 @@ def check_users_rules(world, specs, **options):
 def users_rules_under_every_placement(world):
     check_users_rules(world, FEW[:6] if world.defers else list(every_placement(1)))
     check_users_rules(world, REPLICAS[1:3], shard_state=True, max_grad_norm=1.0)
+
+
+class Changing(pm.rules.Muon):
+    """Its formulas change in step 2. `apply` leaves the kernels in step 3, and `direction` in 4."""
+
+    is_logging = False
+
+    def direction(self, gradient, state, context):
+        gradient = gradient.clamp(-1, 1) if context.step > 1 else gradient
+        gradient = gradient.tanh() if context.step > 3 else gradient
+        return super().direction(gradient, state, context)
+
+    def apply(self, update, state, context):
+        if self.is_logging:
+            update.norm()
+        return context.lr * (update.tanh() if context.step > 2 else update)
+
+
+@case
+def users_rules_under_formulas_that_change(world):
+    with warnings.catch_warnings(action="ignore"):
+        for specs, options in (FEW[:1], {}), (REPLICAS[:1], {"shard_state": True}):
+            pair = pair_for(world, specs, rule=Changing(), **options)
+            for step in range(4):
+                pair.run([step])
+                # What one rank alone finds between two steps must not outlast that.
+                Changing.is_logging = world.is_last
+                pair.optimizer.plan()
+                Changing.is_logging = False
+            pair.check(world.exact[1])
+            assert not pair.optimizer.skipped_steps()
 
 
 @case

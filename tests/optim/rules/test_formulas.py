@@ -1,6 +1,8 @@
 """A user's elementwise stages on the kernels give what they give in torch, or stay in torch."""
 
 import contextlib
+import functools
+import itertools
 import math
 
 import numpy as np
@@ -55,6 +57,13 @@ def assigning(g, w, state):
     return old.add_(g) + torch.zeros_like(g).copy_(w) + w.zero_() + torch.ones_like(g)
 
 
+def on_integers(g, w, state):
+    signs, mask = 2 * (g > 0) - 1, (g > 0) * (w > 0)
+    signs.float().add_(1)
+    mask &= g < 1
+    return signs * w + mask
+
+
 EXACT = {
     "operators": lambda g, w, s: (1 - g) * -w / 3 + 2 / (4 + abs(g)) - np.float64(0.5) * w,
     "scaled": lambda g, w, s: s["m"].add_(g, alpha=0.3).sub(w, alpha=2) * torch.tensor(1.5),
@@ -69,6 +78,11 @@ EXACT = {
     "filling": lambda g, w, s: g.masked_fill(w > 0, 3) + (g > 0).float(),
     "aliases": through_aliases,
     "assigning": assigning,
+    "integers": on_integers,
+    "out": lambda g, w, s: torch.maximum(s["m"].data, g, out=s["m"]).add_(1) * s["m"],
+    "constants": lambda g, w, s: torch.full_like(g, 2) * g.max(torch.tensor(0.5)) + w.fill_(3),
+    "not finite": lambda g, w, s: (x := g.relu() / w.relu()).nan_to_num(2, 3) + x.isnan() * g,
+    "infinite": lambda g, w, s: (x := g.log() / 0).nan_to_num() * 1e-38 + x.isfinite() * g.sgn(),
 }
 
 
@@ -85,7 +99,7 @@ def catching(g, w, state):
     return g
 
 
-KEPT = []
+KEPT, CALLS = [], itertools.count()
 REFUSED = {
     "a reduction": lambda g, w, s: g / g.norm(),
     "a dimension": lambda g, w, s: g * g.max(0).values,
@@ -98,7 +112,9 @@ REFUSED = {
     "rounding": lambda g, w, s: g.div(0.25, rounding_mode="floor"),
     "logic as arithmetic": lambda g, w, s: g * ((g > 0) + (w > 0)),
     "another power": lambda g, w, s: g.abs() ** 0.3,
-    "an out argument": lambda g, w, s: torch.add(g, w, out=s["m"]) * s["m"],
+    "a mask that stays one": lambda g, w, s: g * (g > 0).masked_fill(w > 0, 0.5),
+    "a way around Python": lambda g, w, s: g * torch.as_tensor(g, dtype=torch.float64).max(),
+    "a count of its calls": lambda g, w, s: g + 1e-30 * next(CALLS),
     "too many numbers": lambda g, w, s: sum(g / (k + 1) for k in range(30)),
     "a tensor that it keeps": lambda g, w, s: KEPT.append(g.clone()) or g,
     "an error that it catches": catching,
@@ -111,6 +127,55 @@ def test_what_no_formula_holds_runs_in_torch(kernel_device, name):
         fused, plain, optimizer = on_both_paths(elementwise(REFUSED[name]), kernel_device, (3, 67))
     assert not formulas_in(optimizer).direction
     assert torch.equal(*fused, *plain)
+
+
+def applying(function):
+    class Mine(pm.rules.Muon):
+        def __init__(self):
+            self.ones, self.cache, self.log = None, {}, {"updates": []}
+
+        def apply(self, update, state, context):
+            return function(self, update, context)
+
+    return Mine()
+
+
+def keeping(rule, update, context):
+    if rule.ones is None:
+        rule.ones = torch.ones_like(update)
+    rule.log["updates"].append(update.clone())
+    return update * rule.ones * rule.cache.setdefault("twos", 2 * rule.ones)
+
+
+def test_a_stand_in_leaves_nothing_in_the_rule(kernel_device):
+    rule, params = applying(keeping), parameters((4, 8), device=kernel_device)
+    with pytest.warns(UserWarning, match="Mine.apply uses something that it keeps"):
+        run(pm.Muon(params, rule=rule, backend="triton"), params, 2)
+    kept = rule.ones, *rule.cache.values(), *rule.log["updates"]
+    assert [*map(type, kept)] == [torch.Tensor] * 4
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda _, u, c: u * {2.0: 3.0}.get(c.factor, 1.0), "`hash`"),
+        (lambda _, u, c: u * c.factor.is_integer(), "something that raises AttributeError"),
+    ],
+)
+def test_a_factor_that_has_to_be_a_float_stays_in_torch(kernel_device, function, cause):
+    with pytest.warns(UserWarning, match=f"Mine.apply uses {cause}"):
+        fused, plain, _ = on_both_paths(applying(function), kernel_device, (16, 4))
+    assert error(*fused, *plain) < 0.03
+
+
+def test_a_compiled_stage_and_a_factor_as_alpha_run_on_the_kernels(kernel_device):
+    @functools.partial(torch.compile, backend="eager")
+    def scaled(rule, update, context):
+        return torch.zeros_like(update).add_(update, alpha=context.lr * context.factor)
+
+    fused, plain, optimizer = on_both_paths(applying(scaled), kernel_device, (16, 4), steps=1)
+    assert formulas_in(optimizer).apply
+    assert error(*fused, *plain) < 0.03
 
 
 ON_MATRICES = {

@@ -3,11 +3,14 @@
 A stage is called on symbols in every step, since it may work out its numbers in plain Python.
 """
 
+import contextlib
+import operator
 import warnings
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from polarmesh.kernels.runtime.formulas import MAX_NUMBERS, MAX_STATES, Formula, Formulas
@@ -25,12 +28,21 @@ from polarmesh.optim.rules.symbols import NoFormula, Recording, Symbol
 _MOST_CHANGES = 8
 
 
+class _History(NamedTuple):
+    """What a group's rule has done, up to and including a step."""
+
+    step: int = 0
+    formulas: Formulas | None = None
+    changes: int = 0
+    refusals: Mapping[str, str] = {}
+    """A stage that was refused stays in torch, so that its side effects do not happen twice."""
+
+
 class Tracer:
-    """It remembers how often each group's formulas have changed, and what it has warned of."""
+    """It remembers what each group's rule has done, and what it has warned of."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[int, type[Rule]], Formulas] = {}
-        self._changes: Counter[tuple[int, type[Rule]]] = Counter()
+        self._histories: dict[tuple[int, type[Rule]], tuple[_History, _History]] = {}
         self._warned: set[str] = set()
 
     def with_formulas(
@@ -41,50 +53,58 @@ class Tracer:
             # A built-in rule is held as text.
             if not isinstance(rule := group["rule"], Rule) or backend == "torch":
                 continue
-            key, numbers = (index, type(rule)), list[float]()
-            may_fuse = backend == "triton" or any(param.is_cuda for param in group["params"][:1])
-            if not may_fuse or self._changes[key] > _MOST_CHANGES:
+            if backend != "triton" and not any(param.is_cuda for param in group["params"][:1]):
                 continue
-            formulas = self._formulas(rule, settings[index], numbers)
-            self._changes[key] += self._last.get(key, formulas) != formulas
-            self._last[key] = formulas
-            if self._changes[key] > _MOST_CHANGES:
+            # Only a step's last call counts, since one rank alone may save or ask for the plan.
+            past, latest = self._histories.get((index, type(rule)), (_History(), _History()))
+            past = past if latest.step == settings[index].step else latest
+            if past.changes > _MOST_CHANGES:
+                continue
+            latest, numbers = self._next(past, rule, settings[index])
+            self._histories[index, type(rule)] = past, latest
+            if latest.changes > _MOST_CHANGES:
                 self._warn(type(rule).__name__, "other operations from step to step")
-                continue
-            completed[index] = settings[index]._replace(
-                traced_formulas=formulas, formula_numbers=tuple(numbers)
-            )
+            elif latest.formulas:
+                completed[index] = settings[index]._replace(
+                    traced_formulas=latest.formulas, formula_numbers=tuple(numbers)
+                )
         return completed
 
-    def _formulas(self, rule: Rule, settings: Settings, numbers: list[float]) -> Formulas:
-        """Those of the stages that have no Triton form. What they read is added to `numbers`."""
-        direction = apply = None
-        if not has_triton_direction(rule):
-            stages = ["direction"] if rule.on_matrices else ["direction", "apply"]
-            if (direction := self._trace(rule, stages, settings, numbers)) is None:
-                return Formulas()
-        if rule.on_matrices and rule.traits.only_direction and overrides(rule, "apply"):
-            apply = self._trace(rule, ["apply"], settings, numbers)
-        return Formulas(direction, apply)
+    def _next(self, past: _History, rule: Rule, settings: Settings) -> tuple[_History, list[float]]:
+        """Traces the stages that have no Triton form. It also returns the numbers they read."""
+        refusals, numbers = dict(past.refusals), list[float]()
 
-    def _trace(
-        self, rule: Rule, stages: Sequence[str], settings: Settings, numbers: list[float]
-    ) -> Formula | None:
-        recording, formula = Recording([*numbers]), None
-        try:
-            formula = _record(rule, stages, settings, recording)
-        except NoFormula as error:
-            recording.refusal = recording.refusal or str(error)
-        except Exception:
-            pass  # The stage will run in torch, where a real error is raised and explained.
-        if formula and any(symbol() is not None for symbol in recording.symbols):
-            recording.refusal = recording.refusal or "a tensor that it keeps outside `state`"
-        if recording.refusal:
-            self._warn(f"{type(rule).__name__}.{' or '.join(stages)}", recording.refusal)
+        def trace(*stages: str) -> Formula | None:
+            what, recording = f"{type(rule).__name__}.{' or '.join(stages)}", Recording([*numbers])
+            try:
+                if what not in refusals:
+                    formula = _trace(rule, stages, settings, recording)
+                    if formula not in (past.formulas or ()):
+                        again = Recording([*numbers])
+                        is_same = _trace(rule, stages, settings, again) == formula
+                        # As text, a NaN equals itself.
+                        if not is_same or str(again.numbers) != str(recording.numbers):
+                            raise NoFormula("random numbers, or a count of its calls")
+                    numbers[:] = recording.numbers
+                    return formula
+            except Exception as error:
+                refusals[what] = recording.refusal or str(error)
+                if not (recording.refusal or isinstance(error, NoFormula)):
+                    # A real error is raised in torch, and so the next step's warning never comes.
+                    refusals[what] = f"something that raises {error!r} on stand-in tensors"
+                    return None
+            self._warn(what, refusals[what])
             return None
-        if formula:
-            numbers[:] = recording.numbers
-        return formula
+
+        direction = apply = None
+        if not (is_fused := has_triton_direction(rule)):
+            direction = trace("direction") if rule.on_matrices else trace("direction", "apply")
+        is_users = rule.on_matrices and rule.traits.only_direction and overrides(rule, "apply")
+        if is_users and (is_fused or direction):
+            apply = trace("apply")
+        formulas = Formulas(direction, apply)
+        changes = past.changes + (past.formulas not in (None, formulas))
+        return _History(settings.step, formulas, changes, refusals), numbers
 
     def _warn(self, what: str, cause: str) -> None:
         if what not in self._warned:
@@ -94,6 +114,38 @@ class Tracer:
                 "slower than on the kernels; docs/rules.md lists what those can run",
                 stacklevel=2,
             )
+
+
+def _trace(rule: Rule, stages: Sequence[str], settings: Settings, recording: Recording) -> Formula:
+    # A compiled stage is traced as the Python that it was compiled from.
+    with _unchanged(rule, recording), torch.compiler.set_stance("force_eager"):
+        formula = _record(rule, stages, settings, recording)
+    if recording.refusal or any(symbol() is not None for symbol in recording.symbols):
+        raise NoFormula(recording.refusal or "a tensor that it keeps outside `state`")
+    return formula
+
+
+@contextlib.contextmanager
+def _unchanged(rule: Rule, recording: Recording) -> Iterator[None]:
+    """Undoes and refuses what a stage does to the rule's attributes, and their dicts and lists."""
+    values = [vars(rule), *vars(rule).values(), *vars(type(rule)).values()]
+    dicts = [(each, {**each}) for each in values if isinstance(each, dict)]
+    values += (value for _, saved in dicts[1:] for value in saved.values())
+    # A log may be long, so only its length is looked at.
+    lists = [(each, len(each)) for each in values if isinstance(each, list | deque)]
+    refusal = "something that it keeps outside `state`"
+    try:
+        yield
+    finally:
+        for each, saved in dicts:
+            if len(each) != len(saved) or any(map(operator.is_not, each.values(), saved.values())):
+                each.clear()
+                each.update(saved)
+                recording.refusal = recording.refusal or refusal
+        for log, length in lists:
+            while len(log) > length:
+                log.pop()
+                recording.refusal = recording.refusal or refusal
 
 
 def _record(rule: Rule, stages: Sequence[str], settings: Settings, recording: Recording) -> Formula:
@@ -124,6 +176,6 @@ def _record(rule: Rule, stages: Sequence[str], settings: Settings, recording: Re
 
 
 def _place_of(value: object, recording: Recording) -> int:
-    if not isinstance(value, Symbol) or not value.is_tile or value.is_mask:
+    if not isinstance(value, Symbol) or not value.is_tile or value.holds != torch.float32:
         raise NoFormula("a result that is not like its argument")
     return recording.place_of(value)
