@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import traffic
 from matrices import error
 from models import whole
-from optim.rules_for_tests import USERS_RULES, Whitening, from_the_examples
+from optim.rules_for_tests import USERS_RULES, WarmingUp, Whitening, from_the_examples
 from option_cases import FEW, REPLICAS, pair_for
 from pairs import case, every_placement, through_a_file
 from torch import nn
@@ -76,6 +76,13 @@ def users_rules_under_formulas_that_change(world):
                 Changing.is_logging = False
             pair.check(world.exact[1])
             assert not pair.optimizer.skipped_steps()
+
+
+@case
+def users_rules_under_a_rank_that_packs_nothing(world):
+    """That rank must not add the last step's sums to this step's."""
+    pair = pair_for(world, REPLICAS[:1], rule=WarmingUp(), shard_state=True)
+    pair.run(range(3)).check(world.exact[1])
 
 
 @case
