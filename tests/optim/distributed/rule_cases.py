@@ -83,6 +83,8 @@ def users_rules_under_a_rank_that_packs_nothing(world):
     """That rank must not add the last step's sums to this step's."""
     pair = pair_for(world, REPLICAS[:1], rule=WarmingUp(), shard_state=True)
     pair.run(range(3)).check(world.exact[1])
+    # Nor under plain Muon, with a matrix of fewer rows than there are ranks.
+    pair_for(world, [((world.size - 1, 9), [Shard(0)])]).run(range(3)).check(world.exact[1])
 
 
 @case

@@ -185,6 +185,8 @@ def _describe(settings: Settings) -> list[str]:
         values["lr"] = "a tensor"
     # Other objects may print their addresses.
     values["rule_options"] = {k: v for k, v in settings.rule_options.items() if is_data(v)}
+    if any(formulas := values.pop("traced_formulas")):
+        values["the operations in the rule's stages"] = f"#{fingerprint(formulas) % 10**6}"
     del values["rules"], values["adjust_lr_fn"]  # the plan has them
     return [f"{name}={value}" for name, value in values.items()]
 

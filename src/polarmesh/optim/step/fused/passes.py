@@ -85,7 +85,9 @@ class FusedPasses:
         rows = self._row_entries(spans)
         (*entries, row_entries), link = tables.linked([*parts, [*rows.values()]])
 
-        planes = 1 if all(kind.round is None for kind in kinds) else 4 if quadratic else 2
+        # Every rank must overwrite the sums that the last step added up over the ranks.
+        has_directions = plan.reductions or any(kind.round is not None for kind in kinds)
+        planes = (4 if quadratic else 2) if has_directions else 1
         partials = plan.sums.new_zeros(planes * max(1, total))
         measuring: list[KernelCall] = []
         packs: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
