@@ -47,9 +47,10 @@ def steps_and_resumes_as_without_offloading(options, world):
     train(world, twin, reference, range(3))
 
     model, optimizer = build(world, True, options)
-    with mock.patch.object(executor, "compute_round", wraps=executor.compute_round) as spy:
+    compute = executor._Stages.compute
+    with mock.patch.object(executor._Stages, "compute", autospec=True, side_effect=compute) as spy:
         train(world, model, optimizer, range(2))
-    assert {call.args[3][0].device for call in spy.call_args_list} == {world.device}
+    assert {call.args[2].device for call in spy.call_args_list} == {world.device}
     for saved in optimizer.state_dict(), optimizer.full_state_dict():
         optimizer = pm.Muon(model.parameters(), 0.01, **options)
         optimizer.load_state_dict(saved)

@@ -38,6 +38,7 @@ class Matrix(NamedTuple):
     """Its place among the member's tasks."""
     row: int
     exchanged: Exchanged
+    selection: Selection | None
 
 
 class MeshExchange(NamedTuple):
@@ -53,6 +54,9 @@ class MeshExchange(NamedTuple):
     flops: float
     may_overlap: bool
     """Whether this rank's products may run on a stream of their own."""
+
+    def matrices_of(self, batch: route.OwnedBatch) -> list[Matrix]:
+        return [self.matrices[number] for number in batch.matrices]
 
 
 def plan_meshes(bucket: Bucket) -> dict[Mesh, MeshPlan]:
@@ -86,26 +90,30 @@ class BucketPlan:
         self.device = bucket.tables_device
         self.first_rows: dict[int, int] = {}
         """The first row of each measured placement. On one rank, torch measures as it steps."""
-        rows = 0
+        self.factors: list[float] = []
+        """Each row's `adjust_lr_fn`."""
         for index, p in sorted(enumerate(placements), key=lambda pair: not pair[1].agreed):
             if p.fused or p.agreed or p.exchanged or self.options.wants_norms:
-                self.first_rows[index], rows = rows, rows + len(p.factors)
+                self.first_rows[index] = len(self.factors)
+                self.factors += p.factors
         matrices = [
-            Matrix(index, number, self.first_rows[index] + row, exchanged)
+            Matrix(
+                index, number, self.first_rows[index] + row, exchanged, exchanged.selections[number]
+            )
             for index, exchanged in bucket.exchanged.items()
             for number, row in enumerate(exchanged.rows)
         ]
 
         shared: dict[int, Selection] = {}
         solo: dict[int, Selection] = {}
-        for _, number, row, exchanged in matrices:
-            if selection := exchanged.selections[number]:
+        for _, _, row, exchanged, selection in matrices:
+            if selection:
                 (shared if len(exchanged.mesh.ranks) > 1 else solo)[row] = selection
-        sizes = scores_length(shared), rows * columns.SUMS_WIDTH, scores_length(solo)
+        sizes = scores_length(shared), len(self.factors) * columns.SUMS_WIDTH, scores_length(solo)
         self.memory = torch.zeros(sum(sizes), dtype=torch.float64, device=self.device)
         shared_scores, sums, solo_scores = self.memory.split_with_sizes(sizes)
-        self.sums = sums.view(rows, columns.SUMS_WIDTH)
-        self.decisions = sums.new_zeros(rows, columns.DECISION_WIDTH)
+        self.sums = sums.view(len(self.factors), columns.SUMS_WIDTH)
+        self.decisions = sums.new_zeros(len(self.factors), columns.DECISION_WIDTH)
         pairs = (shared, shared_scores), (solo, solo_scores)
         self.selectors = [Selector(*pair) for pair in pairs if pair[0]]
         self.slices = {row: found for each in self.selectors for row, found in each.slices.items()}
@@ -191,8 +199,7 @@ class BucketPlan:
         placements = self.placements
 
         def suits_kernels(matrix: Matrix) -> bool:
-            placement = placements[matrix.member]
-            selection = matrix.exchanged.selections[matrix.number]
+            placement, selection = placements[matrix.member], matrix.selection
             # The products find each row through a list, so they can skip rows but not columns.
             is_readable = selection is None or selection.compact or selection.axis == 0
             return placement.fused and is_readable and not placement.travels_wide

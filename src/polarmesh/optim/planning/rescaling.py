@@ -104,12 +104,12 @@ class RescalingPlan:
         self.sums = torch.zeros(total, 3, dtype=torch.float64, device=bucket.tables_device)
         self.factors = self.sums.new_zeros(total, 2)
 
-        self.pieces: dict[int, list[tuple[Piece, SumsPlace]]] = {index: [] for index in indices}
+        self.pieces: dict[int, list[Piece]] = {index: [] for index in indices}
         """For each placement, all that this rank steps of it."""
         self._whole_places: dict[int, SumsPlace] = {}
         for piece in pieces:
             if piece.member in self.pieces:
-                self.pieces[piece.member].append((piece, self.place_of(piece)))
+                self.pieces[piece.member].append(piece)
         self.kept_updates: dict[int, tuple[int, torch.dtype]] = {}
         """Where a placement's update waits in the step's buffers, laid out as its weights."""
         self.last_byte = first_byte
@@ -175,8 +175,8 @@ class RescalingPlan:
         regions = matrix_regions(cut, shape, torch.empty(shape, device="meta").stride())
         for number, (region, flipped) in zip(rows, regions, strict=True):
             row = self._first_rows[index] + number
-            place = self._whole_places[row] = self.place_of_matrix(index, row, flipped)
-            self.pieces[index].append((Piece(index, row, region), place))
+            self._whole_places[row] = self.place_of_matrix(index, row, flipped)
+            self.pieces[index].append(Piece(index, row, region))
 
 
 def _matrices_here(placement: Placement) -> tuple[Cut, tuple[int, ...], Sequence[int]]:

@@ -31,3 +31,9 @@ def shape_factor(adjust_lr_fn: AdjustLr, outputs: int, inputs: int) -> float:
 def weight_decay_of(settings: Settings, rule: Rule) -> float:
     is_on_sphere = settings.hyperball and rule.on_matrices
     return settings.weight_decay if rule.decays and not is_on_sphere else 0.0
+
+
+def host_numbers(settings: Settings, rule: Rule) -> tuple[float, float, float]:
+    """The rate, the weight decay and eps. A rate that is a tensor is 0, to be copied in later."""
+    lr = 0.0 if isinstance(settings.lr, Tensor) else settings.lr
+    return lr, weight_decay_of(settings, rule), settings.eps

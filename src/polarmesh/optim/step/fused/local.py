@@ -7,6 +7,7 @@ tensors cost one small asynchronous copy and no new capture.
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -140,17 +141,13 @@ class FusedLocal:
     def _elementwise_calls(
         self, kind: _Kind, listed: list[Entry], rows: Tensor
     ) -> list[KernelCall]:
-        tables = {"entries": rows, "settings": self._tables.settings}
-        tiles = tiles_of(listed, rows.device)
-        updating = tables | tiles.arguments | {"source": kind.source, "target": kind.target}
+        settings, tiles = {"settings": self._tables.settings}, tiles_of(listed, rows.device)
+        updating = settings | {"source": kind.source, "target": kind.target}
         # Encoding takes many registers for each element.
-        programs, warps = sum(tiles.counts), {"num_warps": 8 if kind.source.bits == 8 else 4}
+        call = partial(tiles.call, rows, 8 if kind.source.bits == 8 else 4)
         if kind.stage:
-            updating["stage"] = kind.stage
-            return [KernelCall(elementwise.update_by_formula, programs, updating, warps)]
-        counting = tables | {"begin": kind.rule.begin}
+            return [call(elementwise.update_by_formula, updating | {"stage": kind.stage})]
+        counting = settings | {"entries": rows, "begin": kind.rule.begin}
         updating |= {"rule": kind.rule.update, "with_squares": kind.rule.WITH_SQUARES}
-        return [
-            KernelCall(elementwise.advance, len(rows), counting, {"num_warps": 1}),
-            KernelCall(elementwise.update, programs, updating, warps),
-        ]
+        advance = KernelCall(elementwise.advance, len(rows), counting, {"num_warps": 1})
+        return [advance, call(elementwise.update, updating)]

@@ -83,7 +83,7 @@ class _Kind(NamedTuple):
 
 def _selected_in_place(matrix: Matrix) -> int:
     """The number of its selected rows, if the others travel too, and else 0."""
-    selection = matrix.exchanged.selections[matrix.number]
+    selection = matrix.selection
     return selection.selected if selection and not selection.compact else 0
 
 
@@ -126,13 +126,9 @@ class FusedOwner:
     def _add_orthogonalizers(self, each: MeshExchange, number: int) -> None:
         plan = self._tables.plan
         for batch in each.exchange.routes[number].batches:
-            matrices = [each.matrices[matrix] for matrix in batch.matrices]
+            matrices = each.matrices_of(batch)
             first, placement = matrices[0], plan.placements[matrices[0].member]
-            if (
-                placement.fused
-                and placement.travels_wide
-                and not first.exchanged.selections[first.number]
-            ):
+            if placement.fused and placement.travels_wide and not first.selection:
                 shape = batch.block[2:][:: -1 if first.exchanged.geometry.cut.transposed else 1]
                 entries = [self._tables.entry(matrix.member, matrix.row) for matrix in matrices]
                 idle = _idle_multiprocessors(each, plan.device)
@@ -156,7 +152,7 @@ class FusedOwner:
         kinds: dict[_Kind, list[Entry]] = defaultdict(list)
         for batch in route.batches:
             for matrix in batch.matrices:
-                index, task, row, exchanged = each.matrices[matrix]
+                index, task, row, exchanged, _ = each.matrices[matrix]
                 rule, geometry = plan.placements[index].member.rule, exchanged.geometry
                 small = small_state_of(
                     rule, geometry.cut, geometry.shape, task, geometry.cut.transposed
@@ -216,10 +212,9 @@ class FusedOwner:
         aligned = all(value % 8 == 0 for move in shuffle.moves for value in move[1:])
         (linked,), link = self._tables.linked([entries])
         self.links.append(link)
-        tiles = tiles_of(entries, device)
         access = table.Access(table.DTYPES[step.source.dtype], aligned)
-        arguments = tiles.arguments | {"entries": linked, "access": access}
-        return Replay([[[KernelCall(shards.copy, sum(tiles.counts), arguments)]]], device)
+        copy = tiles_of(entries, device).call(linked, 4, shards.copy, {"access": access})
+        return Replay([[[copy]]], device)
 
 
 def _idle_multiprocessors(each: MeshExchange, device: torch.device) -> int:

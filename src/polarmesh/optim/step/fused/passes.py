@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from polarmesh.kernels.runtime import table
 from polarmesh.kernels.runtime.calls import KernelCall
@@ -25,7 +24,7 @@ from polarmesh.optim.planning.rescaling import SumsPlace
 from polarmesh.optim.rules.base import reads_weights
 from polarmesh.optim.step.fused.forms import triton_form_of
 from polarmesh.optim.step.fused.tables import Entry, Tables, TensorSpec, in_buffers
-from polarmesh.optim.step.fused.tiles import SUMMING, TILINGS, Tiles, Tilings, tiles_of
+from polarmesh.optim.step.fused.tiles import SUMMING, TILINGS, Tilings, tiles_of
 from polarmesh.optim.tensors.dtensors import local
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.schedules.program import STORED_NORM
@@ -86,13 +85,13 @@ class FusedPasses:
 
         planes = 1 if all(kind.round is None for kind in kinds) else 4 if quadratic else 2
         partials = plan.sums.new_zeros(planes * max(1, total))
-        measuring: list[KernelCall] = []
-        packs: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
-        unpacks: dict[tuple[int, int], list[list[Action]]] = defaultdict(list)
+        summing: list[list[Action]] = []
+        others: list[list[Action]] = []
+        by_step: dict[int, list[list[Action]]] = defaultdict(list)
         first = 0
         for kind, part, by_shape in zip(kinds, entries, tiles, strict=True):
             measure_call, pack_call, unpack_call = (
-                partial(_call, part, by_shape[shape], warps) for shape, warps in kind.tilings
+                partial(by_shape[shape].call, part, warps) for shape, warps in kind.tilings
             )
             rule = kind.rule and kind.rule.direction
             reading = {
@@ -108,15 +107,18 @@ class FusedPasses:
                 "plane": total,
                 "quadratic": quadratic and bool(rule),
             }
-            measuring.append(measure_call(measure.measure, reading | sums))
-            first += measuring[-1].programs
+            measuring = measure_call(measure.measure, reading | sums)
+            (summing if kind.takes_sums else others).append([measuring])
+            first += measuring.programs
             if kind.round is not None:
                 sent, *received = ({"wire": wire, "compact": kind.compact} for wire in kind.wire)
                 writing = {"access": kind.target, "axis": kind.axis, "stage": kind.stages[1]}
                 writing["settings"] = tables.settings
-                packs[kind.round].append([pack_call(shards.pack, reading | sent)])
+                exchange, number = kind.round
+                packing, *_, unpacking = plan.exchanges[exchange].exchange.steps[number]
+                by_step[id(packing)].append([pack_call(shards.pack, reading | sent)])
                 for wire in received:
-                    unpacks[kind.round].append([unpack_call(shards.unpack, writing | wire)])
+                    by_step[id(unpacking)].append([unpack_call(shards.unpack, writing | wire)])
 
         indices = upload(np.array([*rows], dtype=np.int64), plan.device)
         by_row = {"rows": row_entries, "indices": indices, "sums": plan.sums}
@@ -129,23 +131,11 @@ class FusedPasses:
         }
         add_up = KernelCall(measure.add_up, len(rows), adding, _ADDING_UP)
         decide = KernelCall(measure.decide, len(rows), deciding, _ONE_WARP)
-        summing, others = (
-            [
-                [call]
-                for kind, call in zip(kinds, measuring, strict=True)
-                if kind.takes_sums is takes
-            ]
-            for takes in (True, False)
-        )
         self.measure_with_sums = Replay([[[link]], summing] if summing else [], plan.device)
         """It comes before `measure`, which adds up its tiles too."""
         self.measure = Replay([[[link], owner_links], others, [[add_up]]], plan.device)
         self.decide = Replay([[[*self._counting(), decide]]], plan.device)
-        self.exchange_launches = {
-            id(plan.exchanges[k].exchange.steps[number][end]): Replay([calls], plan.device)
-            for end, by_round in ((0, packs), (-1, unpacks))
-            for (k, number), calls in by_round.items()
-        }
+        self.exchange_launches = {k: Replay([calls], plan.device) for k, calls in by_step.items()}
         """The launches that pack and unpack each round, by the ids of those steps."""
 
     def _counting(self) -> list[KernelCall]:
@@ -176,7 +166,7 @@ class FusedPasses:
             resident = resident_pieces(index, placements[index], first, spec.strides, only)
             if plan.rescaling and not placements[index].exchanged:
                 # A matrix of one row or column may lie either way, and its sums follow these.
-                summed = {piece.row: piece for piece, _ in plan.rescaling.pieces.get(index, ())}
+                summed = {piece.row: piece for piece in plan.rescaling.pieces.get(index, ())}
                 resident = [summed.get(piece.row, piece) for piece in resident]
             groups.append((None, resident))
         for k, each in enumerate(plan.exchanges):
@@ -259,10 +249,3 @@ def _wire(
     has_weights = placement.travels_wide and reads_weights(placement.member.rule, "transform")
     sent = replace(wire, weights=weights) if has_weights else wire
     return (sent, wire) if placement.fused_apply else (sent,)
-
-
-def _call(
-    entries: Tensor, tiles: Tiles, warps: int, kernel: Any, arguments: dict[str, Any]
-) -> KernelCall:
-    located = {"entries": entries} | tiles.arguments
-    return KernelCall(kernel, sum(tiles.counts), located | arguments, {"num_warps": warps})

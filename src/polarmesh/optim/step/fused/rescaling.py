@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from polarmesh.kernels.runtime import table
-from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Replay
 from polarmesh.kernels.update import rescaling
 from polarmesh.optim.planning.rescaling import RescalingPlan
@@ -31,7 +30,8 @@ class FusedRescaling:
         updates: dict[_Kind, list[Entry]] = defaultdict(list)
         for index in sorted(plan.pieces.keys() & tables.specs.keys()):
             placement, spec = tables.plan.placements[index], tables.specs[index]
-            for piece, place in plan.pieces[index]:
+            for piece in plan.pieces[index]:
+                place = plan.place_of(piece)
                 source, weights = tables.accesses(index, spec, piece.region.is_aligned)
                 entry = tables.region_entry(
                     index, piece.row, piece.region, spec, place,
@@ -56,8 +56,6 @@ class FusedRescaling:
         calls = []
         for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
             shape, warps = SUMMING[kind.axis] if sums else Tiling()
-            tiles = tiles_of(listed, device, shape)
-            arguments = {"entries": entries, "settings": tables.settings, **kind._asdict()}
-            arguments |= tiles.arguments
-            calls.append([KernelCall(kernel, sum(tiles.counts), arguments, {"num_warps": warps})])
+            arguments = {"settings": tables.settings, **kind._asdict()}
+            calls.append([tiles_of(listed, device, shape).call(entries, warps, kernel, arguments)])
         return Replay([[[link]], calls], device)

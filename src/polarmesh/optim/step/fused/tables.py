@@ -18,7 +18,7 @@ from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.planning.pieces import Region, shift_of
 from polarmesh.optim.planning.rescaling import SumsPlace
 from polarmesh.optim.rules.base import Rule, Settings
-from polarmesh.optim.rules.factors import weight_decay_of
+from polarmesh.optim.rules.factors import host_numbers
 from polarmesh.optim.state.blocks import codes_length
 from polarmesh.optim.state.slots import slots_of
 from polarmesh.optim.state.tensors import Work
@@ -115,8 +115,7 @@ class Tables:
         plan, member = self.plan, self.plan.placements[index].member
         others["MEMBER"], others["SETTINGS"] = index, 2 * member.group + (member.cut is None)
         others["DECISION"] = plan.decisions.data_ptr() + 8 * row * columns.DECISION_WIDTH
-        factor = plan.placements[index].factors[row - plan.first_rows[index]]
-        others["SHAPE_FACTOR"] = int(np.float64(factor).view(np.int64))
+        others["SHAPE_FACTOR"] = int(np.float64(plan.factors[row]).view(np.int64))
         if plan.stats is not None:
             others["STATS"] = plan.stats.data_ptr() + 8 * index * columns.STATS_SLOTS
         return bare_entry(**others)
@@ -242,15 +241,7 @@ def _numbers(settings: Settings, rule: Rule | None) -> tuple[float, ...]:
     """The start of a row of the table of settings, as for a step without loss scaling."""
     if rule is None:
         return ()
-    lr = 0.0 if isinstance(settings.lr, Tensor) else settings.lr
-    row = (
-        lr,
-        weight_decay_of(settings, rule),
-        settings.eps,
-        1.0,
-        0.0,
-        *rule.kernel_numbers(settings),
-    )
+    row = *host_numbers(settings, rule), 1.0, 0.0, *rule.kernel_numbers(settings)
     if not settings.formula_numbers:
         return row
     return *row, *[0.0] * (_FORMULA - len(row)), *settings.formula_numbers

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from polarmesh.kernels.runtime import table
+from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.columns import WHOLE_MATRIX
 from polarmesh.optim.step.fused.tables import Entry
 from polarmesh.optim.tensors.transfers import upload
@@ -46,6 +48,13 @@ class Tiles(NamedTuple):
     arguments: dict[str, Any]
     counts: list[int]
     """The number of tiles in each entry."""
+
+    def call(
+        self, entries: Tensor, warps: int, kernel: Any, arguments: dict[str, Any]
+    ) -> KernelCall:
+        """The launch with a program for each tile."""
+        located = {"entries": entries} | self.arguments
+        return KernelCall(kernel, sum(self.counts), located | arguments, {"num_warps": warps})
 
 
 def tiles_of(

@@ -5,10 +5,7 @@ the same squares, scaled down and scaled up.
 """
 
 import itertools
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,27 +15,25 @@ from torch import Tensor
 from polarmesh._compat import foreach_add_
 from polarmesh.kernels.runtime import columns
 from polarmesh.optim.planning.bucket_plan import BucketPlan, MeshExchange
-from polarmesh.optim.planning.pieces import Piece, resident_pieces
-from polarmesh.optim.planning.placement import Placement
-from polarmesh.optim.rules.base import Context, State, reads_weights
-from polarmesh.optim.rules.factors import weight_decay_of
+from polarmesh.optim.planning.pieces import Piece, Slices, resident_pieces
+from polarmesh.optim.rules.base import reads_weights
+from polarmesh.optim.rules.factors import host_numbers
 from polarmesh.optim.state.encodings import wide_dtype
-from polarmesh.optim.state.residuals import true_weights
 from polarmesh.optim.state.tensors import Work
-from polarmesh.optim.state.widening import count_step, widen, widened
+from polarmesh.optim.state.widening import count_step
 from polarmesh.optim.step.executor import ALWAYS, NEVER
 from polarmesh.optim.step.inputs import BucketInputs
-from polarmesh.optim.step.torch import rescaling, stages
+from polarmesh.optim.step.torch import stages
 from polarmesh.optim.step.torch.local import Job, torch_step
-from polarmesh.optim.step.torch.owner import Orthogonalizers, compute_round
-from polarmesh.optim.step.torch.pieces import decision_of, descend_piece, weights_of, with_gradient
+from polarmesh.optim.step.torch.owner import BatchTransform, Orthogonalizers
+from polarmesh.optim.step.torch.pieces import PieceStep, steps_of, with_gradient
 from polarmesh.optim.tensors.transfers import upload
 from polarmesh.ortho.backends.torch_path import FADED
 from polarmesh.ortho.schedules.program import STORED_NORM
+from polarmesh.ortho.sharded.compute import compute_batch
 from polarmesh.ortho.sharded.exchange import Stages
 
 _FAR = 2.0**600
-_member = operator.attrgetter("member")
 
 
 class TorchExecutor:
@@ -46,31 +41,28 @@ class TorchExecutor:
 
     def __init__(self, plan: BucketPlan) -> None:
         self._plan, self._measured, placements = plan, plan.measured_in_torch, plan.placements
-
-        def rounds_without(is_fused: Callable[[Placement], bool]) -> list[list[list[Piece]]]:
-            return [
-                [
-                    sorted((p for p in pieces if not is_fused(placements[p.member])), key=_member)
-                    for pieces in each.pieces
-                ]
-                for each in plan.exchanges
-            ]
-
-        self._rounds = rounds_without(lambda placement: placement.fused)
-        self._unpacked = rounds_without(lambda placement: placement.fused_apply)
+        # The pieces that torch packs and unpacks, for each exchange and each of its rounds.
+        unfused = {k for k, p in enumerate(placements) if not p.fused}
+        applied = {k for k, p in enumerate(placements) if not p.fused_apply}
+        self._packed = [[_of(unfused, each) for each in e.pieces] for e in plan.exchanges]
+        self._unpacked = [[_of(applied, each) for each in e.pieces] for e in plan.exchanges]
         self.unpacks = any(map(any, self._unpacked))
-        owners = [k for k, index in enumerate(self._measured) for _ in plan.rows_of(index)]
-        rows = [row for index in self._measured for row in plan.rows_of(index)]
-        self._owners, self._rows = (
-            upload(np.array(v, dtype=np.int64), plan.device) for v in (owners, rows)
-        )
-        factors = [factor for index in self._measured for factor in placements[index].factors]
-        self._factors = upload(np.array(factors, dtype=np.float64), plan.device)
-        expected: list[bool] = []
-        for index in self._measured:
-            expected += map(plan.expected_rows(index).__contains__, range(len(plan.rows_of(index))))
-        self._expected = np.array(expected, dtype=bool)
-        self._owner_of_row = np.array(owners, dtype=np.intp)
+        summed = [*itertools.chain(*plan.rescaling.pieces.values())] if plan.rescaling else []
+        rescaled = {k for k in unfused if placements[k].member.rescales_gradient}
+        kept = {k for k in applied if placements[k].member.keeps_update}
+        self._rescaled, self._kept = _of(rescaled, summed), _of(kept, summed)
+
+        owners, rows, expected = [], [], []
+        for k, index in enumerate(self._measured):
+            needed = plan.expected_rows(index)
+            for number, row in enumerate(plan.rows_of(index)):
+                owners.append(k)
+                rows.append(row)
+                expected.append(number in needed)
+        self._owner_of_row, self._expected = np.array(owners, np.int64), np.array(expected, bool)
+        self._owners = upload(self._owner_of_row, plan.device)
+        self._rows = upload(np.array(rows, np.int64), plan.device)
+        self._factors = upload(np.array(plan.factors, np.float64)[rows], plan.device)
 
     def load(self, inputs: BucketInputs, step: int) -> float:
         """It keeps no addresses, so a step can be steady only if it needs no tensor."""
@@ -85,7 +77,8 @@ class TorchExecutor:
         """Each phase reads the scale from its inputs."""
 
     def sum_gradients(self, inputs: BucketInputs) -> None:
-        rescaling.sum_gradients(self._plan, inputs)
+        for step in steps_of(self._plan, inputs, self._rescaled):
+            step.add_sums(step.gradient())
 
     def measure(self, inputs: BucketInputs) -> None:
         if not self._measured:
@@ -103,14 +96,11 @@ class TorchExecutor:
                 place = plan.placements[index], plan.first_rows[index], work.weights.stride()
                 for piece in resident_pieces(index, *place, plan.options.owners_only):
                     self._measure_gradient(piece, work)
-        for pieces in itertools.chain(*self._rounds):
-            for index, of_member in itertools.groupby(pieces, _member):
-                if work := with_gradient(inputs, index):
-                    work = widen(work)
-                    for piece in of_member:
-                        self._measure_gradient(piece, work)
-                        if piece.supplies:
-                            self._measure_direction(piece, work, inputs)
+        for pieces in itertools.chain(*self._packed):
+            for step in steps_of(plan, inputs, pieces):
+                self._measure_gradient(step.piece, step.work)
+                if step.piece.supplies:
+                    self._measure_direction(step)
 
     def _measure_gradient(self, piece: Piece, work: Work) -> None:
         assert work.gradient is not None
@@ -124,10 +114,9 @@ class TorchExecutor:
                 norm = torch.linalg.vector_norm(gradient, dtype=torch.float64)
                 sums[columns.GRADIENT] += norm.square().to(sums.device)
 
-    def _measure_direction(self, piece: Piece, work: Work, inputs: BucketInputs) -> None:
-        state = {key: value.clone() for key, value in _state(piece, work).items()}
-        sums = self._plan.sums[piece.row]
-        direction = _direction(self._plan, inputs, piece, work, state)
+    def _measure_direction(self, step: PieceStep) -> None:
+        piece, sums = step.piece, self._plan.sums[step.piece.row]
+        direction = step.direction({key: value.clone() for key, value in step.state().items()})
         wide = (direction.cpu() if direction.is_mps else direction).double()
         scales = (1.0, 1 / _FAR, _FAR) if direction.dtype == torch.float64 else (1.0,)
         squares = torch.stack([(wide if s == 1 else wide * s).square().sum() for s in scales])
@@ -148,11 +137,7 @@ class TorchExecutor:
         members = [plan.placements[index].member for index in self._measured]
         settings = [inputs.settings[member.group] for member in members]
         numbers = [
-            (
-                0.0 if isinstance(group.lr, Tensor) else group.lr,
-                weight_decay_of(group, member.rule),
-                group.eps,
-            )
+            host_numbers(group, member.rule)
             for member, group in zip(members, settings, strict=True)
         ]
         options = upload(np.array(numbers, dtype=np.float64), plan.device)
@@ -184,7 +169,7 @@ class TorchExecutor:
     def exchange_stages(
         self, inputs: BucketInputs, number: int, on_kernels: Orthogonalizers
     ) -> Stages:
-        rounds = self._rounds[number], self._unpacked[number]
+        rounds = self._packed[number], self._unpacked[number]
         return _Stages(self._plan, inputs, self._plan.exchanges[number], *rounds, on_kernels)
 
     def update(self, inputs: BucketInputs) -> None:
@@ -193,10 +178,12 @@ class TorchExecutor:
             torch_step(jobs, inputs.settings, inputs.scaling, plan.options.backend)
 
     def sum_updates(self, inputs: BucketInputs) -> None:
-        rescaling.sum_updates(self._plan, inputs)
+        for step in steps_of(self._plan, inputs, self._kept):
+            step.add_sums(step.kept_update().to(step.work.weights.device))
 
     def descend(self, inputs: BucketInputs) -> None:
-        rescaling.descend(self._plan, inputs)
+        for step in steps_of(self._plan, inputs, self._kept, writes=True):
+            step.descend(step.rescaled(step.kept_update().to(step.work.weights.device)))
 
     def _job(self, inputs: BucketInputs, index: int) -> Job:
         plan, work, overflowed = self._plan, inputs.works[index], inputs.scaling.overflowed
@@ -220,90 +207,61 @@ class _Stages(NamedTuple):
     orthogonalizers: Orthogonalizers
 
     def compute(self, number: int, source: Tensor, results: Tensor) -> None:
-        compute_round(
-            self.plan, self.exchange, number, (source, results), self.inputs, self.orthogonalizers
-        )
+        route = self.exchange.exchange.routes[number]
+        for batch in route.batches:
+            if batch.task.transform is None:
+                compute_batch(route, batch, source, results, self.exchange.mesh.comms)
+            else:
+                transform = BatchTransform(self.plan, self.inputs, self.exchange.matrices_of(batch))
+                on_kernels = self.orthogonalizers.get(id(batch))
+                transform.run(batch.task, batch.of(source), batch.of(results), on_kernels)
 
     def pack(self, number: int, buffer: Tensor) -> None:
         for piece in self.packed[number]:
             if piece.supplies and not with_gradient(self.inputs, piece.member):
                 _inside(buffer, piece, piece.sent).zero_()
-        for piece, work, decision in self._taking_part(self.packed[number]):
+        for step in steps_of(self.plan, self.inputs, self.packed[number], writes=True):
+            piece, rule, decision = step.piece, step.work.rule, step.decision()
             live, selected = decision[columns.LIVE] != 0, _selected(piece, decision.device)
-            with stages.updating(work.rule, _state(piece, work), live) as state:
-                direction = _direction(self.plan, self.inputs, piece, work, state, selected)
+            with stages.updating(rule, step.state(), live) as state:
+                direction = step.direction(state, selected)
                 stages.flush_idle(state, decision[columns.FLOOR] != 0)
             if not piece.supplies:
                 continue
             if not self.plan.placements[piece.member].travels_wide:
                 root = decision[columns.FACTOR].to(direction.dtype)
                 direction = (direction * root).mul_(root)
-            elif reads_weights(work.rule, "transform"):
-                weights = true_weights(*weights_of(piece, work))
-                direction = torch.complex(direction, weights.to(direction.dtype))
+            elif reads_weights(rule, "transform"):
+                direction = torch.complex(direction, step.weights().true().to(direction.dtype))
             direction = direction.where(live if selected is None else live & selected, 0.0)
             if piece.slices and piece.slices.selection.compact:
-                direction = direction.index_select(
-                    piece.slices.selection.axis, _chosen(piece, direction.device)
-                )
+                direction = direction.index_select(*_chosen(piece.slices, direction.device))
             _inside(buffer, piece, piece.sent).copy_(direction)
 
     def unpack(self, number: int, buffer: Tensor) -> None:
-        for piece, work, decision in self._taking_part(self.unpacked[number]):
-            live = decision[columns.LIVE] != 0
-            context = _context(self.plan, self.inputs, piece, work)
-            weights, residual = weights_of(piece, work)
-            update = _inside(buffer, piece, piece.received or 0).to(
-                weights.device, wide_dtype(weights), copy=True
-            )
+        for step in steps_of(self.plan, self.inputs, self.unpacked[number], writes=True):
+            piece, rule, weights = step.piece, step.work.rule, step.weights()
+            live, context = step.decision()[columns.LIVE] != 0, step.context()
+            update = _inside(buffer, piece, piece.received or 0)
+            update = update.to(weights.stored.device, wide_dtype(weights.stored), copy=True)
             if piece.slices and piece.slices.selection.compact:
-                axis, whole = piece.slices.selection.axis, update.new_zeros(weights.shape)
-                update = whole.index_copy_(axis, _chosen(piece, update.device), update)
+                whole = update.new_zeros(weights.stored.shape)
+                update = whole.index_copy_(*_chosen(piece.slices, update.device), update)
             elif (selected := _selected(piece, update.device)) is not None:
                 update = update.where(selected, 0.0)  # The kernels write only what is selected.
-            with stages.updating(work.rule, _state(piece, work), live) as state:
-                given = update, state, context, partial(true_weights, weights, residual)
-                change = stages.run_stage(work.rule, "apply", *given, may_spoil=True)
+            with stages.updating(rule, step.state(), live) as state:
+                given = update, state, context, weights.true
+                change = stages.run_stage(rule, "apply", *given, may_spoil=True)
                 # The change may be a view of the state, which is about to be written.
-                if work.member.keeps_update:
-                    rescaling.kept_update(self.plan, self.inputs, piece).copy_(change)
+                if step.work.member.keeps_update:
+                    step.kept_update().copy_(change)
                 else:
-                    descend_piece(self.plan, self.inputs, piece, work, change)
-
-    def _taking_part(self, of_round: Sequence[Piece]) -> Iterator[tuple[Piece, Work, Tensor]]:
-        for index, pieces in itertools.groupby(of_round, _member):
-            if work := with_gradient(self.inputs, index):
-                with widened([work]) as (wide,):
-                    for piece in pieces:
-                        yield piece, wide, decision_of(self.plan, piece, work)
+                    step.descend(change)
 
 
-def _context(plan: BucketPlan, inputs: BucketInputs, piece: Piece, work: Work) -> Context:
-    factor = plan.placements[piece.member].factors[piece.row - plan.first_rows[piece.member]]
-    return stages.context_of(inputs.settings[work.member.group], work.weights.device, factor)
-
-
-def _direction(
-    plan: BucketPlan,
-    inputs: BucketInputs,
-    piece: Piece,
-    work: Work,
-    state: State,
-    selected: Tensor | None = None,
-) -> Tensor:
-    assert work.gradient is not None
-    gradient = piece.region.of(work.gradient)
-    gradient = stages.unscaled(gradient, wide_dtype(work.weights), inputs.scaling)
-    context = replace(_context(plan, inputs, piece, work), selected=selected)
-    if work.member.rescales_gradient:
-        gradient = rescaling.rescaled(plan, piece, work, gradient)
-    weights = partial(true_weights, *weights_of(piece, work))
-    return stages.run_stage(work.rule, "direction", gradient, state, context, weights)
-
-
-def _state(piece: Piece, work: Work) -> State:
-    keys = (key for key, spec in work.rule.state.items() if spec.extent == "weight")
-    return {key: piece.region.of(work.state[key]) for key in keys}
+def _of(members: Container[int], pieces: Sequence[Piece]) -> list[Piece]:
+    """The pieces of these placements, with each one's side by side."""
+    return sorted((p for p in pieces if p.member in members), key=lambda piece: piece.member)
 
 
 def _inside(buffer: Tensor, piece: Piece, start: int) -> Tensor:
@@ -317,7 +275,7 @@ def _selected(piece: Piece, device: torch.device) -> Tensor | None:
     return (piece.slices.positions >= 0).unsqueeze(1 - piece.slices.selection.axis).to(device)
 
 
-def _chosen(piece: Piece, device: torch.device) -> Tensor:
-    """The selected slices, in order: they have the largest positions."""
-    assert piece.slices is not None
-    return piece.slices.positions.argsort()[-piece.slices.selection.selected :].to(device)
+def _chosen(slices: Slices, device: torch.device) -> tuple[int, Tensor]:
+    """The axis, and the selected slices along it in order: they have the largest positions."""
+    axis, _, count, _ = slices.selection
+    return axis, slices.positions.argsort()[-count:].to(device)

@@ -6,7 +6,7 @@ can branch, and its ordinary steps take a shortcut with far fewer passes over me
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from polarmesh._compat import has_own_memory
 from polarmesh.optim.rules.base import Context, Rule, Settings, State
 from polarmesh.optim.rules.factors import shape_factor, weight_decay_of
 from polarmesh.optim.state.encodings import wide_dtype
-from polarmesh.optim.state.residuals import true_weights
 from polarmesh.optim.state.slots import small_views
 from polarmesh.optim.state.tensors import Work
 from polarmesh.optim.state.widening import wide_slices, widened
@@ -46,13 +45,11 @@ class Job(NamedTuple):
 class _Part(NamedTuple):
     """Views of shape (count, outputs, inputs), or that broadcast against it."""
 
-    weights: Tensor
+    weights: stages.Weights
     gradient: Tensor
     state: State
-    residual: Tensor | None
     skipped: Tensor
     wanted: Tensor
-    stats: Tensor | None
 
 
 def torch_step(
@@ -86,19 +83,19 @@ def _step(
 ) -> None:
     batches: dict[tuple[int, torch.Size, torch.dtype], list[_Part]] = defaultdict(list)
     for job in jobs:
-        group = job.work.member.group
-        if job.work.weights.numel():
+        group, weights = job.work.member.group, job.work.weights
+        if weights.numel():
             for part in _parts(job):
-                batches[group, part.weights.shape, part.weights.dtype].append(part)
+                batches[group, part.weights.stored.shape, weights.dtype].append(part)
     for (group, shape, _), parts in batches.items():
-        options, device = settings[group], parts[0].weights.device
+        options, device = settings[group], parts[0].weights.stored.device
         rule, size = options.rules[0], batch_size(len(parts), shape, device)
         assert rule is not None
         is_twin = rule.traits.triton_form is not None and not rule.traits.only_direction
         context = stages.context_of(options, device, shape_factor(options.adjust_lr_fn, *shape[1:]))
         for start in range(0, len(parts), size):
             batch = parts[start : start + size]
-            plain = device.type == "cpu" and all(has_own_memory(p.weights) for p in batch)
+            plain = device.type == "cpu" and all(has_own_memory(p.weights.stored) for p in batch)
             if plain and getattr(rule, "preview", None):
                 batch = _ordinary_matrices(rule, batch, context, scaling, arena)
             if batch:
@@ -128,10 +125,8 @@ def _parts(job: Job) -> Iterator[_Part]:
     wanted = _wanted(job, len(weights) * len(weights[0])).view(len(weights), -1, 1, 1)
     for k, part in enumerate(weights):
         views = {key: views[k] for key, views in state.items()}
-        residual = None if residuals is None else residuals[k]
-        yield _Part(
-            part, gradients[k], views, residual, work.state["skipped"], wanted[k], job.stats
-        )
+        stepped = stages.Weights(part, None if residuals is None else residuals[k], job.stats)
+        yield _Part(stepped, gradients[k], views, work.state["skipped"], wanted[k])
 
 
 def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
@@ -147,38 +142,31 @@ def _elementwise(job: Job, settings: Settings, scaling: Scaling) -> None:
     live, skipped = stages.split_by_finite(wanted, largest < math.inf)
     work.state["skipped"].add_(skipped)
     decay = stages.decay_factor(context.lr, weight_decay_of(settings, rule), live.to(wide))
-    cautious = settings.cautious_decay
     for part in wide_slices(work):
         assert part.gradient is not None
         gradient = stages.unscaled(part.gradient, wide, scaling)
+        weights = stages.Weights(part.weights, part.residual, job.stats)
         with stages.updating(rule, {key: part.state[key] for key in rule.state}, live) as state:
-            weights = partial(true_weights, part.weights, part.residual)
-            direction = stages.run_stage(rule, "direction", gradient, state, context, weights)
-            change = stages.run_stage(rule, "apply", direction, state, context, weights)
+            direction = stages.run_stage(rule, "direction", gradient, state, context, weights.true)
+            change = stages.run_stage(rule, "apply", direction, state, context, weights.true)
             stages.flush_idle(state, largest == 0)
-        kept, change = stages.unless_skipped(live, decay, change)
-        stages.descend(
-            part.weights, part.residual, kept, change, cautious=cautious, stats=job.stats
-        )
+        weights.descend(*stages.unless_skipped(live, decay, change), settings)
 
 
 def _matrices(
     rule: Rule, parts: Sequence[_Part], context: Context, scaling: Scaling, backend: str
 ) -> None:
-    large, small = (
-        {
-            key: torch.cat([part.state[key] for part in parts])
-            for key in parts[0].state
-            if (rule.state[key].extent == "weight") == is_large
-        }
-        for is_large in (True, False)
-    )
-    settings, wide = context.options, wide_dtype(parts[0].weights)
+    def joined(keys: Iterable[str]) -> State:
+        return {key: torch.cat([part.state[key] for part in parts]) for key in keys}
+
+    large = joined(key for key, spec in rule.state.items() if spec.extent == "weight")
+    small = joined(key for key, spec in rule.state.items() if spec.is_for_transform)
+    settings, wide = context.options, wide_dtype(parts[0].weights.stored)
     gradient = stages.unscaled(torch.cat([part.gradient for part in parts]), wide, scaling)
     idle = _largest(gradient) == 0
 
     def weights() -> Tensor:
-        return torch.cat([true_weights(part.weights, part.residual) for part in parts])
+        return torch.cat([part.weights.true() for part in parts])
 
     direction = stages.run_stage(
         rule, "direction", gradient, large, context, weights, may_spoil=True
@@ -194,21 +182,12 @@ def _matrices(
     stages.flush_idle(large, idle)
     decay = stages.decay_factor(context.lr, weight_decay_of(settings, rule), live.to(wide))
     decay, change = stages.unless_skipped(live, decay, change)
-    count, cautious = len(parts[0].weights), settings.cautious_decay
+    count, state = len(parts[0].gradient), large | small
     for index, part in enumerate(parts):
         span = slice(index * count, (index + 1) * count)
-        stages.commit(
-            part.state, {key: new[span] for key, new in (large | small).items()}, live[span]
-        )
+        stages.commit(part.state, {key: new[span] for key, new in state.items()}, live[span])
         part.skipped.add_(skipped[span].sum() if count > 1 else skipped[index, 0, 0])
-        stages.descend(
-            part.weights,
-            part.residual,
-            decay[span],
-            change[span],
-            cautious=cautious,
-            stats=part.stats,
-        )
+        part.weights.descend(decay[span], change[span], settings)
 
 
 def _largest(batch: Tensor) -> Tensor:
@@ -221,7 +200,7 @@ def _ordinary_matrices(
     rule: Any, parts: list[_Part], context: Context, scaling: Scaling, arena: Arena
 ) -> list[_Part]:
     """`_matrices` on a CPU, for parts whose norms are ordinary. It returns the others untouched."""
-    settings, like = context.options, parts[0].weights
+    settings, like = context.options, parts[0].weights.stored
     (count, *shape), wide = like.shape, wide_dtype(like)
     choice = choose(settings.schedule, min(shape), max(shape), wide, like.device)
     scratch, places = arena.lay_out(choice, len(parts) * count, wide, like.shape)
@@ -245,12 +224,10 @@ def _ordinary_matrices(
     if others:
         places = {number: place[: len(ordinary) * count] for number, place in places.items()}
     updates = run(choice.plan.program, places[0], places=places)
-    lr, cautious = float(context.lr), settings.cautious_decay
+    lr = float(context.lr)
     decay = stages.decay_factor(lr, weight_decay_of(settings, rule))
     size = lr * float(context.factor)
     for part, update in zip(ordinary, updates.view(-1, count, *shape), strict=True):
         change = update if update.dtype == wide else scratch.copy_(update)
-        stages.descend(
-            part.weights, part.residual, decay, change, size, cautious=cautious, stats=part.stats
-        )
+        part.weights.descend(decay, change, settings, size)
     return others

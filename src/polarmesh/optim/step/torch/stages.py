@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,26 +86,30 @@ def flush_idle(state: State, idle: Tensor) -> None:
                 value.masked_fill_(idle & (value.abs() < 2**20 * torch.finfo(value.dtype).tiny), 0)
 
 
-def descend(
-    weights: Tensor,
-    residual: Tensor | None,
-    decay: Tensor | float,
-    change: Tensor,
-    size: float = 1,
-    *,
-    cautious: bool,
-    stats: Tensor | None,
-) -> None:
-    """weights <- decay * weights - size * change. `stats` gets its and the result's squares."""
-    whole = residuals.true_weights(weights, residual)
-    before = whole.clone() if stats is not None else whole
-    if cautious:
-        whole.copy_(whole.where(change.sign() * whole.sign() < 0, whole * decay))
-    else:
-        whole.mul_(decay)
-    whole.sub_(change, alpha=size)
-    if stats is not None:
-        squares = torch.stack([(whole - before).square().sum(), whole.square().sum()])
-        stats[:, 0] += squares.to(stats)
-    if residual is not None:
-        residuals.split(whole, weights, residual)
+class Weights(NamedTuple):
+    """Some of a parameter's weights, and what a step of them also writes to."""
+
+    stored: Tensor
+    residual: Tensor | None
+    stats: Tensor | None
+    """It gets the squares of the change and of the result."""
+
+    def true(self) -> Tensor:
+        return residuals.true_weights(self.stored, self.residual)
+
+    def descend(
+        self, decay: Tensor | float, change: Tensor, settings: Settings, size: float = 1
+    ) -> None:
+        """weights <- decay * weights - size * change."""
+        whole = self.true()
+        before = whole.clone() if self.stats is not None else whole
+        if settings.cautious_decay:
+            whole.copy_(whole.where(change.sign() * whole.sign() < 0, whole * decay))
+        else:
+            whole.mul_(decay)
+        whole.sub_(change, alpha=size)
+        if self.stats is not None:
+            squares = torch.stack([(whole - before).square().sum(), whole.square().sum()])
+            self.stats[:, 0] += squares.to(self.stats)
+        if self.residual is not None:
+            residuals.split(whole, self.stored, self.residual)
