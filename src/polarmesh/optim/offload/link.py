@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,14 +10,9 @@ from torch import Tensor
 from polarmesh.kernels.runtime import graphs
 
 
-class Event(Protocol):
-    """A point in a stream's work."""
+class Event:
+    """A point in a stream's work, as `torch.cuda.Event` is. Without streams, it has passed."""
 
-    def query(self) -> bool: ...
-    def synchronize(self) -> None: ...
-
-
-class _Past:
     def query(self) -> bool:
         return True
 
@@ -34,7 +28,7 @@ class Link:
 
     def mark(self) -> Event:
         """The end of all that the current stream has been given."""
-        return _Past()
+        return Event()
 
     def wait(self, event: Event) -> None:
         """Make the current stream wait. The host goes on."""

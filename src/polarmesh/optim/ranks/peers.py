@@ -44,12 +44,8 @@ class Peers:
         is_new, self._last_owners = self.owners is not self._last_owners, self.owners
         return is_new
 
-    def finish_last_step(self) -> None:
-        """Wait for its weights, and raise once what it found."""
-        self.settle(once=True)
-
     def settle(self, once: bool = False) -> None:
-        """As `finish_last_step`, but the next step raises the error again."""
+        """Wait for the last step's weights, and raise what it found: `once`, or on each call."""
         self.wait_for_weights()
         for negotiation in self.negotiations.values():
             negotiation.consistency.raise_error(once)

@@ -35,12 +35,6 @@ def measure(step: BucketStep) -> None:
                 plan.reduced.copy_(plan.reduced.where(off_axis, totals))
 
 
-def measure_all(steps: Sequence[BucketStep]) -> None:
-    for step in steps:
-        with on_device(step.bucket.device):
-            measure(step)
-
-
 def measure_at_rest(loaded: Sequence[Loaded], device: torch.device) -> Tensor:
     """Sums of one row, for all the gradients. It needs none of the state, which is offloaded."""
     with profiler_range("Muon.measure"):

@@ -5,7 +5,6 @@ these stages is the same on all of them, and never travels.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ class Rescaler:
         self._states = {}  # Clipping has called this before, with other gradients.
         for number, batch in enumerate(self._rescaling.batches):
             if (member := self._first(batch)).rescales_gradient:
-                given = self._sums(batch), self._state(number, inputs), self._context(batch, inputs)
+                given = self._arguments(number, inputs)
                 self._write(batch, run_rescaling(member.rule, "rescale_gradient", *given))
 
     def rescale_updates(self, executors: Sequence[Executor], inputs: BucketInputs) -> None:
@@ -54,8 +53,7 @@ class Rescaler:
         for number, batch in enumerate(self._rescaling.batches):
             if not (member := self._first(batch)).keeps_update:
                 continue
-            sums, state = self._sums(batch), self._state(number, inputs)
-            context, factors = self._context(batch, inputs), None
+            (sums, state, context), factors = self._arguments(number, inputs), None
             if overrides(member.rule, "rescale_update"):
                 factors = run_rescaling(member.rule, "rescale_update", sums, state, context)
             if member.hyperball:
@@ -89,24 +87,18 @@ class Rescaler:
     def _first(self, batch: SumsBatch) -> Member:
         return self._plan.placements[batch.members[0]].member
 
-    def _sums(self, batch: SumsBatch) -> Sums:
-        sums, like = self._rescaling.sums[batch.span].T, batch.size
+    def _arguments(self, number: int, inputs: BucketInputs) -> tuple[Sums, State, Context]:
+        """What a batch's stage is given. Both stages of a step get the same copy of its state."""
+        batch = self._rescaling.batches[number]
+        member, sums, like = self._first(batch), self._rescaling.sums[batch.span].T, batch.size
         sums = sums.to(like.dtype, memory_format=torch.contiguous_format, copy=True).to(like.device)
-        return Sums(sums[0], sums[1], sums[2], batch.size)
-
-    def _context(self, batch: SumsBatch, inputs: BucketInputs) -> Context:
-        context = context_of(inputs.settings[self._first(batch).group], batch.size.device)
-        return replace(context, factor=batch.factor)
-
-    def _state(self, number: int, inputs: BucketInputs) -> State:
         if number not in self._states:
-            batch = self._rescaling.batches[number]
-            member = self._first(batch)
             keys = [key for key, spec in member.rule.state.items() if spec.extent == "sum"]
             keys += hyperball.STATE if member.hyperball else ()
             old = {key: _joined(batch, key, inputs.states) for key in keys}
             self._states[number] = old, {key: value.clone() for key, value in old.items()}
-        return self._states[number][1]
+        context = context_of(inputs.settings[member.group], like.device, batch.factor)
+        return Sums(sums[0], sums[1], sums[2], batch.size), self._states[number][1], context
 
     def _write(self, batch: SumsBatch, factors: Factors) -> None:
         for column, factor in zip(self._rescaling.factors[batch.span].T, factors, strict=True):
@@ -124,10 +116,8 @@ def _flat(tensor: Tensor) -> Tensor:
 def _joined(batch: SumsBatch, key: str, states: Sequence[State]) -> Tensor:
     """A placement that takes no step may have no state. Zeros stand for it."""
     parts = [
-        _flat(state[key]).to(batch.size.device) if state else batch.size.new_zeros(length)
-        for state, length in zip(
-            map(states.__getitem__, batch.members), _lengths(batch, key), strict=True
-        )
+        _flat(states[k][key]).to(batch.size.device) if states[k] else batch.size.new_zeros(length)
+        for k, length in zip(batch.members, _lengths(batch, key), strict=True)
     ]
     return torch.cat(parts)
 

@@ -23,7 +23,7 @@ def run_step(inputs: StepInputs, runtime: Runtime) -> None:
     cache, peers = runtime.cache, runtime.peers
     capturing = any(map(is_capturing, cache.layouts))
     if not capturing:
-        peers.finish_last_step()
+        peers.settle(once=True)
     steady = cache.begin_step(inputs, capturing)
 
     # The usual step on one GPU is one upload and one CUDA graph, which holds all the phases below.
@@ -48,7 +48,9 @@ def run_step(inputs: StepInputs, runtime: Runtime) -> None:
         if options.max_grad_norm is not None and options.offload:
             sums = [phases.measure_at_rest(prepared.loaded, sums[0].device)]
         elif is_measured := options.max_grad_norm is not None:
-            phases.measure_all(steps)
+            for step in steps:
+                with on_device(step.bucket.device):
+                    phases.measure(step)
         runtime.norm = GradientNorm(sums, _loss_scale(inputs), steps[0].bucket.device)
         if options.max_grad_norm is not None:
             steps = phases.clip(steps, runtime.norm, options.max_grad_norm)

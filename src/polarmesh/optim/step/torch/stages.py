@@ -14,7 +14,7 @@ from polarmesh.optim.state import residuals
 from polarmesh.optim.step.inputs import Scaling
 
 
-def context_of(settings: Settings, device: torch.device, factor: float = 1.0) -> Context:
+def context_of(settings: Settings, device: torch.device, factor: float | Tensor = 1.0) -> Context:
     lr = settings.lr
     return Context(settings, lr.to(device) if isinstance(lr, Tensor) else lr, factor)
 
