@@ -7,7 +7,7 @@ import torch
 from optim.offload.offload_runs import build, train
 from optim.offload.stream_stand_in import watched_streams
 
-from polarmesh.optim.offload import host_gradient, ring
+from polarmesh.optim.offload import link, ring
 
 
 def test_the_ring_holds_a_few_usual_buckets_beside_the_largest(monkeypatch):
@@ -79,7 +79,7 @@ def test_the_stand_in_notices_a_missing_wait(deaf):
 
 
 def test_the_stand_in_notices_a_gradient_that_is_freed_too_early(monkeypatch):
-    monkeypatch.setattr(host_gradient.Departures, "add", lambda *_: None)
+    monkeypatch.setattr(link.Link, "keep_until", lambda *_: None)
 
     with watched_streams() as streams:
         train(*build(offload="all"), range(1))

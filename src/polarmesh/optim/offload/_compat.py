@@ -30,16 +30,9 @@ def before_set_data(check: Callable[[Tensor, Tensor], None]) -> object:
     return aten
 
 
-def wrapper_for(cls: Any, layout: Tensor, device: torch.device) -> Any:
-    """An instance of a subclass that lies as `layout` does, and has no memory."""
-    return cls._make_wrapper_subclass(
-        cls,
-        layout.shape,
-        layout.stride(),
-        layout.storage_offset(),
-        dtype=layout.dtype,
-        device=device,
-    )
+def wrapper_for(cls: Any, geometry: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass with this shape, strides and offset, and no memory."""
+    return cls._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=device)
 
 
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -1,59 +1,11 @@
 """One parameter's gradient in host memory, and its trips to and from the device."""
 
-import collections
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from polarmesh.optim.offload.link import Event, Link
+from polarmesh.optim.offload.link import Link
 from polarmesh.optim.offload.norms import MatrixNorms
 from polarmesh.optim.tensors.host_memory import host_bytes, viewed_like
-
-# The host may run ahead of the copies by this much, which keeps the device busy.
-_MOST_LEAVING_BYTES = 2**29
-
-
-class _Departure(NamedTuple):
-    done: Event
-    tensors: Sequence[object]
-    nbytes: int
-
-
-class Departures:
-    """Keeps the device's tensors alive until they have been copied.
-
-    `Tensor.record_stream` would too, but with no bound on how many wait.
-    """
-
-    def __init__(self) -> None:
-        self._queue: collections.deque[_Departure] = collections.deque()
-
-    def add(self, done: Event, tensors: Sequence[object]) -> None:
-        queue = self._queue
-        queue.append(
-            _Departure(done, tensors, sum(t.nbytes for t in tensors if isinstance(t, Tensor)))
-        )
-        # The device has the later ones to work on while the host waits for the first.
-        later = sum(departure.nbytes for departure in queue)
-        while queue:
-            later -= queue[0].nbytes
-            if later <= _MOST_LEAVING_BYTES and not queue[0].done.query():
-                break
-            queue[0].done.synchronize()
-            queue.popleft()
-
-    def finish(self) -> None:
-        while self._queue:
-            self._queue[0].done.synchronize()
-            self._queue.popleft()
-
-
-@functools.cache
-def departures_on(link: Link) -> Departures:
-    return Departures()
 
 
 class HostGradient:
@@ -83,7 +35,7 @@ class HostGradient:
             link.copy(self._values, values)
             self._last_use = link.mark()
         # The host's memory too must outlive the copy.
-        departures_on(link).add(self._last_use, [values, *sources, *used, self])
+        link.keep_until(self._last_use, [values, *sources, *used, self])
 
     def add(self, addend: Tensor) -> None:
         """The backward pass does not wait for the values to come back."""

@@ -1,13 +1,18 @@
 """The link between the host and a device: a stream for each direction, ordered by events."""
 
+import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from polarmesh.kernels.runtime import graphs
+
+# The host may run ahead of the copies by this much, which keeps the device busy.
+_MOST_LEAVING_BYTES = 2**29
 
 
 class Event:
@@ -20,11 +25,18 @@ class Event:
         pass
 
 
+class _Departure(NamedTuple):
+    done: Event
+    tensors: Sequence[object]
+    nbytes: int
+
+
 class Link:
     """That of a device without streams, where each copy is complete when it returns."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._leaving: collections.deque[_Departure] = collections.deque()
 
     def mark(self) -> Event:
         """The end of all that the current stream has been given."""
@@ -47,6 +59,28 @@ class Link:
             for event in after:
                 self.wait(event)
             yield
+
+    def keep_until(self, done: Event, tensors: Sequence[object]) -> None:
+        """Keep the device's tensors alive until they have been copied.
+
+        `Tensor.record_stream` would too, but with no bound on how many wait.
+        """
+        queue, nbytes = self._leaving, sum(t.nbytes for t in tensors if isinstance(t, Tensor))
+        queue.append(_Departure(done, tensors, nbytes))
+        # The device has the later ones to work on while the host waits for the first.
+        later = sum(departure.nbytes for departure in queue)
+        while queue:
+            later -= queue[0].nbytes
+            if later <= _MOST_LEAVING_BYTES and not queue[0].done.query():
+                break
+            queue[0].done.synchronize()
+            queue.popleft()
+
+    def release_all(self) -> None:
+        """Wait for the copies of all that is kept."""
+        while self._leaving:
+            self._leaving[0].done.synchronize()
+            self._leaving.popleft()
 
 
 class _CudaLink(Link):

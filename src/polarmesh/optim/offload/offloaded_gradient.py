@@ -28,7 +28,7 @@ class OffloadedGradient(assignment.GradientSubclass):
     def __new__(cls, host: HostGradient, view: Tensor | None = None) -> Self:
         assignment.guard(cls)
         view = host.layout if view is None else view
-        self: Self = _compat.wrapper_for(cls, view, host.link.device)
+        self: Self = _compat.wrapper_for(cls, _geometry(view), view.dtype, host.link.device)
         self._host, self._generation, self._view = host, host.generation, view
         return self
 
@@ -101,7 +101,7 @@ class OffloadedGradient(assignment.GradientSubclass):
         return _on_fetched(operator, args, kwargs)
 
 
-def _geometry(tensor: Tensor) -> tuple[object, ...]:
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
@@ -152,7 +152,7 @@ def _on_fetched(operator: Any, args: Any, kwargs: Any) -> Any:
     def values_of(leaf: Any) -> Any:
         if not isinstance(leaf, OffloadedGradient):
             return leaf
-        values = fetched[leaf.host].as_strided(leaf.shape, leaf.stride(), leaf.storage_offset())
+        values = fetched[leaf.host].as_strided(*_geometry(leaf))
         stands_for[id(values)] = leaf
         return values
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from polarmesh.optim.offload import ring
-from polarmesh.optim.offload.host_gradient import HostGradient, departures_on
+from polarmesh.optim.offload.host_gradient import HostGradient
 from polarmesh.optim.offload.link import Link, link_to
 from polarmesh.optim.offload.offloaded_gradient import OffloadedGradient
 from polarmesh.optim.state.slots import slots_of
@@ -23,7 +23,7 @@ _Step = TypeVar("_Step")
 
 
 class StagedWork:
-    """One parameter. Its `work` has the tensors where they rest."""
+    """One parameter. Its `work` has the tensors where they rest, and `placed` on the device."""
 
     def __init__(self, work: Work, widens: bool) -> None:
         """If it `widens`, the executor cannot take its narrow state, and gets fp32 copies."""
@@ -39,10 +39,10 @@ class StagedWork:
             self._likes.append(self.gradient.layout)
         self.nbytes = sum(_aligned(like.nbytes) for like in self._likes)
         self._views: list[Tensor] = []
-        self._staged = work
+        self.placed = work
 
-    def place(self, memory: Tensor, start: int) -> Work:
-        """Returns the work with its tensors in the device's `memory`, from that byte on."""
+    def place(self, memory: Tensor, start: int) -> None:
+        """Give the tensors their places in the device's `memory`, from that byte on."""
         for like in self._likes:
             self._views.append(viewed_like(memory, like, start))
             start += _aligned(like.nbytes)
@@ -52,8 +52,7 @@ class StagedWork:
             encoded = encoded_state(work.member, work.state, work.weights)
             wide = {key: next(views) for key in self._keys}
             work = work._replace(state=work.state | wide, encoded=encoded)
-        self._staged = work if self.gradient is None else work._replace(gradient=next(views))
-        return self._staged
+        self.placed = work if self.gradient is None else work._replace(gradient=next(views))
 
     def fetch(self, link: Link) -> None:
         for key, view in zip(self._keys, self._views, strict=False):
@@ -63,8 +62,8 @@ class StagedWork:
 
     def complete(self) -> None:
         """Do the arithmetic that must come between the fetch and the step."""
-        for key, encoded in (self._staged.encoded or {}).items():
-            self._staged.state[key].copy_(encoded.decoded())
+        for key, encoded in (self.placed.encoded or {}).items():
+            self.placed.state[key].copy_(encoded.decoded())
         if self.gradient is not None:
             self.gradient.complete(self._views[-1])
 
@@ -91,16 +90,14 @@ class Staging:
         sizes = [sum(work.nbytes for work in works) for works in self._staged]
         memory = torch.empty(ring.ring_bytes(sizes), dtype=torch.uint8, device=device)
         self._places = ring.places_in_ring(sizes, len(memory))
-        self.works: list[list[Work | None]] = []
+        for works, (start, _, _) in zip(self._staged, self._places, strict=True):
+            for work in works:
+                work.place(memory, start)
+                start += work.nbytes
+        self.works = [
+            [w.placed if isinstance(w, StagedWork) else w for w in b.values()] for b in buckets
+        ]
         """Each bucket's works, with the tensors in the ring."""
-        for works, (start, _, _) in zip(buckets, self._places, strict=True):
-            self.works.append([])
-            for work in works.values():
-                if isinstance(work, StagedWork):
-                    self.works[-1].append(work.place(memory, start))
-                    start += work.nbytes
-                else:
-                    self.works[-1].append(work)
 
     def turns(self) -> Iterator[None]:
         """Pauses for each bucket, while its tensors are on the device."""
@@ -110,7 +107,7 @@ class Staging:
                 for work in self._staged[index]:
                     work.complete()
                 yield
-        departures_on(self._link).finish()
+        self._link.release_all()
 
     def _fetch(self, index: int) -> None:
         for work in self._staged[index]:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from polarmesh.optim.rules.base import Context, Factors, Rule, State, StateSpec, Sums
+from polarmesh.optim.rules.base import Context, Factors, Rule, State, Sums
 
 _EXTENTS = {
     "direction": "'weight'",
@@ -17,6 +17,7 @@ _EXTENTS = {
     "rescale_gradient": "'sum'",
     "rescale_update": "'sum'",
 }
+_SEEN_BY = {"weight": "direction and apply", "sum": "rescale_gradient and rescale_update"}
 
 
 def run_stage(rule: Rule, stage: str, value: Tensor, state: State, context: Context) -> Tensor:
@@ -95,17 +96,10 @@ def _misplaced(rule: Rule, stage: str, key: str, verb: str) -> str:
     start = f"{type(rule).__name__}.{stage} {verb} state[{key!r}]"
     if (spec := rule.state.get(key)) is None:
         return f"{start}; declare it in the class's `state`, with the extent {_EXTENTS[stage]}"
+    stages = "transform" if spec.is_for_transform else _SEEN_BY[str(spec.extent)]
     return (
-        f"{start}, and state of the extent {spec.extent!r} belongs in {_stages_of(spec)}; use it "
-        f"there, or give it the extent {_EXTENTS[stage]}"
-    )
-
-
-def _stages_of(spec: StateSpec) -> str:
-    if spec.is_for_transform:
-        return "transform"
-    return (
-        "direction and apply" if spec.extent == "weight" else "rescale_gradient and rescale_update"
+        f"{start}, and state of the extent {spec.extent!r} belongs in {stages}; use it there, or "
+        f"give it the extent {_EXTENTS[stage]}"
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from polarmesh.optim.rules.base import AdjustLr, Rule, Settings
 
 _FACTORS = {
-    None: lambda rows, cols: math.sqrt(max(1.0, rows / cols)),
+    "original": lambda rows, cols: math.sqrt(max(1.0, rows / cols)),
     "match_rms_adamw": lambda rows, cols: 0.2 * math.sqrt(max(rows, cols)),
     "spectral": lambda rows, cols: math.sqrt(rows / cols),
     "none": lambda rows, cols: 1.0,
@@ -17,9 +17,7 @@ _FACTORS = {
 
 def shape_factor(adjust_lr_fn: AdjustLr, outputs: int, inputs: int) -> float:
     """What multiplies the learning rate for a matrix of this shape."""
-    function = (
-        adjust_lr_fn if callable(adjust_lr_fn) else _FACTORS.get(adjust_lr_fn, _FACTORS[None])
-    )
+    function = adjust_lr_fn if callable(adjust_lr_fn) else _FACTORS[adjust_lr_fn or "original"]
     factor = function(outputs, inputs)
     if not isinstance(factor, Real | Tensor) or not 0.0 <= float(factor) < math.inf:
         raise ValueError(

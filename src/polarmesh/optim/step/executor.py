@@ -17,12 +17,6 @@ class Executor(Protocol):
         Returns the number of the last step that may leave it out, or NEVER, or ALWAYS.
         """
 
-    def send(self, inputs: BucketInputs) -> None:
-        """Copy what the host knows to the device. The user's CUDA graph does not record this."""
-
-    def scale(self, inputs: BucketInputs) -> None:
-        """Take the loss scale, the overflow flag and tensor rates. Clipping calls it again."""
-
     def sum_gradients(self, inputs: BucketInputs) -> None:
         """Add this rank's part to the sums for `rescale_gradient`."""
 

@@ -58,12 +58,9 @@ def bucket_inputs(
         works.append(widen(work) if not member.offloaded and _widens(planned, k, work) else work)
     shared = enumerate(works[: len(bucket.shared)])
     absent = [k for k, work in shared if work and work.gradient is None]
-    small = [
-        (work.state[key].view(-1), new)
-        for (k, key), new in plan.new_small_state.items()
-        if (work := works[k])  # type: ignore[assignment]
-    ]
-    inputs = BucketInputs(settings, works, unusable, absent, small, [*map(_small_state, works)])
+    kept, pending = [*map(_small_state, works)], plan.new_small_state.items()
+    small = [(kept[k][key].view(-1), new) for (k, key), new in pending if kept[k]]
+    inputs = BucketInputs(settings, works, unusable, absent, small, kept)
     return inputs, is_in_place and not unusable
 
 

@@ -56,9 +56,9 @@ def clip(steps: Sequence[BucketStep], norm: GradientNorm, limit: float) -> list[
         scaling = scaling._replace(scale=excess)
         clipped = [BucketStep(bucket, inputs._replace(scaling=scaling)) for bucket, inputs in steps]
         for bucket, inputs in clipped:
-            with on_device(bucket.device):
-                for executor in bucket.executors:
-                    executor.scale(inputs)
+            if bucket.fused:
+                with on_device(bucket.device):
+                    bucket.fused.scale(inputs)
     return clipped
 
 

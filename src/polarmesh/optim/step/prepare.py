@@ -155,11 +155,11 @@ def _send(plan: DevicePlan, given: Sequence[BucketInputs], scaling: Scaling) -> 
             buffers = torch.empty(nbytes, dtype=torch.uint8, device=device)
         for bucket, inputs in zip(plan.buckets, given, strict=True):
             steps.append(BucketStep(bucket, inputs._replace(scaling=scaling, buffers=buffers)))
-            for executor in bucket.executors:
-                executor.send(steps[-1].inputs)
+            if bucket.fused:
+                bucket.fused.send(steps[-1].inputs)
     for bucket, inputs in steps:
-        for executor in bucket.executors:
-            executor.scale(inputs)
+        if bucket.fused:
+            bucket.fused.scale(inputs)
     return steps
 
 

@@ -22,6 +22,7 @@ from polarmesh.optim.step.inputs import BucketInputs
 class FusedExecutor:
     """The `Executor` of a bucket's fused placements.
 
+    It reads its numbers from tables, so every step must `send` and `scale` before the phases.
     If the plan `is_one_graph`, `update` launches all phases, and `measure` and `decide` none.
     """
 
@@ -78,6 +79,7 @@ class FusedExecutor:
         return self._local.last_step()
 
     def send(self, inputs: BucketInputs) -> None:
+        """Copy what the host knows to the tables. The user's CUDA graph does not record this."""
         if not self._is_built:
             self._build()
         if inputs.gradient_addresses is not None:
@@ -86,6 +88,7 @@ class FusedExecutor:
         self._tables.send(buffers, inputs.settings)
 
     def scale(self, inputs: BucketInputs) -> None:
+        """Take the loss scale, the overflow flag and tensor rates. Clipping calls it again."""
         self._tables.copy_tensors(inputs.settings, inputs.scaling)
 
     def sum_gradients(self, inputs: BucketInputs) -> None:

@@ -84,7 +84,7 @@ class FusedPasses:
         (*entries, row_entries), link = tables.linked([*parts, [*rows.values()]])
 
         planes = 1 if all(kind.round is None for kind in kinds) else 4 if quadratic else 2
-        partials = plan.sums.new_zeros(planes * max(1, total))
+        partials = {"partials": plan.sums.new_zeros(planes * max(1, total)), "plane": total}
         summing: list[list[Action]] = []
         others: list[list[Action]] = []
         by_step: dict[int, list[list[Action]]] = defaultdict(list)
@@ -94,26 +94,15 @@ class FusedPasses:
                 partial(by_shape[shape].call, part, warps) for shape, warps in kind.tilings
             )
             rule = kind.rule and kind.rule.direction
-            reading = {
-                "settings": tables.settings,
-                "rule": rule,
-                "stage": kind.stages[0],
-                "access": kind.source,
-                "axis": kind.axis,
-            }
-            sums = {
-                "partials": partials,
-                "first": first,
-                "plane": total,
-                "quadratic": quadratic and bool(rule),
-            }
+            common = {"settings": tables.settings, "axis": kind.axis}
+            reading = common | {"access": kind.source, "stage": kind.stages[0], "rule": rule}
+            writing = common | {"access": kind.target, "stage": kind.stages[1]}
+            sums = partials | {"first": first, "quadratic": quadratic and bool(rule)}
             measuring = measure_call(measure.measure, reading | sums)
             (summing if kind.takes_sums else others).append([measuring])
             first += measuring.programs
             if kind.round is not None:
                 sent, *received = ({"wire": wire, "compact": kind.compact} for wire in kind.wire)
-                writing = {"access": kind.target, "axis": kind.axis, "stage": kind.stages[1]}
-                writing["settings"] = tables.settings
                 exchange, number = kind.round
                 packing, *_, unpacking = plan.exchanges[exchange].exchange.steps[number]
                 by_step[id(packing)].append([pack_call(shards.pack, reading | sent)])
@@ -122,7 +111,7 @@ class FusedPasses:
 
         indices = upload(np.array([*rows], dtype=np.int64), plan.device)
         by_row = {"rows": row_entries, "indices": indices, "sums": plan.sums}
-        adding = by_row | {"partials": partials, "plane": total, "planes": planes}
+        adding = by_row | partials | {"planes": planes}
         deciding = by_row | {
             "settings": tables.settings,
             "counters": tables.counters,

@@ -25,7 +25,6 @@ class FusedRescaling:
     """For the placements that have had a gradient."""
 
     def __init__(self, tables: Tables, plan: RescalingPlan) -> None:
-        self._tables = tables
         gradients: dict[_Kind, list[Entry]] = defaultdict(list)
         updates: dict[_Kind, list[Entry]] = defaultdict(list)
         for index in sorted(plan.pieces.keys() & tables.specs.keys()):
@@ -44,18 +43,19 @@ class FusedRescaling:
                     _, kept = tables.rescaled_accesses(index, source, weights, place)
                     stage = tables.stage(index, spec, weights.aligned, placement.formulas.apply)
                     updates[_Kind(kept, weights, place.axis, stage)].append(entry)
-        self.sum_gradients = self._launches(rescaling.add_sums, gradients)
-        self.sum_updates = self._launches(rescaling.add_sums, updates)
-        self.descend = self._launches(rescaling.descend, updates)
+        self.sum_gradients = _launches(tables, rescaling.add_sums, gradients)
+        self.sum_updates = _launches(tables, rescaling.add_sums, updates)
+        self.descend = _launches(tables, rescaling.descend, updates)
 
-    def _launches(self, kernel: Any, kinds: dict[_Kind, list[Entry]]) -> Replay:
-        tables, device, sums = self._tables, self._tables.plan.device, kernel is rescaling.add_sums
-        if not kinds:
-            return Replay([], device)
-        parts, link = tables.linked([*kinds.values()])
-        calls = []
-        for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
-            shape, warps = SUMMING[kind.axis] if sums else Tiling()
-            arguments = {"settings": tables.settings, **kind._asdict()}
-            calls.append([tiles_of(listed, device, shape).call(entries, warps, kernel, arguments)])
-        return Replay([[[link]], calls], device)
+
+def _launches(tables: Tables, kernel: Any, kinds: dict[_Kind, list[Entry]]) -> Replay:
+    device, sums = tables.plan.device, kernel is rescaling.add_sums
+    if not kinds:
+        return Replay([], device)
+    parts, link = tables.linked([*kinds.values()])
+    calls = []
+    for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
+        shape, warps = SUMMING[kind.axis] if sums else Tiling()
+        arguments = {"settings": tables.settings, **kind._asdict()}
+        calls.append([tiles_of(listed, device, shape).call(entries, warps, kernel, arguments)])
+    return Replay([[[link]], calls], device)

@@ -41,12 +41,13 @@ class TorchExecutor:
 
     def __init__(self, plan: BucketPlan) -> None:
         self._plan, self._measured, placements = plan, plan.measured_in_torch, plan.placements
-        # The pieces that torch packs and unpacks, for each exchange and each of its rounds.
         unfused = {k for k, p in enumerate(placements) if not p.fused}
         applied = {k for k, p in enumerate(placements) if not p.fused_apply}
+        # Torch packs and unpacks these pieces, listed for each exchange and each of its rounds.
         self._packed = [[_of(unfused, each) for each in e.pieces] for e in plan.exchanges]
         self._unpacked = [[_of(applied, each) for each in e.pieces] for e in plan.exchanges]
         self.unpacks = any(map(any, self._unpacked))
+        # For rescaling, it sums over the gradients of some pieces, and the updates of others.
         summed = [*itertools.chain(*plan.rescaling.pieces.values())] if plan.rescaling else []
         rescaled = {k for k in unfused if placements[k].member.rescales_gradient}
         kept = {k for k in applied if placements[k].member.keeps_update}
@@ -59,7 +60,7 @@ class TorchExecutor:
                 owners.append(k)
                 rows.append(row)
                 expected.append(number in needed)
-        self._owner_of_row, self._expected = np.array(owners, np.int64), np.array(expected, bool)
+        self._owner_of_row, self._expected = np.array(owners, np.int64), np.array(expected, float)
         self._owners = upload(self._owner_of_row, plan.device)
         self._rows = upload(np.array(rows, np.int64), plan.device)
         self._factors = upload(np.array(plan.factors, np.float64)[rows], plan.device)
@@ -70,12 +71,6 @@ class TorchExecutor:
         steps_any = any(work and not placement.fused for work, placement in pairs)
         return NEVER if self._measured or steps_any or self.unpacks else ALWAYS
 
-    def send(self, inputs: BucketInputs) -> None:
-        """Each phase reads the settings from its inputs."""
-
-    def scale(self, inputs: BucketInputs) -> None:
-        """Each phase reads the scale from its inputs."""
-
     def sum_gradients(self, inputs: BucketInputs) -> None:
         for step in steps_of(self._plan, inputs, self._rescaled):
             step.add_sums(step.gradient())
@@ -83,14 +78,11 @@ class TorchExecutor:
     def measure(self, inputs: BucketInputs) -> None:
         if not self._measured:
             return
-        plan, usable = self._plan, [with_gradient(inputs, k) is not None for k in self._measured]
-        present = [
-            has or k in inputs.unusable for k, has in zip(self._measured, usable, strict=True)
-        ]
-        flags = np.array([present, np.logical_not(usable)], dtype=np.float64)[:, self._owner_of_row]
-        plan.sums[self._rows, : columns.GRAD_NONZERO] = upload(
-            (flags * self._expected).T, plan.device
-        )
+        plan = self._plan
+        must_skip = np.array([with_gradient(inputs, index) is None for index in self._measured])
+        present = ~must_skip | [index in inputs.unusable for index in self._measured]
+        flags = np.stack([present, must_skip], 1)[self._owner_of_row] * self._expected[:, None]
+        plan.sums[self._rows, : columns.GRAD_NONZERO] = upload(flags, plan.device)
         for index in self._measured:
             if work := with_gradient(inputs, index):
                 place = plan.placements[index], plan.first_rows[index], work.weights.stride()
@@ -149,9 +141,8 @@ class TorchExecutor:
         if inputs.scaling.overflowed is not None:
             wanted &= inputs.scaling.overflowed.reshape(()).to(plan.device) == 0
         size, down, up = sums[:, columns.DIRECTION :][:, :3].sqrt().unbind(1)
-        size = size.where(size.isfinite(), down * _FAR).where(
-            (size > 1e-140) | (up == 0), up / _FAR
-        )
+        unless_tiny = size.where(size.isfinite(), down * _FAR)
+        size = unless_tiny.where((size > 1e-140) | (up == 0), up / _FAR)
         # With no gradient to feed the momentum, the update fades instead of staying full size.
         floor = eps.where(sums[:, columns.GRAD_NONZERO] == 0, 0.0)
         size = torch.maximum(size, floor).masked_fill(size < FADED * floor, torch.inf)
