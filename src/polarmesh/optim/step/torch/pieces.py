@@ -56,8 +56,8 @@ class PieceStep(NamedTuple):
         gradient, context = self.gradient(), replace(self.context(), selected=selected)
         if self.work.member.rescales_gradient:
             gradient = self.rescaled(gradient)
-        weights = self.weights().true
-        return stages.run_stage(self.work.rule, "direction", gradient, state, context, weights)
+        given = gradient, state, context, lambda: self.weights().true()
+        return stages.run_stage(self.work.rule, "direction", *given)
 
     def descend(self, change: Tensor) -> None:
         """Decay its weights and subtract the change, unless its matrix is skipped."""
