@@ -35,12 +35,6 @@ def measure(step: BucketStep) -> None:
                 plan.reduced.copy_(plan.reduced.where(off_axis, totals))
 
 
-def measure_all(steps: Sequence[BucketStep]) -> None:
-    for step in steps:
-        with on_device(step.bucket.device):
-            measure(step)
-
-
 def measure_at_rest(loaded: Sequence[Loaded], device: torch.device) -> Tensor:
     """Sums of one row, for all the gradients. It needs none of the state, which is offloaded."""
     with profiler_range("Muon.measure"):
@@ -62,9 +56,9 @@ def clip(steps: Sequence[BucketStep], norm: GradientNorm, limit: float) -> list[
         scaling = scaling._replace(scale=excess)
         clipped = [BucketStep(bucket, inputs._replace(scaling=scaling)) for bucket, inputs in steps]
         for bucket, inputs in clipped:
-            with on_device(bucket.device):
-                for executor in bucket.executors:
-                    executor.scale(inputs)
+            if bucket.fused:
+                with on_device(bucket.device):
+                    bucket.fused.scale(inputs)
     return clipped
 
 

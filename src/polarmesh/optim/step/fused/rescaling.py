@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from polarmesh.kernels.runtime import table
-from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.graphs import Replay
 from polarmesh.kernels.update import rescaling
 from polarmesh.optim.planning.rescaling import RescalingPlan
@@ -26,12 +25,12 @@ class FusedRescaling:
     """For the placements that have had a gradient."""
 
     def __init__(self, tables: Tables, plan: RescalingPlan) -> None:
-        self._tables = tables
         gradients: dict[_Kind, list[Entry]] = defaultdict(list)
         updates: dict[_Kind, list[Entry]] = defaultdict(list)
         for index in sorted(plan.pieces.keys() & tables.specs.keys()):
             placement, spec = tables.plan.placements[index], tables.specs[index]
-            for piece, place in plan.pieces[index]:
+            for piece in plan.pieces[index]:
+                place = plan.place_of(piece)
                 source, weights = tables.accesses(index, spec, piece.region.is_aligned)
                 entry = tables.region_entry(
                     index, piece.row, piece.region, spec, place,
@@ -44,20 +43,19 @@ class FusedRescaling:
                     _, kept = tables.rescaled_accesses(index, source, weights, place)
                     stage = tables.stage(index, spec, weights.aligned, placement.formulas.apply)
                     updates[_Kind(kept, weights, place.axis, stage)].append(entry)
-        self.sum_gradients = self._launches(rescaling.add_sums, gradients)
-        self.sum_updates = self._launches(rescaling.add_sums, updates)
-        self.descend = self._launches(rescaling.descend, updates)
+        self.sum_gradients = _launches(tables, rescaling.add_sums, gradients)
+        self.sum_updates = _launches(tables, rescaling.add_sums, updates)
+        self.descend = _launches(tables, rescaling.descend, updates)
 
-    def _launches(self, kernel: Any, kinds: dict[_Kind, list[Entry]]) -> Replay:
-        tables, device, sums = self._tables, self._tables.plan.device, kernel is rescaling.add_sums
-        if not kinds:
-            return Replay([], device)
-        parts, link = tables.linked([*kinds.values()])
-        calls = []
-        for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
-            shape, warps = SUMMING[kind.axis] if sums else Tiling()
-            tiles = tiles_of(listed, device, shape)
-            arguments = {"entries": entries, "settings": tables.settings, **kind._asdict()}
-            arguments |= tiles.arguments
-            calls.append([KernelCall(kernel, sum(tiles.counts), arguments, {"num_warps": warps})])
-        return Replay([[[link]], calls], device)
+
+def _launches(tables: Tables, kernel: Any, kinds: dict[_Kind, list[Entry]]) -> Replay:
+    device, sums = tables.plan.device, kernel is rescaling.add_sums
+    if not kinds:
+        return Replay([], device)
+    parts, link = tables.linked([*kinds.values()])
+    calls = []
+    for (kind, listed), entries in zip(kinds.items(), parts, strict=True):
+        shape, warps = SUMMING[kind.axis] if sums else Tiling()
+        arguments = {"settings": tables.settings, **kind._asdict()}
+        calls.append([tiles_of(listed, device, shape).call(entries, warps, kernel, arguments)])
+    return Replay([[[link]], calls], device)
