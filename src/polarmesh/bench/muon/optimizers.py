@@ -35,6 +35,14 @@ class Subclass(rules.Muon):
         return context.orthogonalize(direction)
 
 
+class WarmUp(rules.Muon):
+    """A user's own `direction`, whose momentum rises in the first steps: `rule=warmup`."""
+
+    def direction(self, gradient: Tensor, state: State, context: rules.Context) -> Tensor:
+        beta = context.options.momentum * min(1.0, 0.9 + context.step / 3000)
+        return gradient.lerp(state["momentum_buffer"].lerp_(gradient, 1 - beta), beta)
+
+
 @dataclass(frozen=True)
 class Choice:
     variants: Sequence[str] = ()
@@ -127,6 +135,8 @@ def _variant(text: str, backend: str) -> Contender:
     rule = str(keywords.get("rule", "muon"))
     if rule == "subclass":
         rule, keywords["rule"] = "muon", Subclass()
+    if rule == "warmup":
+        keywords["rule"] = WarmUp()
     if keywords.get("hyperball"):  # No peer has it, and its update is no polar factor.
         rule += " on a hyperball"
     return Contender(f"polarmesh:{text}", optimizer=partial(polarmesh_muon, **keywords), rule=rule)
