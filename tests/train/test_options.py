@@ -191,7 +191,9 @@ def test_a_step_never_waits_for_the_gpu(train, monkeypatch, rule):
     options = f"--preset small --device auto --backend auto --steps 30 --rule {rule}"
     run = train(f"--json {options} {EVERY_OPTION} --qk-clip 1").summary
     assert run["validation_loss"] < run["first_validation_loss"] - 1
-    assert all(len(values) == 4 and (values > 0).all() for values in curves(run).values())
+    found = curves(run)
+    assert len(found.pop("validation loss")) == 2
+    assert all(len(values) == 4 and (values > 0).all() for values in found.values())
 
 
 def test_offload_may_change_on_resuming_and_leaves_the_run_as_it_is(train):

@@ -37,7 +37,8 @@ def count(name, spread, whole, comm, elements_sent):
     assert len(calls) <= 12
     assert sent == pytest.approx(2 * elements_sent * sum(p.numel() for p in params), rel=0.1)
     for index in 0, 63, 64, 111:
-        expected = -2 * 0.2 * max(SHAPES[index]) ** 0.5 * pm.orthogonalize(gradient(index))
+        update = pm.orthogonalize(gradient(index), "fast")  # Muon's default schedule
+        expected = -2 * 0.2 * max(SHAPES[index]) ** 0.5 * update
         assert error(whole(params[index]), expected) < 1.5e-2
 
 
