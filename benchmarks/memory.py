@@ -224,7 +224,8 @@ def main():
     if arguments.steps < 3 or (arguments.load and not arguments.save):
         parser.error("--steps must be 3 or more, and --load needs --save")
     rates = link_rates()
-    for choice in arguments.choices:
+    # torchao never frees its model, which would count towards the peaks after it.
+    for choice in sorted(arguments.choices, key=lambda choice: choice == "torchao"):
         try:
             measure(choice, arguments, rates)
         except torch.OutOfMemoryError:

@@ -9,4 +9,5 @@ def small_buckets(monkeypatch):
     """So that a small model fills several buckets, and goes round the ring."""
     monkeypatch.setattr(buckets, "OFFLOADED_BUCKET_WEIGHTS", 1000)
     monkeypatch.setattr(ring, "_BUCKETS_IN_RING", 2)
+    monkeypatch.setattr(ring, "_BUCKETS_IN_BALANCED_RING", 2)
     monkeypatch.setattr(link, "_MOST_LEAVING_BYTES", 2**12)

@@ -12,6 +12,7 @@ from polarmesh.optim.offload import link, ring
 
 def test_the_ring_holds_a_few_usual_buckets_beside_the_largest(monkeypatch):
     monkeypatch.setattr(ring, "_BUCKETS_IN_RING", 4)
+    monkeypatch.setattr(ring, "_BUCKETS_IN_BALANCED_RING", 6)
 
     assert ring.ring_bytes([10] * 20, False) == 40
     assert ring.ring_bytes([25, *[10] * 20, 25], False) == 45

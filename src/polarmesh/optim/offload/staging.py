@@ -1,10 +1,10 @@
-"""Gives offloaded state and gradients their places on the device, for one step.
+"""Gives offloaded state and gradients their places on the device.
 
 The places are known before any value has arrived, so the executors are loaded as for any step.
 """
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from polarmesh.optim.offload import ring
 from polarmesh.optim.offload.host_gradient import HostGradient
 from polarmesh.optim.offload.link import Link, link_to
 from polarmesh.optim.offload.offloaded_gradient import OffloadedGradient
+from polarmesh.optim.state.encodings import Encoded
 from polarmesh.optim.state.slots import slots_of
 from polarmesh.optim.state.tensors import Work, encoded_state
 from polarmesh.optim.tensors.host_memory import viewed_like
@@ -23,53 +24,53 @@ _Step = TypeVar("_Step")
 
 
 class StagedWork:
-    """One parameter. Its `work` has the tensors where they rest, and `placed` on the device."""
+    """One parameter's offloaded tensors: where they rest, and their places on the device."""
 
     def __init__(self, work: Work, widens: bool) -> None:
         """If it `widens`, the executor cannot take its narrow state, and gets fp32 copies."""
-        self.work, self._widens = work, widens
-        self._keys = [slot.key for slot in slots_of(work.member) if slot.kind]
-        self._likes = [work.state[key] for key in self._keys]
+        self._at_rest = {s.key: work.state[s.key] for s in slots_of(work.member) if s.kind}
+        self._likes, self._widens = [*self._at_rest.values()], widens
         if widens:
             wide = torch.empty_like(work.weights, dtype=torch.float32, device="meta")
-            self._likes += [wide] * len(self._keys)
+            self._likes += [wide] * len(self._at_rest)
         self.gradient: HostGradient | None = None
         if isinstance(work.gradient, OffloadedGradient):
             self.gradient = work.gradient.host
             self._likes.append(self.gradient.layout)
         self.nbytes = sum(_aligned(like.nbytes) for like in self._likes)
         self._views: list[Tensor] = []
-        self.placed = work
+        self._to_decode: list[tuple[Tensor, Encoded]] = []
 
-    def place(self, memory: Tensor, start: int) -> None:
-        """Give the tensors their places in the device's `memory`, from that byte on."""
+    def place(self, work: Work, memory: Tensor, start: int) -> Work:
+        """Returns its work with the tensors in the device's `memory`, from that byte on."""
         for like in self._likes:
             self._views.append(viewed_like(memory, like, start))
             start += _aligned(like.nbytes)
-        work, views = self.work, iter(self._views)
-        work = work._replace(state=work.state | {key: next(views) for key in self._keys})
+        views = iter(self._views)
+        work = work._replace(state=work.state | {key: next(views) for key in self._at_rest})
         if self._widens:
             encoded = encoded_state(work.member, work.state, work.weights)
-            wide = {key: next(views) for key in self._keys}
+            wide = {key: next(views) for key in self._at_rest}
             work = work._replace(state=work.state | wide, encoded=encoded)
-        self.placed = work if self.gradient is None else work._replace(gradient=next(views))
+            self._to_decode = [(wide[key], tensor) for key, tensor in encoded.items()]
+        return work if self.gradient is None else work._replace(gradient=next(views))
 
     def fetch(self, link: Link) -> None:
-        for key, view in zip(self._keys, self._views, strict=False):
-            link.copy(view, self.work.state[key])
+        for view, stored in zip(self._views, self._at_rest.values(), strict=False):
+            link.copy(view, stored)
         if self.gradient is not None:
             self.gradient.fetch_into(self._views[-1])
 
     def complete(self) -> None:
         """Do the arithmetic that must come between the fetch and the step."""
-        for key, encoded in (self.placed.encoded or {}).items():
-            self.placed.state[key].copy_(encoded.decoded())
+        for wide, encoded in self._to_decode:
+            wide.copy_(encoded.decoded())
         if self.gradient is not None:
             self.gradient.complete(self._views[-1])
 
     def store(self, link: Link) -> None:
-        for key, view in zip(self._keys, self._views, strict=False):
-            link.copy(self.work.state[key], view)
+        for view, stored in zip(self._views, self._at_rest.values(), strict=False):
+            link.copy(stored, view)
 
 
 def _aligned(nbytes: int) -> int:
@@ -80,25 +81,46 @@ class Staging:
     """One device's ring, with a place for each bucket. The memory goes with this object."""
 
     def __init__(
-        self, buckets: Sequence[Mapping[int, Work | StagedWork | None]], device: torch.device
+        self,
+        buckets: Sequence[Mapping[int, Work | None]],
+        widening: Collection[int],
+        device: torch.device,
     ) -> None:
-        """Each bucket has its works by their placements' indices in the layout."""
-        self._link, every = link_to(device), (item for b in buckets for item in b.items())
-        self.at_rest = {k: work.work if isinstance(work, StagedWork) else work for k, work in every}
-        """All the works, with the tensors where they rest."""
-        self._staged = [[w for w in b.values() if isinstance(w, StagedWork)] for b in buckets]
-        sizes = [sum(work.nbytes for work in works) for works in self._staged]
-        is_balanced = all(work.gradient is None for works in self._staged for work in works)
+        """`buckets` and `widening` have the indices of placements in the layout."""
+        works = {index: work for bucket in buckets for index, work in bucket.items() if work}
+        self.gradients: dict[int, Tensor | None] | None = {k: w.gradient for k, w in works.items()}
+        """Where they rest. None once it is released, since a steady step finds them in `.grad`."""
+        staged = {
+            index: StagedWork(work, index in widening)
+            for index, work in works.items()
+            if work.member.offloaded and work.gradient is not None
+        }
+        self._link = link_to(device)
+        self._staged = [[staged[k] for k in bucket if k in staged] for bucket in buckets]
+        sizes = [sum(work.nbytes for work in bucket) for bucket in self._staged]
+        is_balanced = all(work.gradient is None for work in staged.values())
         memory = torch.empty(ring.ring_bytes(sizes, is_balanced), dtype=torch.uint8, device=device)
+        self._memory, self._address, self._nbytes = memory, memory.data_ptr(), len(memory)
         self._places = ring.places_in_ring(sizes, len(memory))
-        for works, (start, _, _) in zip(self._staged, self._places, strict=True):
-            for work in works:
-                work.place(memory, start)
-                start += work.nbytes
-        self.works = [
-            [w.placed if isinstance(w, StagedWork) else w for w in b.values()] for b in buckets
-        ]
+        for bucket, (start, _, _) in zip(buckets, self._places, strict=True):
+            for index in filter(staged.__contains__, bucket):
+                works[index] = staged[index].place(works[index], memory, start)
+                start += staged[index].nbytes
+        self.works = [[*map(works.get, bucket)] for bucket in buckets]
         """Each bucket's works, with the tensors in the ring."""
+
+    def release(self) -> None:
+        """Between steps, keep the places, but neither the ring's memory nor any gradient."""
+        self.gradients, self.works = None, []
+        self._memory.untyped_storage().resize_(0)
+
+    def reclaim(self) -> bool:
+        """Take the memory again, unless it now lies elsewhere than the kernels' tables say."""
+        storage = self._memory.untyped_storage()
+        storage.resize_(self._nbytes)
+        if not (is_same := storage.data_ptr() == self._address):
+            self.release()
+        return is_same
 
     def turns(self) -> Iterator[None]:
         """Pauses for each bucket, while its tensors are on the device."""

@@ -9,17 +9,22 @@ from polarmesh.comm.control import control_device
 from polarmesh.optim.offload.norms import MatrixNorms
 from polarmesh.optim.offload.offloaded_gradient import OffloadedGradient
 from polarmesh.optim.planning.placement import Layout
-from polarmesh.optim.state.tensors import Work
+from polarmesh.optim.state.members import Member
+from polarmesh.optim.tensors.dtensors import local
 
 
-def finite_squares(layout: Layout, works: Mapping[int, Work | None]) -> float:
+def finite_squares(layout: Layout, given: Mapping[int, Tensor | None] | None) -> float:
     """The sum of the squares of the matrices and tensors that will not be skipped, on all ranks.
 
-    `works` has each placement's, by its index. Every rank must call this, and the host waits.
+    Unless gradients are `given`, by their placements' indices, it takes `.grad`. Every rank must
+    call this, and the host waits.
     """
     placements = layout.placements
     measures = [MatrixNorms.for_member(placement.member) for placement in placements]
-    gradients = [work and work.gradient for _, work in sorted(works.items())]
+    gradients = [
+        _kept_gradient(placement.member) if given is None else given.get(index)
+        for index, placement in enumerate(placements)
+    ]
     parts = [
         _norms(measure, gradient, layout.device)
         for measure, gradient in zip(measures, gradients, strict=True)
@@ -42,6 +47,12 @@ def finite_squares(layout: Layout, works: Mapping[int, Work | None]) -> float:
         rows = by_row(comm in placement.mesh.comms for placement in placements)
         squares[rows] = comm.all_reduce(squares[rows].to(control_device(comm))).cpu()
     return float(squares.nan_to_num(0.0, 0.0).sum())
+
+
+def _kept_gradient(member: Member) -> Tensor | None:
+    if (gradient := member.parameter.grad) is None:
+        return None
+    return local(gradient) if member.share is None else gradient[member.share.rows]
 
 
 def _norms(measure: MatrixNorms, gradient: Tensor | None, device: torch.device) -> Tensor:

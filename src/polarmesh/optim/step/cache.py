@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from polarmesh._compat import layout_of, local_part, spec_of
 from polarmesh.optim.groups import OPTIONS
+from polarmesh.optim.offload.offloaded_gradient import OffloadedGradient
 from polarmesh.optim.offload.staging import Staging
 from polarmesh.optim.options import Options
 from polarmesh.optim.planning.placement import Layout, Meshes
@@ -55,7 +56,7 @@ class Loaded(NamedTuple):
     last_step: float
     """The number of the last step that may reuse it."""
     staging: Staging | None = None
-    """With `offload`, the places on the device that this step's tensors pass through."""
+    """With `offload`, the places on the device that the tensors pass through."""
 
 
 class _Kept(NamedTuple):
@@ -152,8 +153,8 @@ class StepCache:
 
     def one_graph(self, steady: Steady) -> BucketStep | None:
         """The step's only bucket, if a captured graph is all that the step has to launch."""
-        layout = steady.kept.loaded.layout
-        if layout.comms or layout.optional or self.step > steady.kept.loaded.last_step:
+        loaded, layout = steady.kept.loaded, steady.kept.loaded.layout
+        if layout.comms or layout.optional or loaded.staging or self.step > loaded.last_step:
             return None
         bucket, *others = self.plans[layout.device].buckets
         if others or bucket.fused is None or not bucket.fused.is_captured_whole:
@@ -164,12 +165,16 @@ class StepCache:
         """What the last step loaded, unless the ranks or the passing of steps have outdated it."""
         _, loaded, _, plans_built = steady.kept
         holds = agreement is loaded.agreement and plans_built == self._plans_built
-        return loaded if holds and self.step <= loaded.last_step else None
+        if not holds or self.step > loaded.last_step:
+            return None
+        return loaded if loaded.staging is None or loaded.staging.reclaim() else None
 
     def keep(self, inputs: StepInputs, loaded: Sequence[Loaded], steady: Steady | None) -> None:
         """Note a step that has ended, with what each of its devices has loaded."""
         if len(loaded) != 1 or loaded[0].last_step < self.step:
             return
+        if loaded[0].staging:
+            loaded[0].staging.release()
         if steady and steady.kept.loaded is loaded[0]:
             self._kept = steady.kept
         elif now := _tensors_key(inputs):
@@ -227,6 +232,10 @@ def _tensors_key(inputs: StepInputs) -> tuple[list[object], list[int], list[Tens
                     addresses.append(0)
                     continue
                 stepped.append(p)
+                if type(g) is OffloadedGradient:  # The tables have its place in the ring.
+                    addresses.append(0)
+                    key += g.host, g.is_whole
+                    continue
                 addresses.append(address := g.data_ptr())
                 key += type(g), address % 16, g.nbytes, g.dtype, g.is_contiguous() or g.stride()
         # Looking each parameter up would call Tensor.__hash__, which is written in Python.

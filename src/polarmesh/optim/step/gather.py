@@ -7,7 +7,7 @@ from torch import Tensor
 
 from polarmesh._compat import has_own_memory
 from polarmesh.optim.offload.offloaded_gradient import OffloadedGradient
-from polarmesh.optim.offload.staging import StagedWork, Staging
+from polarmesh.optim.offload.staging import Staging
 from polarmesh.optim.planning.placement import Placement, is_channels_last
 from polarmesh.optim.ranks import gradients
 from polarmesh.optim.rules.base import Settings, State
@@ -72,17 +72,15 @@ def _small_state(work: Work | None) -> State:
 
 def staged(plan: DevicePlan, buckets: Sequence[BucketInputs]) -> Staging:
     """Places on the device for what the buckets have offloaded."""
-
-    def stage(planned: PlannedBucket, k: int, work: Work | None) -> Work | StagedWork | None:
-        if work is None or work.gradient is None or not work.member.offloaded:
-            return work
-        return StagedWork(work, _widens(planned, k, work))
-
-    works = [
-        {planned.plan.bucket.indices[k]: stage(planned, k, work) for k, work in enumerate(b.works)}
-        for planned, b in zip(plan.buckets, buckets, strict=True)
-    ]
-    return Staging(works, plan.layout.device)
+    works, widening = [], set()
+    for planned, inputs in zip(plan.buckets, buckets, strict=True):
+        works.append(dict(zip(planned.plan.bucket.indices, inputs.works, strict=True)))
+        widening |= {
+            index
+            for k, (index, work) in enumerate(works[-1].items())
+            if work and _widens(planned, k, work)
+        }
+    return Staging(works, widening, plan.layout.device)
 
 
 def _widens(planned: PlannedBucket, k: int, work: Work) -> bool:

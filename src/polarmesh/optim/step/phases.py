@@ -41,7 +41,7 @@ def measure_at_rest(loaded: Sequence[Loaded], device: torch.device) -> Tensor:
         sums = torch.zeros(1, columns.SUMS_WIDTH, dtype=torch.float64, device="cpu")
         for each in loaded:
             assert each.staging is not None
-            sums[0, columns.GRADIENT] += finite_squares(each.layout, each.staging.at_rest)
+            sums[0, columns.GRADIENT] += finite_squares(each.layout, each.staging.gradients)
         return sums.to(device)
 
 

@@ -139,7 +139,7 @@ def _load(
     buckets, staging = [inputs for inputs, _ in gathered], None
     last_step = ALWAYS if all(is_in_place for _, is_in_place in gathered) else NEVER
     if plan.layout.options.offload:
-        staging, last_step = gather.staged(plan, buckets), NEVER
+        staging = gather.staged(plan, buckets)
         buckets = [b._replace(works=w) for b, w in zip(buckets, staging.works, strict=True)]
     for bucket, inputs in zip(plan.buckets, buckets, strict=True):
         with _for_real(bucket.device):
