@@ -5,6 +5,7 @@ counter's, holds up only the sampler.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -145,7 +146,9 @@ class NvidiaGpu(LiveDevice):
         def missing(*_: object) -> None:
             raise nvml.NVMLError(nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
-        return partial(getattr(nvml, f"nvmlDeviceGet{what}", missing), self.handle, *arguments)
+        # Python's attribute cache would keep a new copy of the name from each reading.
+        name = sys.intern(f"nvmlDeviceGet{what}")
+        return partial(getattr(nvml, name, missing), self.handle, *arguments)
 
     def _first_offered(self, wanted: Callable[[], Any], other: Callable[[], Any]) -> Any:
         try:
