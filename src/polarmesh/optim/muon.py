@@ -295,7 +295,7 @@ class Muon(Optimizer):
         self._warn_if_cut_short()
         self._model_watch.check(self.param_groups)
         with torch.no_grad():
-            settings, parameters = self._settings(), self._group_watch.check(self.param_groups)
+            settings, parameters = self._step_settings(), self._group_watch.check(self.param_groups)
             scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
             options = self._options()
             self.comm = options.comm  # If "auto" has found no ranks by now, it stays without.
@@ -372,8 +372,11 @@ class Muon(Optimizer):
     def _settings(self) -> list[Settings]:
         self._rates.follow(self.param_groups)
         settings = self._reader.read(self.param_groups, self.defaults)
-        settings = rule_options.with_rule_options(settings, self.param_groups)
-        return self._runtime.tracer.with_formulas(settings, self.param_groups, self.backend)
+        return rule_options.with_rule_options(settings, self.param_groups)
+
+    def _step_settings(self) -> list[Settings]:
+        """With the formulas of a user's stages, which only a step and its plan need."""
+        return self._runtime.tracer.with_formulas(self._settings(), self.param_groups, self.backend)
 
     def _options(self, may_resolve: bool = True) -> Options:
         """The attributes that are options. They are checked again if one has changed."""
@@ -436,7 +439,7 @@ class Muon(Optimizer):
         return functools.reduce(joined, plans)
 
     def _plan(self) -> Plan:
-        settings, options = self._settings(), self._options()
+        settings, options = self._step_settings(), self._options()
         self._group_watch.check(self.param_groups)
         members = self._runtime.peers.members(self.param_groups, options, fixes_owners=False)
         self.wait_for_weights()

@@ -55,7 +55,7 @@ class Tracer:
                 continue
             if backend != "triton" and not any(param.is_cuda for param in group["params"][:1]):
                 continue
-            # Only a step's last call counts, since one rank alone may save or ask for the plan.
+            # Only a step's last call counts, since one rank alone may ask for the plan.
             past, latest = self._histories.get((index, type(rule)), (_History(), _History()))
             past = past if latest.step == settings[index].step else latest
             if past.changes > _MOST_CHANGES:
