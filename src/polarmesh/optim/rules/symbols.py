@@ -1,4 +1,4 @@
-"""Stand-ins for a stage's tensors, which record the elementwise operations that are done to them.
+"""Symbolic tensors, which record the elementwise operations that a stage does to them.
 
 They know a short list of operations and refuse all else, so a formula is exact or there is none.
 """

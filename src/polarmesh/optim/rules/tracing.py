@@ -91,7 +91,7 @@ class Tracer:
                 refusals[what] = recording.refusal or str(error)
                 if not (recording.refusal or isinstance(error, NoFormula)):
                     # A real error is raised in torch, and so the next step's warning never comes.
-                    refusals[what] = f"something that raises {error!r} on stand-in tensors"
+                    refusals[what] = f"something that raises {error!r} on symbolic tensors"
                     return None
             self._warn(what, refusals[what])
             return None

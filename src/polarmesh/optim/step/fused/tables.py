@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polarmesh.kernels.rules.users import stage_function
 from polarmesh.kernels.runtime import columns, narrow, table
 from polarmesh.kernels.runtime.calls import KernelCall
 from polarmesh.kernels.runtime.formulas import Formula
+from polarmesh.kernels.update.traced_stages import stage_function
 from polarmesh.optim.planning.bucket_plan import BucketPlan
 from polarmesh.optim.planning.pieces import Region, shift_of
 from polarmesh.optim.planning.rescaling import SumsPlace
